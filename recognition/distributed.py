@@ -1,0 +1,144 @@
+"""Process groups, shard ranges and collectives that also work in a single process.
+
+Everywhere, `group=None` means the default process group, or one process where there is none.
+"""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, Literal, TypeAlias
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from recognition.errors import InputError
+
+Group: TypeAlias = dist.ProcessGroup | None
+
+
+@dataclass(frozen=True)
+class Shard:
+    """The items start, start + 1, ..., stop - 1."""
+
+    start: int
+    stop: int
+
+    def __len__(self) -> int:
+        return self.stop - self.start
+
+
+def balanced_shard(total: int, parts: int, part: int) -> Shard:
+    """One of `parts` contiguous ranges whose sizes differ by at most one, the longer ones first."""
+    size, longer = divmod(total, parts)
+    start = part * size + min(part, longer)
+    return Shard(start, start + size + (part < longer))
+
+
+def rank(group: Group = None) -> int:
+    return dist.get_rank(group) if dist.is_initialized() else 0
+
+
+def world_size(group: Group = None) -> int:
+    return dist.get_world_size(group) if dist.is_initialized() else 1
+
+
+def collective_device(group: Group = None) -> torch.device:
+    """Where a tensor must live to travel over this group."""
+    if dist.is_initialized() and "gloo" not in dist.get_backend(group):
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")
+
+
+def all_reduce(tensor: Tensor, op: Literal["sum", "max"] = "sum", group: Group = None) -> Tensor:
+    """Reduce in place, and return the tensor."""
+    if world_size(group) > 1:
+        dist.all_reduce(tensor, dist.ReduceOp.SUM if op == "sum" else dist.ReduceOp.MAX, group)
+    return tensor
+
+
+def all_gather(tensor: Tensor, group: Group = None) -> Tensor:
+    """Stack tensors of one shape from all ranks: (...) in, (ranks, ...) out."""
+    if world_size(group) == 1:
+        return tensor.unsqueeze(0)
+    gathered = tensor.new_empty((world_size(group), *tensor.shape))
+    dist.all_gather(list(gathered.unbind()), tensor.contiguous(), group)
+    return gathered
+
+
+def gather_rows(tensor: Tensor, group: Group = None) -> list[Tensor]:
+    """Every rank's tensor, where the first dimension may differ between ranks."""
+    if world_size(group) == 1:
+        return [tensor]
+    device = collective_device(group)
+    counts = all_gather(torch.tensor([len(tensor)], device=device), group).flatten().tolist()
+    padded = tensor.new_zeros((max(1, *counts), *tensor.shape[1:]), device=device)
+    padded[: len(tensor)] = tensor
+    gathered = all_gather(padded, group).to(tensor.device)
+    return [rows[:count] for rows, count in zip(gathered, counts, strict=True)]
+
+
+def gather_json(value: Any, group: Group = None) -> list[Any]:
+    """Every rank's value. It travels as JSON, so that nothing is unpickled."""
+    encoded = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
+    return [json.loads(rows.numpy().tobytes()) for rows in gather_rows(encoded, group)]
+
+
+def barrier(group: Group = None) -> None:
+    all_reduce(torch.zeros(1, device=collective_device(group)), group=group).item()
+
+
+@contextmanager
+def failing_together(group: Group = None) -> Iterator[None]:
+    """Raise on every rank if the block raises an InputError or OSError on any of them.
+
+    All ranks enter the block, and it must hold no collective. Its end is a barrier.
+    """
+    failure: Exception | None = None
+    try:
+        yield
+    except (InputError, OSError) as error:
+        failure = error
+    for message in gather_json(None if failure is None else str(failure), group):
+        if message is not None:
+            raise InputError(message) from failure
+
+
+def choose_device(name: str = "auto") -> torch.device:
+    """This process's device, for `name` "auto", "cpu" or "cuda"."""
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    wanted = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    if wanted > torch.cuda.device_count():
+        raise InputError(
+            f"{wanted} process(es) on this host need a GPU each, but PyTorch sees "
+            f"{torch.cuda.device_count()}. Lower --nproc-per-node, or choose the device cpu."
+        )
+    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
+
+
+@contextmanager
+def process_group(device: torch.device, timeout_seconds: float = 1800) -> Iterator[None]:
+    """Join torchrun's processes, if this is one of several: gloo for CPU tensors, NCCL for GPUs."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if int(os.environ.get("WORLD_SIZE", "1")) == 1 or dist.is_initialized():
+        yield
+        return
+    timeout = timedelta(seconds=timeout_seconds)
+    store, own_rank, size = next(dist.rendezvous("env://", timeout=timeout))
+    # torchrun's store outlives a restart, and still holds the addresses of the dead workers.
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    dist.init_process_group(
+        "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
+        store=dist.PrefixStore(f"attempt-{attempt}", store),
+        rank=own_rank,
+        world_size=size,
+        timeout=timeout,
+    )
+    yield
+    # Not after an error: closing a group can wait for ranks that are gone.
+    dist.destroy_process_group()

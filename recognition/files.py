@@ -1,0 +1,53 @@
+"""Writing files and folders so that a reader sees the old version or the new, never a part."""
+
+import hashlib
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+def flush_to_disk(path: Path) -> None:
+    """Wait until a file's bytes, or a folder's entries, would survive a power cut."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def remove(path: Path) -> None:
+    """Delete a file or a folder, if it is there."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
+@contextmanager
+def atomic_path(destination: Path) -> Iterator[Path]:
+    """Yield an unused path at which to make a file or folder; it becomes `destination` on success.
+
+    An existing file is replaced. An existing folder must be empty.
+    """
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    partial = destination.with_name(f".partial-{os.urandom(4).hex()}-{destination.name}")
+    try:
+        yield partial
+        for path in [*(partial.rglob("*") if partial.is_dir() else []), partial]:
+            flush_to_disk(path)
+        partial.replace(destination)
+        flush_to_disk(destination.parent)
+    finally:
+        remove(partial)
+
+
+def write_text_atomically(destination: Path, text: str) -> None:
+    with atomic_path(destination) as partial:
+        partial.write_text(text, encoding="utf-8")

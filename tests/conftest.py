@@ -1,0 +1,46 @@
+import os
+from pathlib import Path
+
+import pytest
+
+# Set before PyTorch loads, and inherited by every process that a test starts.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.pop("WANDB_API_KEY", None)
+os.environ.pop("WANDB_MODE", None)
+os.environ["HF_HUB_OFFLINE"] = "1"
+
+from tests.ranks import RankPool
+
+
+def pytest_runtest_setup(item):
+    import torch
+
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def fixtures():
+    return Path(__file__).parent / "fixtures"
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder with real photographs and lists, which cannot be committed."""
+    folder = os.environ.get("RECOGNITION_SHARED")
+    if not folder or not Path(folder, "faces").is_dir():
+        pytest.skip("RECOGNITION_SHARED does not name a folder with faces/ and lists/")
+    return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    """`ranks(n, function, *args)` calls a module-level function on n real processes."""
+    pool = RankPool()
+    yield pool.run
+    pool.close()
