@@ -1,0 +1,108 @@
+"""What every source of images offers, with or without identities."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
+from functools import cached_property
+
+import numpy as np
+from PIL import Image
+from torch import Tensor
+
+from recognition.data.images import ALIGNED_SIZE, decode_image, resize, to_tensor
+from recognition.data.messages import logger
+from recognition.errors import InputError
+
+_FINGERPRINTED_IMAGES = 256
+
+
+class ImageSet(ABC):
+    """Images by position. Reading is safe in forked processes."""
+
+    source: str  # where the images come from, for messages
+    format: str
+    applies_exif = False
+    _size_warning_given = False
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def image_name(self, index: int) -> str:
+        """The relative path or the record key: what an exclusion list names."""
+
+    @abstractmethod
+    def encoded(self, index: int) -> bytes:
+        """The image as it is stored. Raises InputError if it is unreadable."""
+
+    def describe(self, index: int) -> str:
+        return f"{self.source}, image {self.image_name(index)}"
+
+    def picture(self, index: int) -> Image.Image:
+        """The image in RGB at its own size. Raises InputError if it is unreadable."""
+        return decode_image(self.encoded(index), self.describe(index), upright=self.applies_exif)
+
+    def image(self, index: int, size: int | None = None) -> Tensor:
+        """uint8 RGB (3, H, W), or (3, size, size). Raises InputError if it is unreadable."""
+        index = range(len(self))[index]
+        picture = self.picture(index)
+        if size is not None:
+            if self.may_be_unaligned(index, picture.size, size):
+                self.warn_unaligned(index, picture.size, size)
+            picture = resize(picture, size)
+        return to_tensor(picture)
+
+    def may_be_unaligned(self, index: int, found: tuple[int, int], wanted: int) -> bool:
+        return found not in ((wanted, wanted), (ALIGNED_SIZE, ALIGNED_SIZE))
+
+    def warn_unaligned(self, index: int, found: tuple[int, int], wanted: int) -> None:
+        if not self._size_warning_given:
+            self._size_warning_given = True
+            logger.warning(
+                f"{self.describe(index)} is {found[0]}×{found[1]}. Images of another size are "
+                f"resized to {wanted}×{wanted}, but may be unaligned, which costs accuracy. "
+                "`recognition data pack --landmarks` aligns them."
+            )
+
+    def find_images(self, names: Collection[str]) -> dict[str, list[int]]:
+        """The positions of those of `names` that are here."""
+        return find_names(map(self.image_name, range(len(self))), names)
+
+
+class FaceDataset(ImageSet):
+    """Images with a class each. Classes run from 0 to `num_classes` - 1."""
+
+    labels: np.ndarray  # the class of each image
+    class_names: Sequence[str]  # each class's name or raw label
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.class_names)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        return self.image(index), int(self.labels[index])
+
+    @abstractmethod
+    def _layout_digest(self) -> str:
+        """A digest of the names, labels and order of all images."""
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Covers all names, labels and their order, and the bytes of 256 evenly spaced images."""
+        digest = hashlib.sha256(self._layout_digest().encode())
+        count = min(len(self), _FINGERPRINTED_IMAGES)
+        for index in np.linspace(0, len(self) - 1, count).round().astype(np.int64).tolist():
+            with suppress(InputError):
+                digest.update(self.encoded(index))
+        return digest.hexdigest()[:32]
+
+
+def find_names(names: Iterable[str], wanted: Collection[str]) -> dict[str, list[int]]:
+    """Where each wanted name stands. Outer spaces do not count, as lists do not keep them."""
+    found: dict[str, list[int]] = {}
+    if wanted:
+        for position, name in enumerate(map(str.strip, names)):
+            if name in wanted:
+                found.setdefault(name, []).append(position)
+    return found

@@ -1,0 +1,102 @@
+"""Opening whatever a user names as a data set."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TypeAlias
+
+from recognition.data.archives import find_shards, open_shards
+from recognition.data.combined import MixedDataset
+from recognition.data.dataset import FaceDataset, ImageSet
+from recognition.data.demo import DemoDataset, is_demo
+from recognition.data.exclusions import without_excluded
+from recognition.data.folders import ImageFiles, open_identity_folders, open_image_folder
+from recognition.data.image_lists import open_image_list, open_path_list
+from recognition.data.images import is_image_name
+from recognition.data.recordio import RecordImages, RecordIODataset, find_rec
+from recognition.errors import InputError
+
+Source: TypeAlias = str | Path
+
+
+def resolve_source(source: Source) -> Path:
+    """The absolute path, which exists. A linked file keeps its name and its neighbours."""
+    if not str(source).strip():
+        raise InputError("The path of a data set is empty. Name a folder or a file.")
+    path = Path(source).expanduser()
+    path = path.resolve() if path.is_dir() else path.parent.resolve() / path.name
+    if not path.exists():
+        raise InputError(f"{path} does not exist. Check the path.")
+    if not path.is_dir() and not path.is_file():
+        raise InputError(f"{path} is not a folder or a regular file. Save it to a file first.")
+    return path
+
+
+def open_dataset(
+    sources: Source | Sequence[Source],
+    *,
+    exclude: Source | Sequence[Source | None] | None = None,
+    sequential: bool = False,
+) -> FaceDataset:
+    """RecordIO, folders of identities, a list file or "demo:train"; or several of them, mixed.
+
+    `exclude` is one exclusion list for the result, or a list (or None) for each source.
+    `sequential` promises reading in order, which admits tar and Parquet shards.
+    """
+    listed = [sources] if isinstance(sources, str | Path) else list(sources)
+    if not listed:
+        raise InputError("No data set is named. Name a folder, a .rec file or a list file.")
+    parts = [_open_one(source, sequential) for source in listed]
+    if len({part.source for part in parts}) < len(parts):
+        raise InputError(
+            f"One set is named twice in {', '.join(part.source for part in parts)}, which would "
+            "make two classes of each person. Name it once."
+        )
+    if exclude is not None and not isinstance(exclude, str | Path):
+        if exclude and len(exclude) != len(parts):
+            raise InputError(
+                f"There are {len(exclude)} exclusion lists for {len(parts)} data sets. Give one "
+                "for each set, null where it has none."
+            )
+        for number, path in enumerate(exclude):
+            if path is not None:
+                parts[number] = without_excluded(parts[number], resolve_source(path))
+        exclude = None
+    dataset = parts[0] if len(parts) == 1 else MixedDataset(parts)
+    return dataset if exclude is None else without_excluded(dataset, resolve_source(exclude))
+
+
+def _open_one(source: Source, sequential: bool) -> FaceDataset:
+    if is_demo(source):
+        return DemoDataset(str(source))
+    path = resolve_source(source)
+    if find_rec(path):
+        return RecordIODataset(path)
+    if shards := find_shards(path):
+        if not sequential:
+            raise InputError(
+                f"{path} is in tar or Parquet shards, which cannot be read in random order. "
+                f"Convert it first: recognition data pack SOURCE DEST"
+            )
+        return open_shards(path, shards)
+    if path.is_dir():
+        return open_identity_folders(path)
+    if path.suffix.lower() == ".bin" or is_image_name(path.name):
+        raise InputError(
+            f"{path} has no identities to train on. Name RecordIO, folders of identities or a "
+            "list file."
+        )
+    return open_image_list(path)
+
+
+def open_images(source: Source) -> ImageSet:
+    """Images without labels: any folder, a list of paths, RecordIO, or one image."""
+    if is_demo(source):
+        return DemoDataset(str(source))
+    path = resolve_source(source)
+    if find_rec(path):
+        return RecordImages(path)
+    if path.is_dir():
+        return open_image_folder(path)
+    if is_image_name(path.name):
+        return ImageFiles(path.parent, [path.name], path)
+    return open_path_list(path)
