@@ -1,0 +1,6 @@
+"""Networks from face images, float NCHW RGB in [-1, 1], to embeddings."""
+
+from recognition.backbones.base import Backbone
+from recognition.backbones.build import BACKBONE_NAMES, build_backbone, complete_spec
+
+__all__ = ["BACKBONE_NAMES", "Backbone", "build_backbone", "complete_spec"]

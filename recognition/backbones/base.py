@@ -1,0 +1,87 @@
+"""What all backbones share: their attributes, the fp32 ending and activation checkpointing."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+
+class Backbone(nn.Module):
+    """Images (N, 3, image_size, image_size) in, fp32 embeddings (N, embedding_dim) out.
+
+    A parameter that is built with `requires_grad=False` is meant to stay frozen.
+    """
+
+    def __init__(
+        self, embedding_dim: int, image_size: int, activation_checkpointing: bool = False
+    ) -> None:
+        super().__init__()
+        self.embedding_dim = embedding_dim
+        self.image_size = image_size
+        self.activation_checkpointing = activation_checkpointing
+
+    def extract(self, images: Tensor) -> Tensor:
+        """The bulk of the network. It runs in the caller's precision."""
+        raise NotImplementedError
+
+    def project(self, features: Tensor) -> Tensor:
+        """The last projection and BatchNorm. Their long sums would overflow fp16."""
+        raise NotImplementedError
+
+    def forward(self, images: Tensor) -> Tensor:
+        features = self.extract(images)
+        device = features.device.type
+        if not (torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)):
+            return self.project(features)
+        with torch.autocast(device, enabled=False):
+            return self.project(features.float())
+
+    def run_blocks(self, blocks: Iterable[nn.Module], features: Tensor) -> Tensor:
+        """Apply blocks in turn. With checkpointing, only their inputs are kept for backward."""
+        recompute = self.activation_checkpointing and self.training and torch.is_grad_enabled()
+        for block in blocks:
+            features = _checkpointed(block, features) if recompute else block(features)
+        return features
+
+
+def fixed_scale_batch_norm(channels: int) -> nn.BatchNorm1d:
+    """The last BatchNorm. Its scale is frozen: a cosine loss would let weight decay zero it."""
+    norm = nn.BatchNorm1d(channels)
+    norm.weight.requires_grad_(False)
+    return norm
+
+
+def halved(side: int, times: int) -> int:
+    """The side of a feature map after `times` padded convolutions of stride 2."""
+    return -(-side // 2**times)
+
+
+def _checkpointed(block: nn.Module, features: Tensor) -> Tensor:
+    if torch.compiler.is_compiling():
+        # A compiled graph applies each change to a buffer once, however often it recomputes.
+        return checkpoint(block, features, use_reentrant=False)
+    return checkpoint(
+        block,
+        features,
+        use_reentrant=False,
+        context_fn=lambda: (nullcontext(), _scratch_buffers(block)),
+    )
+
+
+@contextmanager
+def _scratch_buffers(block: nn.Module) -> Iterator[None]:
+    """Give the recomputation copies of the BatchNorm statistics, so that a batch counts once."""
+    originals = [
+        (module, name, buffer)
+        for module in block.modules()
+        for name, buffer in module.named_buffers(recurse=False)
+    ]
+    for module, name, buffer in originals:
+        setattr(module, name, buffer.clone())
+    try:
+        yield
+    finally:
+        for module, name, buffer in originals:
+            setattr(module, name, buffer)

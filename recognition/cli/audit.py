@@ -1,0 +1,110 @@
+"""`recognition data audit`."""
+
+import argparse
+from typing import Any
+
+from recognition.cli.options import (
+    MODEL_HELP,
+    add_inference_options,
+    check_writable,
+    inference,
+    positive_integer,
+    user_path,
+)
+from recognition.cli.printing import print_table, printable
+from recognition.errors import InputError
+
+_PRINTED_ROWS = 5
+
+
+def register(commands: Any) -> None:
+    summary = "rank likely wrong labels, duplicate identities and overlap with test sets"
+    parser = commands.add_parser("audit", help=summary, description=summary)
+    parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    parser.add_argument("source", metavar="SOURCE", help="a training set")
+    parser.add_argument(
+        "--against",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="SET",
+        help="verification sets whose people should not be trained on",
+    )
+    parser.add_argument(
+        "--out", type=user_path, default="audit", metavar="FOLDER", help="new; default: audit"
+    )
+    parser.add_argument(
+        "--margin",
+        type=_number_within(2),
+        default=0.2,
+        help="exclude an image whose cosine to another identity exceeds that to its own by this "
+        "much; default: %(default)s",
+    )
+    parser.add_argument(
+        "--same-person",
+        type=_number_within(1),
+        metavar="COSINE",
+        help="take two identities above this cosine for one person; default: estimated",
+    )
+    parser.add_argument(
+        "--top",
+        type=positive_integer,
+        default=10_000,
+        metavar="N",
+        help="rows in each list, unless more are excluded; default: %(default)s",
+    )
+    add_inference_options(parser)
+    parser.set_defaults(run=run)
+
+
+def _number_within(limit: float) -> Any:
+    def number(text: str) -> float:
+        if not -limit <= float(text) <= limit:
+            raise argparse.ArgumentTypeError(f"{text} is not between -{limit} and {limit}")
+        return float(text)
+
+    return number
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from recognition.data import open_dataset
+    from recognition.distributed import failing_together, rank
+    from recognition.evaluation.audit import audit
+    from recognition.evaluation.findings import (
+        EXCLUSIONS_FILE,
+        cell_text,
+        rank_findings,
+        write_findings,
+    )
+    from recognition.evaluation.names import name_sets
+    from recognition.evaluation.people import open_people
+
+    out = arguments.out.resolve()
+    with inference(arguments) as open_model:
+        is_first = rank() == 0
+        with failing_together():
+            if is_first:
+                check_writable(out)
+                if out.exists() and (not out.is_dir() or any(out.iterdir())):
+                    raise InputError(
+                        f"{out} exists, and may hold lists that you have edited. "
+                        "Delete it, or give another --out."
+                    )
+            embedder = open_model(arguments.model)
+            dataset = open_dataset(arguments.source)
+            sets = {name: open_people(path) for name, path in name_sets(arguments.against).items()}
+        result = audit(embedder, dataset, sets, arguments.same_person)
+    if not is_first:
+        return
+    findings = rank_findings(result, dataset, sets, arguments.margin, arguments.top)
+    write_findings(out, findings)
+    print(
+        f"{len(dataset):,} images of {dataset.num_classes:,} identities. Excluding at "
+        f"--margin {arguments.margin} --same-person {result.same_person:.3f}"
+    )
+    for finding in findings:
+        rows = [list(map(cell_text, row)) for row in finding.rows[:_PRINTED_ROWS]]
+        print_table(f"{finding.name}.csv: {finding.excluded:,} excluded", finding.header, rows)
+    print(
+        "\n" + printable(f"Review the lists, then train with data.exclude={out / EXCLUSIONS_FILE}")
+    )

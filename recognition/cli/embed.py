@@ -1,0 +1,47 @@
+"""`recognition embed`."""
+
+import argparse
+from typing import Any
+
+from recognition.cli.options import MODEL_HELP, add_inference_options, inference, user_path
+from recognition.cli.printing import printable
+
+
+def register(commands: Any) -> None:
+    summary = "write an embedding for each image"
+    parser = commands.add_parser("embed", help=summary, description=summary)
+    parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    parser.add_argument("images", metavar="IMAGES", help="a folder, a list, RecordIO or one image")
+    parser.add_argument(
+        "--out",
+        type=user_path,
+        required=True,
+        metavar="FILE.npz",
+        help="gets paths, embeddings and norms; a new folder gets them as .npy files",
+    )
+    parser.add_argument(
+        "--landmarks",
+        type=user_path,
+        metavar="FILE",
+        help="align each image first, by its line `image x1 y1 ... x5 y5`",
+    )
+    add_inference_options(parser)
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from recognition.data import open_images
+    from recognition.distributed import failing_together, rank
+    from recognition.evaluation.aligned import with_landmarks
+    from recognition.evaluation.embedding_files import write_embeddings
+
+    with inference(arguments) as open_model:
+        with failing_together():
+            embedder = open_model(arguments.model)
+            images = open_images(arguments.images)
+            if arguments.landmarks:
+                images = with_landmarks(images, arguments.landmarks)
+        write_embeddings(embedder, images, arguments.out)
+        if rank() == 0:
+            count = f"{len(images):,} embeddings of {embedder.embedding_dim} numbers"
+            print(printable(f"Wrote {count} to {arguments.out}"))

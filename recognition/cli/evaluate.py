@@ -1,0 +1,121 @@
+"""`recognition evaluate`."""
+
+import argparse
+import json
+import textwrap
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from recognition.cli.options import (
+    MODEL_HELP,
+    add_inference_options,
+    check_output_file,
+    inference,
+    user_path,
+)
+from recognition.cli.printing import print_table, printable
+from recognition.errors import InputError
+from recognition.files import write_text_atomically
+
+if TYPE_CHECKING:
+    from recognition.evaluation.outcome import Benchmark
+
+
+def register(commands: Any) -> None:
+    summary = "measure a model on verification and identification sets"
+    parser = commands.add_parser("evaluate", help=summary, description=summary)
+    parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    parser.add_argument(
+        "sets",
+        metavar="SET",
+        nargs="*",
+        help="a .bin file, a pair list, folders of identities or an IJB folder; or name=path",
+    )
+    parser.add_argument(
+        "--compare",
+        action="append",
+        default=[],
+        metavar="MODEL",
+        help="another model, as path or name=path, to set against the first; may be repeated",
+    )
+    parser.add_argument("--gallery", metavar="LIST", help="labelled images to search")
+    parser.add_argument("--probes", metavar="LIST", help="labelled images to search for")
+    parser.add_argument("--images", metavar="FOLDER", help="where the images of pair lists are")
+    parser.add_argument("--json", type=user_path, metavar="FILE", help="write every figure")
+    parser.add_argument("--report", type=user_path, metavar="FILE", help="write an HTML page")
+    parser.add_argument("--no-faces", action="store_true", help="leave faces out of the report")
+    add_inference_options(parser)
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from recognition.distributed import failing_together, rank
+    from recognition.evaluation.comparison import compare
+    from recognition.evaluation.history import training_curves
+    from recognition.evaluation.names import name_models
+    from recognition.evaluation.report import report_page
+
+    with inference(arguments) as open_model:
+        with failing_together():
+            paths = name_models([arguments.model, *arguments.compare])
+            _check_outputs(arguments, list(paths.values()))
+            embedders = {name: open_model(path) for name, path in paths.items()}
+            benchmarks = _open_benchmarks(arguments)
+        is_first = rank() == 0
+        outcomes, comparisons = {}, {}
+        for name, benchmark in benchmarks.items():
+            outcomes[name] = {
+                model: benchmark.run(embedder, printable(f"{model} on {name}"))
+                for model, embedder in embedders.items()
+            }
+            for outcome in outcomes[name].values():
+                outcome.protocol += f" Mirror images: {'no' if arguments.no_flip else 'added'}."
+            if is_first:
+                comparisons[name] = compare(outcomes[name])
+                _print_comparison(name, comparisons[name])
+    if is_first and arguments.json:
+        write_text_atomically(arguments.json, json.dumps(comparisons, indent=2) + "\n")
+    if is_first and arguments.report:
+        curves = {name: training_curves(Path(path)) for name, path in paths.items()}
+        page = report_page(benchmarks, outcomes, comparisons, curves, faces=not arguments.no_faces)
+        write_text_atomically(arguments.report, page)
+        print(printable(f"Wrote {arguments.report}"))
+
+
+def _check_outputs(arguments: argparse.Namespace, models: list[str]) -> None:
+    from recognition.distributed import rank
+    from recognition.evaluation.names import name_sets
+
+    taken = [*models, *name_sets(arguments.sets).values(), arguments.gallery, arguments.probes]
+    for path in (arguments.json, arguments.report):
+        if path and rank() == 0:
+            check_output_file(path, *filter(None, taken))
+            taken.append(path)
+
+
+def _open_benchmarks(arguments: argparse.Namespace) -> dict[str, "Benchmark"]:
+    from recognition.evaluation.benchmarks import open_benchmark
+    from recognition.evaluation.identification import open_identification
+    from recognition.evaluation.names import name_sets
+
+    if bool(arguments.gallery) != bool(arguments.probes):
+        raise InputError("Identification needs both --gallery and --probes.")
+    if not arguments.sets and not arguments.probes:
+        raise InputError("Name a SET to evaluate on, or give --gallery and --probes.")
+    paths = name_sets([*arguments.sets, *filter(None, [arguments.probes])])
+    probes_name = list(paths)[-1] if arguments.probes else None
+    return {
+        name: open_identification(arguments.gallery, path)
+        if name == probes_name
+        else open_benchmark(path, arguments.images)
+        for name, path in paths.items()
+    }
+
+
+def _print_comparison(name: str, comparison: dict[str, Any]) -> None:
+    from recognition.evaluation.comparison import tables
+
+    print(textwrap.fill(printable(f"{name}: {comparison['protocol']}"), 100))
+    for table in tables(comparison):
+        print_table(table.title, table.header, table.rows)
+    print(flush=True)

@@ -1,0 +1,47 @@
+"""The `recognition` command."""
+
+import argparse
+import os
+import sys
+import time
+from collections.abc import Sequence
+
+from recognition.cli import audit, data, embed, evaluate, export
+from recognition.errors import InputError
+
+_SECONDS_FOR_FIRST_RANK = 10
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        return arguments.run(arguments) or 0
+    except BrokenPipeError:
+        # The reader, such as `head`, has left. Python would complain again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (InputError, OSError) as error:
+        if os.environ.get("RANK", "0") != "0":
+            # If rank 0 has the error too, it prints it, and torchrun ends this process first.
+            time.sleep(_SECONDS_FOR_FIRST_RANK)
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="recognition",
+        description="Evaluate, use and export face embedding models, and prepare their data.",
+        epilog="To train, run train.py or python -m recognition.train.",
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for module in (evaluate, embed, export):
+        module.register(commands)
+    summary = "check, pack and audit data sets"
+    data_parser = commands.add_parser("data", help=summary, description=summary)
+    data_commands = data_parser.add_subparsers(required=True, metavar="COMMAND")
+    data.register(data_commands)
+    audit.register(data_commands)
+    return parser

@@ -1,0 +1,72 @@
+"""Arguments and set-up that the commands which run a model share."""
+
+import argparse
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from recognition.errors import InputError
+
+if TYPE_CHECKING:
+    from recognition.evaluation.embedding import Embedder
+
+MODEL_HELP = "a run's folder, a checkpoint, an arcface_torch model.pt or an .onnx file"
+
+
+def positive_integer(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
+    return int(text)
+
+
+def user_path(text: str) -> Path:
+    if not text:
+        raise argparse.ArgumentTypeError("the path is empty")
+    return Path(text).expanduser()
+
+
+def add_inference_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto")
+    parser.add_argument(
+        "--batch-size", type=positive_integer, default=64, metavar="N", help="default: 64"
+    )
+    parser.add_argument(
+        "--no-flip", action="store_true", help="do not add the mirror image's embedding"
+    )
+
+
+@contextmanager
+def inference(arguments: argparse.Namespace) -> Iterator[Callable[[str], "Embedder"]]:
+    """Join torchrun's processes, if any, and yield a function that opens a model on the device."""
+    from recognition.distributed import choose_device, process_group
+    from recognition.evaluation.embedding import Embedder
+    from recognition.models import load_model
+
+    device = choose_device(arguments.device)
+
+    def open_model(path: str) -> Embedder:
+        model = load_model(path).to(device)
+        flip = not arguments.no_flip
+        return Embedder(model, device, arguments.batch_size, flip=flip, show_progress=True)
+
+    with process_group(device):
+        yield open_model
+
+
+def check_output_file(path: Path, *inputs: str | Path) -> None:
+    """Refuse now what would fail, or destroy an input, once the work is done."""
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Give the name of a file to write.")
+    if path.exists() and not path.is_file():
+        raise InputError(f"{path} is not a regular file. Give the name of a file to write.")
+    if any(path.resolve() == Path(other).expanduser().resolve() for other in inputs):
+        raise InputError(f"{path} is another argument of this command. Write to a new file.")
+    check_writable(path)
+
+
+def check_writable(path: Path) -> None:
+    folder = next((parent for parent in path.absolute().parents if parent.exists()), path)
+    if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
+        raise InputError(f"Cannot write {path}: {folder} is not a folder that you may write to.")

@@ -1,0 +1,14 @@
+"""Judging a model: pair and template verification, identification, reports and data audits."""
+
+from recognition.evaluation.metrics import VerificationMetrics, verification_metrics
+from recognition.evaluation.pairs import open_verification_sets, verify
+from recognition.evaluation.plots import hardest_pairs_picture, verification_plots
+
+__all__ = [
+    "VerificationMetrics",
+    "hardest_pairs_picture",
+    "open_verification_sets",
+    "verification_metrics",
+    "verification_plots",
+    "verify",
+]

@@ -1,0 +1,220 @@
+"""Finding mislabelled images, duplicate identities and identities shared with a test set.
+
+Embeddings are taken relative to the set's mean, which removes what all its faces have in common.
+Memory holds the identities' centres and a few numbers an image; embeddings wait in a file.
+"""
+
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import IO
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from recognition.data import FaceDataset
+from recognition.distributed import failing_together, gather_rows, rank, world_size
+from recognition.errors import InputError
+from recognition.evaluation.embedding import Embedder
+from recognition.evaluation.people import People
+from recognition.evaluation.progress import progress_bar
+
+_ROWS_AT_ONCE = 1024
+_COLUMNS_AT_ONCE = 16384
+# An identity is a duplicate if it is this many deviations nearer its neighbour than is usual.
+_DEVIATIONS = 4.0
+_SAME_PERSON_RANGE = (0.5, 0.9)
+
+# From a tile's rows and columns, the entries that must not be chosen.
+_Barred = Callable[[slice, slice], Tensor]
+
+
+@dataclass(frozen=True)
+class Nearest:
+    """For each row, the nearest candidate and the cosine to it; -inf where there is none."""
+
+    cosine: np.ndarray
+    index: np.ndarray
+
+
+@dataclass(frozen=True)
+class Audit:
+    own_cosine: np.ndarray  # per image: to the rest of its identity; NaN if it is the only one
+    other: Nearest  # per image: among the other identities
+    duplicate: Nearest  # per identity: among those with more images, so one of a kind is left
+    shared: dict[str, Nearest]  # per test set and identity: among the set's people
+    same_person: float  # two centres above this cosine are taken for one person
+
+    @property
+    def suspicion(self) -> np.ndarray:
+        """Per image: how much nearer it is to another identity than to its own."""
+        return self.other.cosine - self.own_cosine
+
+
+def audit(
+    embedder: Embedder,
+    dataset: FaceDataset,
+    test_sets: Mapping[str, People],
+    same_person: float | None = None,
+) -> Audit:
+    """All ranks share the work and get the result. `same_person` is estimated if it is None."""
+    if dataset.num_classes < 2:
+        raise InputError(f"{dataset.source} holds one identity. An audit compares two or more.")
+    device = embedder.device
+    labels = torch.tensor(np.asarray(dataset.labels), dtype=torch.int64)
+    counts = labels.bincount(minlength=dataset.num_classes)
+    with tempfile.TemporaryFile() as file:
+        store = _Store(file, embedder)
+        sums = torch.zeros(len(counts), embedder.embedding_dim)
+        for start, features in embedder.stream(dataset):
+            embeddings = functional.normalize(features)
+            sums.index_add_(0, labels[start : start + len(features)], embeddings)
+            store.append(start, embeddings)
+        mean = sums.mean(dim=0) * len(counts) / len(labels)
+        lengths = sums.sub_(counts[:, None] * mean).norm(dim=1)
+        centers = sums.div_(lengths.clamp(min=1e-12)[:, None]).to(device)
+
+        # Ties in size go to the earlier identity.
+        seniority = counts.argsort(descending=True, stable=True).argsort().to(device)
+        duplicate = _search(
+            centers, centers, embedder, lambda rows, cols: seniority[rows, None] <= seniority[cols]
+        )
+        if same_person is None:
+            same_person = _unusually_near(duplicate.cosine)
+        persons = _persons(duplicate, same_person).to(device)
+
+        parts = []
+        for start, embeddings in store.read("Comparing"):
+            own = labels[start : start + len(embeddings)]
+            parts.append(
+                _judge_images(start, embeddings - mean, own, centers, lengths[own], persons)
+            )
+    positions, own_cosine, other_cosine, other = _in_order(parts, 4, embedder).T
+    assert len(positions) == len(labels)
+    own_cosine[(counts[labels] == 1).numpy()] = np.nan
+    shared = {
+        name: _search(centers, _centers(embedder, people, mean, name).to(device), embedder)
+        for name, people in test_sets.items()
+    }
+    others = Nearest(other_cosine, other.astype(np.int64))
+    return Audit(own_cosine, others, duplicate, shared, same_person)
+
+
+class _Store:
+    """This rank's share of the embeddings, in half precision in a file."""
+
+    def __init__(self, file: IO[bytes], embedder: Embedder) -> None:
+        self._file, self._embedder = file, embedder
+        self._parts: list[tuple[int, int]] = []  # first image, count
+
+    def append(self, start: int, embeddings: Tensor) -> None:
+        group = self._embedder.group
+        parts = embeddings.tensor_split(world_size(group))
+        own = parts[rank(group)]
+        with failing_together(group):
+            try:
+                self._file.write(own.half().numpy().tobytes())
+                self._file.flush()
+            except OSError as error:
+                raise InputError(
+                    f"Cannot keep the embeddings in {tempfile.gettempdir()}: {error.strerror}. "
+                    "Set TMPDIR to a folder with more room."
+                ) from error
+        if len(own):
+            self._parts.append((start + sum(map(len, parts[: rank(group)])), len(own)))
+
+    def read(self, title: str) -> Iterator[tuple[int, Tensor]]:
+        self._file.seek(0)
+        shown = self._embedder.show_progress and rank(self._embedder.group) == 0
+        with progress_bar(title, sum(count for _, count in self._parts), shown) as bar:
+            for start, count in self._parts:
+                data = bytearray(self._file.read(2 * count * self._embedder.embedding_dim))
+                yield start, torch.frombuffer(data, dtype=torch.float16).view(count, -1).float()
+                bar.update(count)
+
+
+def _judge_images(
+    start: int, images: Tensor, labels: Tensor, centers: Tensor, lengths: Tensor, persons: Tensor
+) -> Tensor:
+    """Rows of (position, own cosine, best other cosine, that other identity)."""
+    images, labels, lengths = (part.to(centers.device) for part in (images, labels, lengths))
+    # Without the image itself, which would vouch for its own label.
+    rest = centers[labels] * lengths[:, None] - images
+    own = functional.cosine_similarity(images, rest)
+    cosine, other = _nearest(
+        functional.normalize(images),
+        centers,
+        lambda columns: persons[labels, None] == persons[columns],
+    )
+    return _rows(start, own, cosine, other)
+
+
+def _rows(start: int, *columns: Tensor) -> Tensor:
+    positions = torch.arange(start, start + len(columns[0]))
+    return torch.stack([column.cpu().double() for column in (positions, *columns)], dim=1)
+
+
+def _in_order(parts: list[Tensor], width: int, embedder: Embedder) -> np.ndarray:
+    """All ranks' rows, sorted by their first column."""
+    own = torch.cat([torch.empty(0, width, dtype=torch.float64), *parts])
+    rows = torch.cat(gather_rows(own, embedder.group))
+    return rows[rows[:, 0].argsort()].numpy()
+
+
+def _nearest(
+    queries: Tensor, candidates: Tensor, barred: Callable[[slice], Tensor] | None
+) -> tuple[Tensor, Tensor]:
+    best = queries.new_full((len(queries),), -torch.inf)
+    index = torch.zeros_like(best, dtype=torch.int64)
+    for start in range(0, len(candidates), _COLUMNS_AT_ONCE):
+        columns = slice(start, start + _COLUMNS_AT_ONCE)
+        cosines = queries @ candidates[columns].T
+        if barred is not None:
+            cosines.masked_fill_(barred(columns), -torch.inf)
+        tile_best, tile_index = cosines.max(dim=1)
+        index = torch.where(tile_best > best, tile_index + start, index)
+        best = torch.maximum(best, tile_best)
+    return best, index
+
+
+def _search(
+    queries: Tensor, candidates: Tensor, embedder: Embedder, barred: _Barred | None = None
+) -> Nearest:
+    """Each query's nearest candidate, with the queries dealt among the ranks."""
+    group, parts = embedder.group, []
+    for start in range(0, len(queries), _ROWS_AT_ONCE)[rank(group) :: world_size(group)]:
+        rows = slice(start, start + _ROWS_AT_ONCE)
+        barred_here = None if barred is None else partial(barred, rows)
+        parts.append(_rows(start, *_nearest(queries[rows], candidates, barred_here)))
+    _, cosine, index = _in_order(parts, 3, embedder).T
+    return Nearest(cosine, index.astype(np.int64))
+
+
+def _centers(embedder: Embedder, people: People, mean: Tensor, title: str) -> Tensor:
+    labels = torch.tensor(people.labels, dtype=torch.int64)
+    sums = torch.zeros(len(people.names), embedder.embedding_dim)
+    for start, features in embedder.stream(people.images, title):
+        own = labels[start : start + len(features)]
+        sums.index_add_(0, own, functional.normalize(features) - mean)
+    return functional.normalize(sums)
+
+
+def _unusually_near(cosines: np.ndarray) -> float:
+    """A bound on the cosine between strangers, which differs from model to model."""
+    found = cosines[np.isfinite(cosines)]
+    median = np.median(found)
+    deviation = 1.4826 * np.median(np.abs(found - median))  # Duplicates do not inflate this.
+    return float(np.clip(median + _DEVIATIONS * deviation, *_SAME_PERSON_RANGE))
+
+
+def _persons(duplicate: Nearest, same_person: float) -> Tensor:
+    """For each identity, the one that is kept of those that show its person."""
+    kept = np.where(
+        duplicate.cosine > same_person, duplicate.index, np.arange(len(duplicate.index))
+    )
+    while (kept[kept] != kept).any():
+        kept = kept[kept]
+    return torch.from_numpy(kept)

@@ -1,0 +1,131 @@
+"""Several models on one set: figures, intervals and differences, as JSON and as tables."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from recognition.evaluation.bootstrap import bootstrap, interval
+from recognition.evaluation.outcome import Outcome
+
+UNMEASURABLE = "set too small"
+_WORDS = {
+    "accuracy": "Accuracy",
+    "rank": "Rank",
+    **{word: word.upper() for word in ("auc", "eer", "tar", "far", "tpir", "fpir")},
+}
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+
+
+def compare(outcomes: Mapping[str, Outcome]) -> dict[str, Any]:
+    """The first model's results, and every model's under "models". Differences are to the first."""
+    first = next(iter(outcomes.values()))
+    draws = bootstrap(list(outcomes.values()))
+    models: dict[str, dict[str, Any]] = {}
+    for (name, outcome), own in zip(outcomes.items(), draws, strict=True):
+        models[name] = {
+            "protocol": outcome.protocol,
+            **outcome.figures,
+            **outcome.details,
+            "thresholds": outcome.thresholds,
+            "intervals": {key: interval(values) for key, values in own.items()},
+        }
+        if outcome is not first:
+            models[name]["differences"] = {
+                key: {"value": value - baseline, "interval": interval(own[key] - draws[0][key])}
+                for key, value in outcome.figures.items()
+                if key in own and value is not None and (baseline := first.figures[key]) is not None
+            }
+    return {**next(iter(models.values())), "figures": list(first.figures), "models": models}
+
+
+def tables(comparison: Mapping[str, Any]) -> list[Table]:
+    """The result of `compare`, for people."""
+    models = comparison["models"]
+    found = [
+        _figure_table(comparison["figures"], models),
+        Table(
+            "Thresholds: accept a cosine above",
+            ["For", *models],
+            [
+                [_label(key), *(f"{model['thresholds'][key]:.6f}" for model in models.values())]
+                for key, threshold in comparison["thresholds"].items()
+                if threshold is not None
+            ],
+        ),
+        _group_table(models),
+    ]
+    return [table for table in found if table.rows]
+
+
+def _figure_table(keys: list[str], models: Mapping[str, Any]) -> Table:
+    baseline, *others = models
+    rows = [
+        [
+            _label(key),
+            *(_figure(model, key) for model in models.values()),
+            *(_difference(models[name]["differences"].get(key)) for name in others),
+        ]
+        for key in keys
+    ]
+    if "accuracy_std" in models[baseline]:
+        deviations = [f"{100 * model['accuracy_std']:.2f}" for model in models.values()]
+        rows.insert(1, ["Deviation over folds", *deviations, *[""] * len(others)])
+    header = ["Figure", *models, *(f"{name} - {baseline}" for name in others)]
+    return Table("Percent, with 95% bootstrap intervals", header, rows)
+
+
+def _group_table(models: Mapping[str, Any]) -> Table:
+    rows = [
+        [
+            _label(key),
+            group,
+            *(
+                cell
+                for model in models.values()
+                for cell in _error_rates(model["groups"][key][group])
+            ),
+        ]
+        for key, groups in next(iter(models.values())).get("groups", {}).items()
+        for group in groups
+    ]
+    header = ["Threshold for", "Group", *(f"{m} {rate}" for m in models for rate in ("FAR", "FRR"))]
+    return Table("Error rates by group at a shared threshold, in percent", header, rows)
+
+
+def _error_rates(rates: Mapping[str, Any]) -> list[str]:
+    return [
+        f"{100 * rates[rate]:.2f} ({rates[errors]} of {rates[pairs]})"
+        if rates[pairs]
+        else "no pairs"
+        for rate, errors, pairs in (
+            ("far", "false_accepts", "impostor_pairs"),
+            ("frr", "false_rejects", "genuine_pairs"),
+        )
+    ]
+
+
+def _label(key: str) -> str:
+    return " ".join(_WORDS.get(word, word) for word in key.split("_"))
+
+
+def _figure(model: Mapping[str, Any], key: str) -> str:
+    if model[key] is None:
+        return UNMEASURABLE
+    text = f"{100 * model[key]:.2f}"
+    if key not in model["intervals"]:
+        return text
+    low, high = model["intervals"][key]
+    return f"{text} [{100 * low:.2f}, {100 * high:.2f}]"
+
+
+def _difference(difference: Mapping[str, Any] | None) -> str:
+    if difference is None:
+        return ""
+    low, high = difference["interval"]
+    return f"{100 * difference['value']:+.2f} [{100 * low:+.2f}, {100 * high:+.2f}]"

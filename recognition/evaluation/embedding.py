@@ -1,0 +1,118 @@
+"""Running a model over images, with the batches dealt among the ranks."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from recognition.data import ImageSet, normalize_images
+from recognition.distributed import Group, failing_together, gather_rows, rank, world_size
+from recognition.errors import InputError
+from recognition.evaluation.progress import progress_bar
+
+# Ranks exchange their results after about this many images each, which bounds the memory held.
+_IMAGES_PER_ROUND = 512
+
+
+@dataclass(frozen=True)
+class Embedder:
+    """A model, already on `device`, and how to run it. All ranks make the same calls.
+
+    An image's feature is the mean of f(image) and f(mirror image), or f(image) without `flip`.
+    """
+
+    model: nn.Module
+    device: torch.device
+    batch_size: int = 128
+    flip: bool = True
+    group: Group = None
+    show_progress: bool = False
+
+    def stream(self, images: ImageSet, title: str = "Embedding") -> Iterator[tuple[int, Tensor]]:
+        """Yield (first index, fp32 features on the CPU) in order, the same on every rank.
+
+        Batches hold the same images on any number of ranks.
+        """
+        if self.batch_size < 1:
+            raise InputError(f"The batch size is {self.batch_size}, but must be at least 1.")
+        ranks, own_rank = world_size(self.group), rank(self.group)
+        batches = range(0, len(images), self.batch_size)
+        per_round = ranks * max(1, _IMAGES_PER_ROUND // self.batch_size)
+        with progress_bar(title, len(images), self.show_progress and own_rank == 0) as bar:
+            for first in range(0, len(batches), per_round):
+                starts = batches[first : first + per_round]
+                with failing_together(self.group):
+                    own = self._embed_batches(images, starts[own_rank::ranks])
+                dealt = [rows.split(self.batch_size) for rows in gather_rows(own, self.group)]
+                features = torch.cat([dealt[i % ranks][i // ranks] for i in range(len(starts))])
+                bar.update(len(features))
+                yield starts[0], features
+
+    def unit_embeddings(self, images: ImageSet, title: str = "Embedding") -> Tensor:
+        """(len(images), D) on the CPU of every rank."""
+        embeddings = torch.empty(len(images), self.embedding_dim)
+        for start, features in self.stream(images, title):
+            embeddings[start : start + len(features)] = functional.normalize(features.double())
+        return embeddings
+
+    @property
+    def embedding_dim(self) -> int:
+        return getattr(self.model, "embedding_dim")  # noqa: B009
+
+    @property
+    def image_size(self) -> int:
+        return getattr(self.model, "image_size")  # noqa: B009
+
+    def _embed_batches(self, images: ImageSet, starts: range) -> Tensor:
+        # Threads keep a GPU fed, as decoding releases the GIL. On a CPU they would only compete.
+        on_cpu = self.device.type == "cpu"
+        features = [torch.empty(0, self.embedding_dim)]
+        indices = [i for s in starts for i in range(s, min(s + self.batch_size, len(images)))]
+        with ThreadPoolExecutor(4) as threads, _inference(self.model, self.device):
+            decoded = (map if on_cpu else threads.map)(
+                lambda index: images.image(index, self.image_size), indices
+            )
+            for start in starts:
+                count = min(self.batch_size, len(images) - start)
+                pixels = torch.stack([next(decoded) for _ in range(count)]).to(self.device)
+                features.append(self._features(normalize_images(pixels)))
+                _check_features(features[-1], images, start)
+        return torch.cat(features)
+
+    def _features(self, batch: Tensor) -> Tensor:
+        features = self.model(batch).float()
+        if self.flip:
+            features = (features + self.model(batch.flip(3)).float()) / 2
+        return features.cpu()
+
+
+@contextmanager
+def _inference(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """Eval mode in fp32. Each submodule's mode, and the global generators, are restored after."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        with (
+            torch.no_grad(),
+            torch.autocast(device.type, enabled=False),
+            torch.random.fork_rng(devices=[device] if device.type == "cuda" else []),
+        ):
+            yield
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
+def _check_features(features: Tensor, images: ImageSet, start: int) -> None:
+    finite = features.isfinite().all(dim=1)
+    for usable, fault in ((finite, "non-finite"), (features.any(dim=1), "zero")):
+        if not usable.all():
+            name = images.describe(start + int(usable.int().argmin()))
+            raise InputError(
+                f"The model gives a {fault} embedding for {name}, so its weights or BatchNorm "
+                "statistics have diverged. Use an earlier checkpoint, or a lower learning rate."
+            )

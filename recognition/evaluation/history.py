@@ -1,0 +1,50 @@
+"""A run's training curves, from its metrics.jsonl."""
+
+import json
+import math
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+
+Curve = list[tuple[float, float]]
+
+_TRAINING_WORDS = ("loss", "accuracy", "lr", "learning_rate", "target_cosine", "embedding_norm")
+_MOST_POINTS = 1000
+
+
+def training_curves(model_path: Path) -> dict[str, Curve]:
+    """(step, value) points by key, for the run that a model lies in; empty if it lies in none."""
+    path = model_path.expanduser().resolve()
+    folder = path if path.is_dir() else path.parent
+    run = folder.parent if folder.name == "model" else folder
+    run = folder.parents[1] if folder.parent.name == "checkpoints" else run
+    if not (run / "metrics.jsonl").is_file():
+        return {}
+    curves: dict[str, Curve] = defaultdict(list)
+    with (run / "metrics.jsonl").open("rb") as lines:
+        for line in lines:
+            try:
+                record = json.loads(line)
+                step = float(record["step"])
+            except (ValueError, KeyError, TypeError):
+                continue  # A run that is still going may have written half a line.
+            for key, value in record.items():
+                if _is_plotted(key) and isinstance(value, int | float) and math.isfinite(value):
+                    curves[key].append((step, value))
+    in_order = sorted(curves, key=lambda key: (not key.startswith("train/"), key != "train/loss"))
+    return {key: _thinned(curves[key]) for key in in_order}
+
+
+def _is_plotted(key: str) -> bool:
+    section, *_, word = ["", key] if "/" not in key else key.split("/")
+    return (
+        word in _TRAINING_WORDS if section == "train" else (section, word) == ("eval", "accuracy")
+    )
+
+
+def _thinned(curve: Curve) -> Curve:
+    if len(curve) <= _MOST_POINTS:
+        return curve
+    means = [part.mean(axis=0) for part in np.array_split(np.array(curve), _MOST_POINTS)]
+    return [(float(step), float(value)) for step, value in means]

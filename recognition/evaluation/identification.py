@@ -1,0 +1,131 @@
+"""Identification: searching a gallery for each probe. The gallery is never held in memory."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from recognition.data import ImageSet, open_dataset
+from recognition.distributed import balanced_shard, gather_rows, rank, world_size
+from recognition.errors import InputError
+from recognition.evaluation.embedding import Embedder
+from recognition.evaluation.outcome import Outcome
+from recognition.evaluation.roc import Roc
+
+RANKS = (1, 5, 10, 20)
+FPIRS = (1e-1, 1e-2, 1e-3)
+_NO_SCORE = -2.0  # Below any cosine.
+_PROBES_AT_ONCE = 4096
+
+
+class Search:
+    """For each probe, its score with its own identity and with the nearest other identities.
+
+    An identity's score is that of its best image. A probe of label -1 is not in the gallery.
+    """
+
+    def __init__(self, probes: Tensor, labels: Tensor) -> None:
+        self.probes, self.labels = probes, labels
+        self.own = probes.new_full((len(probes),), _NO_SCORE)
+        self.others = probes.new_full((len(probes), max(RANKS)), _NO_SCORE)
+        self._other_labels = torch.full_like(self.others, -1, dtype=torch.int64)
+
+    def add_gallery(self, embeddings: Tensor, labels: Tensor) -> None:
+        """Take in some unit embeddings (N, D) with their identities (N,), in any order."""
+        identities, columns = labels.unique(return_inverse=True)
+        for start in range(0, len(self.probes), _PROBES_AT_ONCE):
+            rows = slice(start, start + _PROBES_AT_ONCE)
+            by_image = self.probes[rows] @ embeddings.T
+            scores = by_image.new_full((len(by_image), len(identities)), _NO_SCORE)
+            scores.scatter_reduce_(1, columns.expand_as(by_image), by_image, "amax")
+            is_own = self.labels[rows, None] == identities
+            self.own[rows] = self.own[rows].maximum(scores.where(is_own, _NO_SCORE).amax(1))
+            scores.masked_fill_(is_own, _NO_SCORE)
+            best, places = scores.topk(min(max(RANKS), len(identities)))
+            self._merge(rows, best, identities[places])
+
+    def _merge(self, rows: slice, scores: Tensor, labels: Tensor) -> None:
+        scores, order = torch.cat([self.others[rows], scores], 1).sort(descending=True)
+        labels = torch.cat([self._other_labels[rows], labels], 1).gather(1, order)
+        # An identity that came before counts once, with its higher score.
+        repeated = (labels[:, :, None] == labels[:, None, :]).tril(-1).any(2)
+        self.others[rows], order = scores.masked_fill(repeated, _NO_SCORE).topk(max(RANKS))
+        self._other_labels[rows] = labels.gather(1, order)
+
+
+@dataclass(frozen=True)
+class IdentificationBenchmark:
+    """Labels number the gallery's identities; a probe of anyone else has -1."""
+
+    gallery: ImageSet
+    gallery_labels: np.ndarray
+    probes: ImageSet
+    probe_labels: np.ndarray
+
+    def run(self, embedder: Embedder, title: str) -> Outcome:
+        group, device = embedder.group, embedder.device
+        shard = balanced_shard(len(self.probes), world_size(group), rank(group))
+        own = slice(shard.start, shard.stop)
+        search = Search(
+            embedder.unit_embeddings(self.probes, f"{title}, probes")[own].to(device, copy=True),
+            torch.tensor(self.probe_labels[own], dtype=torch.int64, device=device),
+        )
+        for start, features in embedder.stream(self.gallery, f"{title}, gallery"):
+            labels = torch.tensor(self.gallery_labels[start : start + len(features)])
+            embeddings = functional.normalize(features.double()).float()
+            search.add_gallery(embeddings.to(device), labels.to(device, torch.int64))
+        own_scores, other_scores = (
+            torch.cat(gather_rows(scores.cpu(), group)).numpy()
+            for scores in (search.own, search.others)
+        )
+        return self._outcome(own_scores, other_scores)
+
+    def _outcome(self, own: np.ndarray, others: np.ndarray) -> Outcome:
+        mated = self.probe_labels >= 0
+        # A tie counts against the probe, or a model that gives one embedding would be perfect.
+        ranks = 1 + (others >= own[:, None]).sum(axis=1)
+        scores = np.where(mated, np.where(ranks == 1, own, _NO_SCORE), others[:, 0])
+        identities = len(np.unique(self.gallery_labels))
+        mated_count = int(mated.sum())
+        outcome = Outcome(
+            f"Identification, {len(self.gallery):,} gallery images of {identities:,} identities; "
+            f"{mated_count:,} probes in the gallery and {len(mated) - mated_count:,} not. An "
+            "identity scores as its best image. TPIR counts probes right at rank 1 and above the "
+            "threshold.",
+            scores,
+            mated,
+            Roc(scores, mated),
+            details={
+                "gallery_identities": identities,
+                "mated_probes": mated_count,
+                "non_mated_probes": len(mated) - mated_count,
+            },
+        )
+        for k in RANKS:
+            # With no more identities than k, every probe would be within rank k.
+            outcome.figures[f"rank_{k}"] = None
+            if k < identities:
+                outcome.hits[f"rank_{k}"] = ranks[mated] <= k
+                outcome.figures[f"rank_{k}"] = float(np.mean(ranks[mated] <= k))
+        for fpir in FPIRS:
+            outcome.add_operating_point("tpir_at_fpir", fpir)
+        return outcome
+
+
+def open_identification(gallery_path: str, probes_path: str) -> IdentificationBenchmark:
+    """Each is a list of labelled images, a folder of identities or RecordIO. Names must match."""
+    gallery, probes = open_dataset(gallery_path), open_dataset(probes_path)
+    known = {str(name): label for label, name in enumerate(gallery.class_names)}
+    if len(known) < 2:
+        raise InputError(f"{gallery_path} holds one identity. A gallery needs two or more.")
+    in_gallery = np.array([known.get(str(name), -1) for name in probes.class_names])
+    if (in_gallery < 0).all():
+        raise InputError(
+            f"No identity of {probes_path} (such as {probes.class_names[0]!r}) is in "
+            f"{gallery_path} (such as {gallery.class_names[0]!r}). Use the same labels in both."
+        )
+    return IdentificationBenchmark(
+        gallery, np.asarray(gallery.labels), probes, in_gallery[np.asarray(probes.labels)]
+    )

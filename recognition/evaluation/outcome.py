@@ -1,0 +1,49 @@
+"""What one model achieved on one set, in a form that all protocols share."""
+
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+
+from recognition.evaluation.embedding import Embedder
+from recognition.evaluation.metrics import VerificationMetrics
+from recognition.evaluation.roc import Roc, rate_label
+
+
+@dataclass(eq=False)
+class Outcome:
+    """`scores` and `same` have an entry for each trial: a pair, or a probe.
+
+    `figures` are rates from 0 to 1, or None where the set is too small to measure one.
+    `thresholds`, `fars` and `hits` share their keys. A figure in `fars` is the TAR at that FAR,
+    and one in `hits` is the mean of those booleans: the bootstrap recomputes them from this.
+    `details` are further facts for the JSON output.
+    """
+
+    protocol: str
+    scores: np.ndarray
+    same: np.ndarray
+    roc: Roc
+    details: dict[str, Any]
+    figures: dict[str, float | None] = field(default_factory=dict)
+    thresholds: dict[str, float | None] = field(default_factory=dict)
+    fars: dict[str, float] = field(default_factory=dict)
+    # The booleans cover all trials, or only the genuine ones.
+    hits: dict[str, np.ndarray] = field(default_factory=dict)
+    pair_metrics: VerificationMetrics | None = None
+
+    def add_operating_point(self, prefix: str, far: float) -> None:
+        key = f"{prefix}_{rate_label(far)}"
+        self.figures[key] = self.thresholds[key] = None
+        if self.roc.can_measure(far):
+            self.figures[key] = self.roc.tar_at(far)
+            self.thresholds[key] = self.roc.threshold_at(far)
+            self.fars[key] = far
+
+
+class Benchmark(Protocol):
+    """A set and its protocol."""
+
+    def run(self, embedder: Embedder, title: str) -> Outcome:
+        """All ranks call it, and get the same outcome."""
+        ...

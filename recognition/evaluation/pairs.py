@@ -1,0 +1,129 @@
+"""Pair verification: LFW, CFP-FP, AgeDB-30, CALFW, CPLFW, RFW and sets like them."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import nn
+
+from recognition.data import PairSet, open_pair_set
+from recognition.distributed import Group
+from recognition.errors import InputError
+from recognition.evaluation.embedding import Embedder
+from recognition.evaluation.metrics import (
+    VerificationMetrics,
+    check_pair_labels,
+    verification_metrics,
+)
+from recognition.evaluation.names import name_sets
+from recognition.evaluation.outcome import Outcome
+from recognition.evaluation.roc import FARS
+
+_PAIRS_AT_ONCE = 4096
+
+
+def open_verification_sets(specs: Iterable[str]) -> dict[str, PairSet]:
+    """Open and check sets given as `path` or `name=path`. It holds no collective."""
+    return {name: open_checked_pairs(path) for name, path in name_sets(specs).items()}
+
+
+def open_checked_pairs(path: str, images: str | None = None) -> PairSet:
+    pair_set = open_pair_set(path, images=images)
+    try:
+        check_pair_labels(np.asarray(pair_set.same, dtype=bool))
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+    return pair_set
+
+
+def verify(
+    backbone: nn.Module,
+    pair_set: PairSet,
+    *,
+    device: torch.device,
+    batch_size: int = 128,
+    group: Group = None,
+) -> VerificationMetrics:
+    """Score a set with flip-summed embeddings. All ranks share the work and get the result.
+
+    The backbone is on `device`, is not wrapped in DDP, and has the same weights and BatchNorm
+    statistics on every rank. Its mode and torch's global generator are left as they were.
+    """
+    embedder = Embedder(backbone, torch.device(device), batch_size, group=group)
+    return verification_metrics(score_pairs(embedder, pair_set), pair_set.same)
+
+
+@dataclass(frozen=True)
+class PairBenchmark:
+    pair_set: PairSet
+
+    def run(self, embedder: Embedder, title: str) -> Outcome:
+        scores = score_pairs(embedder, self.pair_set, title)
+        return pair_outcome(verification_metrics(scores, self.pair_set.same), self.pair_set.groups)
+
+
+def pair_outcome(metrics: VerificationMetrics, groups: Iterable[str] | None = None) -> Outcome:
+    genuine, impostors = len(metrics.roc.genuine), len(metrics.roc.impostor)
+    outcome = Outcome(
+        f"Pair verification, {genuine:,} genuine and {impostors:,} impostor pairs. Accuracy by "
+        "InsightFace's 10 folds; the other figures from one exact ROC over all pairs.",
+        metrics.scores,
+        metrics.same,
+        metrics.roc,
+        details={
+            "accuracy_std": metrics.accuracy_std,
+            "threshold": metrics.threshold,
+            "pairs": len(metrics.same),
+        },
+        figures={"accuracy": metrics.accuracy, "auc": metrics.auc, "eer": metrics.eer},
+        thresholds={"accuracy": metrics.threshold},
+        hits={"accuracy": metrics.correct},
+        pair_metrics=metrics,
+    )
+    for far in FARS:
+        # Published pair results go down to 1e-4. Below that, only what can be measured is listed.
+        if far >= 1e-4 or metrics.can_measure(far):
+            outcome.add_operating_point("tar_at_far", far)
+    if groups is not None:
+        labels = np.array([str(group) for group in groups])
+        outcome.details["groups"] = {
+            key: _error_rates_by_group(metrics, labels, threshold)
+            for key, threshold in outcome.thresholds.items()
+            if threshold is not None
+        }
+    return outcome
+
+
+def score_pairs(embedder: Embedder, pair_set: PairSet, title: str = "Embedding") -> np.ndarray:
+    """Each pair's cosine."""
+    embeddings = embedder.unit_embeddings(pair_set.images, title)
+    parts = torch.tensor(pair_set.pairs, dtype=torch.int64).split(_PAIRS_AT_ONCE)
+    cosines = [(embeddings[part[:, 0]].double() * embeddings[part[:, 1]]).sum(1) for part in parts]
+    return torch.cat(cosines).clamp(-1, 1).numpy()
+
+
+def hardest_pairs(metrics: VerificationMetrics, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """The indices of the lowest-scoring genuine pairs, and of the highest-scoring impostors."""
+    order = np.argsort(metrics.scores, kind="stable")
+    genuine = metrics.same[order]
+    return order[genuine][:count], order[~genuine][::-1][:count]
+
+
+def _error_rates_by_group(
+    metrics: VerificationMetrics, labels: np.ndarray, threshold: float
+) -> dict[str, dict[str, float | None]]:
+    """Each group's pair counts, FAR and FRR at one threshold. A rate over no pairs is None."""
+    wrong = (metrics.scores > threshold) != metrics.same
+    rates: dict[str, dict[str, float | None]] = {}
+    for name in np.unique(labels):
+        genuine, impostor = (wrong[(labels == name) & (metrics.same == kind)] for kind in (1, 0))
+        rates[str(name)] = {
+            "genuine_pairs": len(genuine),
+            "impostor_pairs": len(impostor),
+            "false_rejects": int(genuine.sum()),
+            "false_accepts": int(impostor.sum()),
+            "frr": float(genuine.mean()) if len(genuine) else None,
+            "far": float(impostor.mean()) if len(impostor) else None,
+        }
+    return rates

@@ -1,0 +1,117 @@
+"""Plots and pictures as Pillow images. They need no display and leave pyplot's state alone."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from recognition.data import ImageSet, PairSet
+from recognition.evaluation.metrics import VerificationMetrics
+from recognition.evaluation.pairs import hardest_pairs
+from recognition.evaluation.roc import Roc
+
+FACE_SIZE = 112
+_LONGEST_LABEL = 36
+
+
+def verification_plots(metrics: VerificationMetrics) -> dict[str, Image.Image]:
+    """The ROC and the histogram of scores. Neither shows a face."""
+    return {
+        "roc": roc_plot({"": metrics.roc}),
+        "scores": score_histogram(metrics.roc, metrics.threshold),
+    }
+
+
+def roc_plot(
+    rocs: Mapping[str, Roc], rates: tuple[str, str] = ("False accept rate", "True accept rate")
+) -> Image.Image:
+    """Curves by name, from the lowest rate that the set can measure."""
+    axes = _new_axes(*rates)
+    for roc in rocs.values():
+        fars = np.geomspace(min(0.5, 1 / len(roc.impostor)), 1, 500, endpoint=False)
+        axes.semilogx(fars, [roc.tar_at(far) for far in fars], drawstyle="steps-post")
+    axes.margins(x=0)
+    return _render(axes, axes.lines, list(rocs))
+
+
+def score_histogram(roc: Roc, threshold: float | None = None) -> Image.Image:
+    axes = _new_axes("Cosine", "Share of its kind")
+    # Identification scores a probe whose best match is wrong below any cosine.
+    ends = np.clip([*roc.genuine[[0, -1]], *roc.impostor[[0, -1]]], -1, 1)
+    edges = np.linspace(ends.min() - 0.01, ends.max() + 0.01, 61)
+    handles, labels = [], []
+    for label, scores in (("Same person", roc.genuine), ("Different people", roc.impostor)):
+        shares = np.histogram(scores, edges)[0] / len(scores)
+        handles.append(axes.stairs(shares, edges, fill=True, alpha=0.55))
+        labels.append(f"{label} ({len(scores):,})")
+    if threshold is not None:
+        handles.append(axes.axvline(threshold, color="black", linestyle="--", linewidth=1))
+        labels.append(f"Threshold {threshold:.3f}")
+    return _render(axes, handles, labels)
+
+
+def curve_plot(quantity: str, curves: Mapping[str, Sequence[tuple[float, float]]]) -> Image.Image:
+    """A quantity over training steps: (step, value) points by name."""
+    axes = _new_axes("Step", quantity)
+    for points in curves.values():
+        axes.plot(*zip(*points, strict=True), marker="." if len(points) < 40 else None)
+    return _render(axes, axes.lines, list(curves))
+
+
+def face(images: ImageSet, index: int) -> Image.Image:
+    return Image.fromarray(images.image(int(index), FACE_SIZE).permute(1, 2, 0).numpy())
+
+
+def hardest_pairs_picture(
+    pair_set: PairSet, metrics: VerificationMetrics, count: int = 6
+) -> Image.Image:
+    """Faces: a row of the lowest-scoring genuine pairs, and one of the highest impostors."""
+    gap, line = 10, 22
+    width, height = 2 * FACE_SIZE + gap, FACE_SIZE + 2 * line + gap
+    picture = Image.new("RGB", (count * width + gap, 2 * height + gap), "white")
+    draw, font = ImageDraw.Draw(picture), ImageFont.load_default(14)
+    titles = ("Same person, lowest cosines", "Different people, highest cosines")
+    for row, pairs in enumerate(hardest_pairs(metrics, count)):
+        top = gap + row * height
+        draw.text((gap, top), titles[row], "black", font)
+        for column, pair in enumerate(pairs):
+            left = gap + column * width
+            for side, index in enumerate(pair_set.pairs[pair]):
+                picture.paste(face(pair_set.images, index), (left + side * FACE_SIZE, top + line))
+            caption = f"pair {pair + 1}: {metrics.scores[pair]:.3f}"
+            draw.text((left, top + line + FACE_SIZE + 2), caption, "black", font)
+    return picture
+
+
+def _as_text(label: str) -> str:
+    """A user's name, shortened, and with no "$" that matplotlib would read as a formula."""
+    if len(label) > _LONGEST_LABEL:
+        label = "…" + label[1 - _LONGEST_LABEL :]
+    return label.replace("$", r"\$")
+
+
+def _new_axes(x_label: str, y_label: str) -> Any:
+    from matplotlib.figure import Figure  # Slow to import, and most commands draw nothing.
+
+    axes = Figure(figsize=(5, 3.4), dpi=130, layout="constrained").add_subplot()
+    axes.set(xlabel=x_label, ylabel=_as_text(y_label), axisbelow=True)
+    axes.grid(alpha=0.3)
+    axes.spines[["top", "right"]].set_visible(False)
+    return axes
+
+
+def _render(axes: Any, handles: Sequence[Any], labels: Sequence[str]) -> Image.Image:
+    from matplotlib.backends.backend_agg import FigureCanvasAgg
+
+    if any(labels):
+        # Set afterwards, because a legend leaves out a label that starts with "_".
+        legend = axes.legend(list(handles), ["-"] * len(labels), fontsize="small")
+        for text, label in zip(legend.get_texts(), labels, strict=True):
+            text.set_text(_as_text(label))
+    canvas = FigureCanvasAgg(axes.figure)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        canvas.draw()
+    return Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")

@@ -1,0 +1,98 @@
+"""The exact ROC of genuine and impostor scores. A pair is accepted if score > threshold."""
+
+import math
+from functools import cached_property
+
+import numpy as np
+
+from recognition.errors import InputError
+
+FARS = (1e-1, 1e-2, 1e-3, 1e-4, 1e-5, 1e-6)
+
+
+def rate_label(rate: float) -> str:
+    """0.001 as "1e-3"."""
+    return np.format_float_scientific(rate, trim="-", exp_digits=1)
+
+
+def allowed_false_accepts(far: float, impostors: int) -> int:
+    if not 0 <= far <= 1:
+        raise InputError(f"A false accept rate lies between 0 and 1, and {far} does not.")
+    # In floating point, 0.29 * 100 is just below 29.
+    return math.floor(far * impostors * (1 + 1e-12))
+
+
+def equal_error_rate(far: np.ndarray, tar: np.ndarray) -> float:
+    """Where the line through ROC points, from (0, 0) to (1, 1), meets FAR = 1 - TAR."""
+    return float(np.interp(1.0, far + tar, far))
+
+
+class Roc:
+    """Takes finite scores and a boolean mask with both values. Holds each class's, ascending."""
+
+    def __init__(self, scores: np.ndarray, same: np.ndarray) -> None:
+        self.genuine = scores[same]
+        self.impostor = scores[~same]
+        self.genuine.sort()
+        self.impostor.sort()
+
+    def can_measure(self, far: float) -> bool:
+        """Whether there are impostor pairs enough for this FAR to allow one false accept."""
+        return allowed_false_accepts(far, len(self.impostor)) >= 1
+
+    def tar_at(self, far: float) -> float:
+        """The highest TAR whose FAR does not exceed `far`."""
+        return _count_above(self.genuine, self._highest_refused(far)) / len(self.genuine)
+
+    def threshold_at(self, far: float) -> float:
+        """The threshold that gives `tar_at(far)`: midway between two scores, to bear rounding."""
+        refused = self._highest_refused(far)
+        next_scores = [
+            float(scores[-count])
+            for scores in (self.genuine, self.impostor)
+            if (count := _count_above(scores, refused))
+        ]
+        return (float(refused) + min(next_scores, default=float(refused))) / 2
+
+    def tar_nearest(self, far: float) -> float:
+        """InsightFace's IJB figure: the TAR of the ROC point nearest `far`, even if above it."""
+        fars, tars = self.curve
+        distance = np.abs(fars - far)
+        return float(tars[distance == distance.min()].max())
+
+    @cached_property
+    def auc(self) -> float:
+        below = np.searchsorted(self.impostor, self.genuine, "left").sum()
+        not_above = np.searchsorted(self.impostor, self.genuine, "right").sum()
+        return float((below + not_above) / (2 * len(self.genuine) * len(self.impostor)))
+
+    @cached_property
+    def eer(self) -> float:
+        return equal_error_rate(*self.curve)
+
+    @cached_property
+    def curve(self) -> tuple[np.ndarray, np.ndarray]:
+        """FAR and TAR from (0, 0) to (1, 1), less the points midway between their neighbours.
+
+        These are the points of scikit-learn's `roc_curve`, on which `tar_nearest` depends.
+        """
+        scores = np.concatenate([self.impostor, self.genuine])
+        scores.sort(kind="stable")  # A merge of the two sorted runs.
+        firsts = np.flatnonzero(np.concatenate([[True], scores[1:] != scores[:-1]]))
+        places = np.searchsorted(scores[firsts], self.genuine)
+        true_accepts = np.bincount(places, minlength=len(firsts))[::-1].cumsum()
+        false_accepts = len(scores) - firsts[::-1] - true_accepts
+        keep = np.ones(len(firsts), dtype=bool)
+        keep[1:-1] = (np.diff(true_accepts, 2) != 0) | (np.diff(false_accepts, 2) != 0)
+        return (
+            np.concatenate([[0], false_accepts[keep]]) / len(self.impostor),
+            np.concatenate([[0], true_accepts[keep]]) / len(self.genuine),
+        )
+
+    def _highest_refused(self, far: float) -> float:
+        allowed = allowed_false_accepts(far, len(self.impostor))
+        return self.impostor[-1 - allowed] if allowed < len(self.impostor) else -math.inf
+
+
+def _count_above(ascending: np.ndarray, score: float) -> int:
+    return len(ascending) - int(np.searchsorted(ascending, score, "right"))

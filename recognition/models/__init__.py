@@ -1,0 +1,6 @@
+"""Saving, loading and exporting a trained backbone."""
+
+from recognition.models.folder import find_model_folder, save_model
+from recognition.models.load import load_model, load_weights
+
+__all__ = ["find_model_folder", "load_model", "load_weights", "save_model"]

@@ -1,0 +1,77 @@
+"""Our own format: a folder with model.safetensors and model.json."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from recognition.errors import InputError
+from recognition.files import sha256_of
+from recognition.models.description import describe, parse_description
+
+WEIGHTS_FILE = "model.safetensors"
+DESCRIPTION_FILE = "model.json"
+
+
+def plain_weights(backbone: nn.Module) -> dict[str, Tensor]:
+    """A copy of the state dict on the CPU, in the standard memory layout."""
+    return {
+        name: tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
+        for name, tensor in backbone.state_dict().items()
+    }
+
+
+def save_model(
+    folder: str | os.PathLike[str], backbone: nn.Module, spec: Mapping[str, Any]
+) -> None:
+    """Write a backbone made by `build_backbone(**spec)` into an existing folder.
+
+    Equal weights give equal bytes. Pass the backbone itself, not a DDP or compiled wrapper.
+    """
+    description = describe(spec)
+    weights = Path(folder, WEIGHTS_FILE)
+    # Not save_file: it hides a full disk in an error of its own, and ignores the umask.
+    weights.write_bytes(safetensors.torch.save(plain_weights(backbone)))
+    description["weights_sha256"] = sha256_of(weights)
+    Path(folder, DESCRIPTION_FILE).write_text(json.dumps(description, indent=2) + "\n", "utf-8")
+
+
+def find_model_folder(path: str | os.PathLike[str]) -> Path | None:
+    """The folder with the model that `path` stands for, or None if it is not one of ours.
+
+    A run's folder stands for its `model/`, or else for its newest checkpoint.
+    """
+    path = Path(path).expanduser()
+    if path.name in (WEIGHTS_FILE, DESCRIPTION_FILE) and path.is_file():
+        path = path.parent
+    steps = {
+        int(match[1]): checkpoint
+        for checkpoint in path.glob("checkpoints/step-*")
+        if (match := re.fullmatch(r"step-(\d+)", checkpoint.name))
+    }
+    candidates = [path, path / "model", *(steps[step] for step in sorted(steps, reverse=True))]
+    return next((folder for folder in candidates if (folder / DESCRIPTION_FILE).is_file()), None)
+
+
+def read_model_folder(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """The backbone's spec and its weights."""
+    described, weights = folder / DESCRIPTION_FILE, folder / WEIGHTS_FILE
+    description = parse_description(described.read_bytes(), described)
+    advice = "Copy the folder again, or name another checkpoint."
+    if not weights.is_file():
+        raise InputError(f"{weights} is missing. {advice}")
+    if sha256_of(weights) != description.get("weights_sha256"):
+        raise InputError(
+            f"{weights} is damaged: its checksum is not the one in {DESCRIPTION_FILE}. {advice}"
+        )
+    try:
+        return description["backbone"], safetensors.torch.load_file(weights)
+    except safetensors.SafetensorError as error:
+        raise InputError(f"{weights} is damaged ({error}). {advice}") from error
