@@ -49,8 +49,11 @@ def align_picture(picture: Image.Image, landmarks: ArrayLike, size: int) -> Imag
 
 def template_distance(landmarks: ArrayLike) -> float:
     """How far the aligned landmarks stay from the template: root mean square, in its pixels."""
-    points = _as_points(landmarks)
-    scale, shift = _similarity(points)
+    try:
+        points = _as_points(landmarks)
+        scale, shift = _similarity(points)
+    except InputError:
+        return float("inf")
     return float(np.sqrt(np.mean(np.abs(scale * points + shift - _TEMPLATE) ** 2)))
 
 

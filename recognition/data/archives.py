@@ -2,12 +2,12 @@
 
 import bisect
 import gzip
-import io
 import itertools
 import json
 import os
 import tarfile
 import zlib
+from abc import abstractmethod
 from array import array
 from collections.abc import Iterator
 from pathlib import Path
@@ -27,6 +27,8 @@ _TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz")
 _LABEL_MEMBERS = ("cls", "cls.txt", "label", "identity", "id", "json", "txt")
 _MAX_LABEL_BYTES = 2**20
 _TAR_ERRORS = (tarfile.TarError, EOFError, OSError, zlib.error)
+# An image's name, its label, and two numbers that locate it in its shard.
+_Sample = tuple[str, Any, tuple[int, int]]
 
 
 def find_shards(path: Path) -> list[Path]:
@@ -86,7 +88,7 @@ class _Shards(FaceDataset):
             for shard in self._shards:
                 for name, label, place in self._samples(shard):
                     names.append(name)
-                    labels.append(_label_of(label, f"{shard}, image {name}"))
+                    labels.append(label_of(label, f"{shard}, image {name}"))
                     places.extend(place)
                 ends.append(len(names))
                 bar.update()
@@ -95,9 +97,8 @@ class _Shards(FaceDataset):
         arrays = {"places": np.array(places).reshape(-1, 2), "shard_ends": np.array(ends)}
         return Index(names.arrays("images") | labels.arrays() | arrays)
 
-    def _samples(self, shard: Path) -> Iterator[tuple[str, Any, tuple[int, int]]]:
-        """Each image's name and label, and two numbers that locate it in the shard."""
-        raise NotImplementedError
+    @abstractmethod
+    def _samples(self, shard: Path) -> Iterator[_Sample]: ...
 
     def _locate(self, index: int) -> tuple[Path, int, int]:
         first, second = self._index.arrays["places"][index].tolist()
@@ -116,7 +117,7 @@ class _Shards(FaceDataset):
         return self._index.digest
 
 
-def _label_of(value: Any, where: str) -> str:
+def label_of(value: Any, where: str) -> str:
     try:
         if value is None:
             raise ValueError("the label is missing")
@@ -139,23 +140,8 @@ class TarShards(_Shards):
     format = "WebDataset tar"
     _open: tuple[tuple[int, Path], IO[bytes] | gzip.GzipFile] | None = None
 
-    def _samples(self, shard: Path) -> Iterator[tuple[str, Any, tuple[int, int]]]:
-        images, texts = _tar_members(shard)
-        for name, place in images:
-            # WebDataset's key ends at the first dot, but real file names hold dots too.
-            folder, slash, file = name.rpartition("/")
-            keys = (name.rpartition(".")[0], folder + slash + file.partition(".")[0])
-            members = (f"{key}.{kind}" for key in keys for kind in _LABEL_MEMBERS)
-            member = next((member for member in members if member in texts), None)
-            if member is not None:
-                label = _member_label(texts[member], member, shard)
-            elif folder and not any(text.endswith(".cls") for text in itertools.islice(texts, 8)):
-                label = folder.rpartition("/")[2]
-            else:
-                raise InputError(
-                    f"{shard}: {name} at offset {place[0]} has no label. Add {keys[0]}.cls."
-                )
-            yield name, label, place
+    def _samples(self, shard: Path) -> Iterator[_Sample]:
+        return tar_samples(shard)
 
     def encoded(self, index: int) -> bytes:
         shard, offset, size = self._locate(index)
@@ -168,6 +154,25 @@ class TarShards(_Shards):
             return self._open[1].read(size)
         except _TAR_ERRORS as error:
             raise InputError(f"{self.describe(index)} cannot be read: {error}.") from error
+
+
+def tar_samples(shard: Path) -> Iterator[_Sample]:
+    images, texts = _tar_members(shard)
+    for name, place in images:
+        # WebDataset's key ends at the first dot, but real file names hold dots too.
+        folder, slash, file = name.rpartition("/")
+        keys = (name.rpartition(".")[0], folder + slash + file.partition(".")[0])
+        members = (f"{key}.{kind}" for key in keys for kind in _LABEL_MEMBERS)
+        member = next((member for member in members if member in texts), None)
+        if member is not None:
+            label = _member_label(texts[member], member, shard)
+        elif folder and not any(text.endswith(".cls") for text in itertools.islice(texts, 8)):
+            label = folder.rpartition("/")[2]
+        else:
+            raise InputError(
+                f"{shard}: {name} at offset {place[0]} has no label. Add {keys[0]}.cls."
+            )
+        yield name, label, place
 
 
 def _tar_members(shard: Path) -> tuple[list[tuple[str, tuple[int, int]]], dict[str, bytes]]:
@@ -217,7 +222,7 @@ def _member_label(content: bytes, member: str, shard: Path) -> Any:
     try:
         if not member.endswith(".json"):
             return content.decode("utf-8-sig")
-        fields = json.load(io.BytesIO(content))
+        fields = json.loads(content)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{shard}: {member} cannot be read: {error}.") from error
     if not isinstance(fields, dict):
@@ -231,7 +236,7 @@ class ParquetShards(_Shards):
     format = "Parquet"
     _group: tuple[tuple[Path, int], Any] | None = None
 
-    def _samples(self, shard: Path) -> Iterator[tuple[str, Any, tuple[int, int]]]:
+    def _samples(self, shard: Path) -> Iterator[_Sample]:
         arrow = import_extra("pyarrow", "parquet")
         try:
             with import_extra("pyarrow.parquet", "parquet").ParquetFile(shard) as file:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from recognition.data.images import ALIGNED_SIZE, decode_image, resize, to_tensor
 from recognition.data.messages import logger
+from recognition.data.names import composed
 from recognition.errors import InputError
 
 _FINGERPRINTED_IMAGES = 256
@@ -99,10 +100,10 @@ class FaceDataset(ImageSet):
 
 
 def find_names(names: Iterable[str], wanted: Collection[str]) -> dict[str, list[int]]:
-    """Where each wanted name stands. Outer spaces do not count, as lists do not keep them."""
+    """Where each wanted, composed name stands. Outer spaces, which lists drop, do not count."""
     found: dict[str, list[int]] = {}
     if wanted:
-        for position, name in enumerate(map(str.strip, names)):
+        for position, name in enumerate(map(composed, map(str.strip, names))):
             if name in wanted:
                 found.setdefault(name, []).append(position)
     return found

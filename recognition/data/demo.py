@@ -38,16 +38,25 @@ class DemoDataset(ImageFiles, FaceDataset):
         data = super().encoded(index)
         if data.startswith(_HEADER):
             return data
-        # The wheel has these files with their line ends converted, pixels included. Undoing that
-        # also removes a true CR LF in two of them, which leaves those a byte short.
+        # The wheel has these files with their line ends converted, among the pixels too.
         data = data.replace(b"\r\n", b"\n")
-        return data.ljust(_FILE_BYTES, data[-1:] or b"\0")
+        if len(data) == _FILE_BYTES - 1:
+            # Two held a true CR LF. It belongs where it makes the rows line up best.
+            places = (i for i in range(len(_HEADER), len(data)) if data[i] == ord("\n"))
+            data = min((data[:i] + b"\r" + data[i:] for i in places), key=_roughness, default=data)
+        return data
 
     def may_be_unaligned(self, index: int, found: tuple[int, int], wanted: int) -> bool:
         return False
 
     def _layout_digest(self) -> str:
         return self.source
+
+
+def _roughness(data: bytes) -> int:
+    pixels = np.frombuffer(data, np.uint8, offset=len(_HEADER)).reshape(112, 92).astype(int)
+    # A misplaced byte wraps the last column around to the first.
+    return int(np.abs(np.diff(pixels, axis=0)).sum() + np.abs(np.diff(pixels, axis=1)).sum())
 
 
 def _orl_folder() -> Path:

@@ -10,6 +10,7 @@ from recognition.data.combined import FilteredDataset
 from recognition.data.dataset import FaceDataset, find_names
 from recognition.data.images import is_image_name
 from recognition.data.messages import logger
+from recognition.data.names import composed
 from recognition.data.tables import Table, format_rows, is_number, portable_path
 from recognition.errors import InputError
 from recognition.files import write_text_atomically
@@ -33,10 +34,10 @@ def read_exclusions(path: Path | str) -> tuple[set[str], set[str]]:
         if name.startswith("'") and _FORMULA.match(name):
             name = name[1:]
         if kind == "image":
-            images.add(portable_path(name))
+            images.add(portable_path(composed(name)))
         else:
-            identities.add(name)
-    if table.titles and not table.sample and len(table.header) < 2:
+            identities.add(composed(name))
+    if table.titles and not table.sample and table.column("name") is None:
         raise table.error(table.titles[0], "expected 'image' or 'identity', then a name.")
     return images, identities
 

@@ -8,7 +8,7 @@ from recognition.data.cache import Index, Watch, cached_index
 from recognition.data.folders import ImageFiles, LabelledFiles
 from recognition.data.images import find_file, is_image_name
 from recognition.data.messages import progress
-from recognition.data.names import LabelCollector, NamePacker, PackedNames
+from recognition.data.names import LabelCollector, NamePacker, PackedNames, composed, spelling_doubt
 from recognition.data.tables import Row, Table, is_number, portable_path, whole_number
 from recognition.errors import InputError
 
@@ -18,6 +18,8 @@ LABEL_COLUMNS = (
     *("subject", "subject_id", "cls", "name", "id"),
 )
 _SEARCHED_FOLDERS = 64
+# What pandas, R and spreadsheets write for no value. "Nan" and "Na" are people's names.
+_MISSING_LABEL = re.compile(r"|nan|NaN|-?inf|NA|n/a|N/A|<NA>|None|null|NULL|#N/A|#[A-Z/0]+[!?]")
 
 
 def open_image_list(path: Path) -> LabelledFiles:
@@ -29,7 +31,9 @@ def open_image_list(path: Path) -> LabelledFiles:
                 names.append(name)
                 labels.append(label)
                 bar.update()
-        return Index(names.arrays("images") | labels.arrays())
+        arrays = names.arrays("images") | labels.arrays()
+        doubt = spelling_doubt(list(PackedNames(arrays, "classes")))
+        return Index(arrays, [f"Check the labels in {path}: {doubt}."] if doubt else [])
 
     index = cached_index("list", path, build)
     root = _images_root(path, PackedNames(index.arrays, "images"))
@@ -37,6 +41,11 @@ def open_image_list(path: Path) -> LabelledFiles:
 
 
 def open_path_list(path: Path) -> ImageFiles:
+    names = read_path_list(path)
+    return ImageFiles(_images_root(path, names), names, path)
+
+
+def read_path_list(path: Path) -> Sequence[str]:
     """The images that a list names, with or without labels."""
     table = _open_table(path)
     packer = NamePacker()
@@ -55,8 +64,7 @@ def open_path_list(path: Path) -> ImageFiles:
         if len(names) != 1:
             raise table.error(row, "expected the path of one image.")
         packer.append(portable_path(names[0]))
-    paths = PackedNames(packer.arrays("images"), "images")
-    return ImageFiles(_images_root(path, paths), paths, path)
+    return PackedNames(packer.arrays("images"), "images")
 
 
 def read_image_list(path: Path) -> Iterator[tuple[str, str]]:
@@ -82,13 +90,17 @@ def read_image_list(path: Path) -> Iterator[tuple[str, str]]:
 
 def label_text(label: str) -> str:
     """A label as its class is named: "3.000000" is "3", and nothing is ever rounded."""
-    if label.isdigit() or (label and not is_number(label)):
+    if label.isdigit():
         return label
-    if not label:
+    if _MISSING_LABEL.fullmatch(label):
         raise ValueError("the label is missing")
+    if not is_number(label):
+        return composed(label)
     if re.fullmatch(r"[1-9][0-9]{0,2}[.,]000", label):
         raise ValueError(f"the label {label} may mean ones or thousands; write only its digits")
     value = whole_number(label)
+    if value is None and label.isalnum():
+        return label  # a hash such as 1234e5
     if value is None:
         raise ValueError(f"the label {label} is not a whole number or a name; write it in full")
     return str(value)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
 from recognition.errors import InputError
@@ -17,6 +17,7 @@ MAX_IMAGE_BYTES = 2**26
 ALIGNED_SIZE = 112
 IMAGE_SUFFIXES = (".jpg", ".png", ".jpeg", ".pgm", ".ppm", ".bmp", ".webp", ".jfif", ".jpe")
 _FORMATS = ("JPEG", "PNG", "PPM", "BMP", "WEBP")
+_PNG_BIT_DEPTH_AT = 24
 
 # How libjpeg starts a colour file: JFIF, quantisation tables, then the frame's height and width.
 _PLAIN_JPEG = re.compile(
@@ -70,6 +71,21 @@ def to_rgb(picture: Image.Image) -> Image.Image:
         picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
     picture.info.pop("transparency", None)
     return picture if picture.mode == "RGB" else picture.convert("RGB")
+
+
+def reads_alike_everywhere(data: bytes) -> bool:
+    """Whether a readable image is an 8-bit RGB or grey JPEG or PNG without EXIF rotation."""
+    if _PLAIN_JPEG.match(data) and b"Exif\0\0" not in data:
+        return True
+    picture = Image.open(io.BytesIO(data), formats=_FORMATS)
+    if picture.format not in ("JPEG", "PNG") or picture.mode not in ("RGB", "L"):
+        return False
+    if picture.format == "PNG" and data[_PNG_BIT_DEPTH_AT] != 8:
+        return False
+    try:
+        return picture.getexif().get(ExifTags.Base.Orientation, 1) == 1
+    except Exception:  # as in _turned_upright
+        return False
 
 
 def encode_image(picture: Image.Image, *, lossless: bool) -> bytes:

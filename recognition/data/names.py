@@ -1,6 +1,7 @@
 """Sequences of strings that stay small at tens of millions, and that forked workers share."""
 
 import re
+import unicodedata
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, overload
@@ -73,6 +74,24 @@ def in_class_order(labels: Iterable[str]) -> list[str]:
     """Ascending by value if all labels are whole numbers, else by code point."""
     ordered = sorted(labels)
     return sorted(ordered, key=int) if all(map(_WHOLE_NUMBER.fullmatch, ordered)) else ordered
+
+
+def composed(name: str) -> str:
+    """One spelling for accents, which macOS stores apart from their letters."""
+    return unicodedata.normalize("NFC", name)
+
+
+def spelling_doubt(names: Sequence[str]) -> str | None:
+    """Why some of these distinct names look like slips of typing, if they do."""
+    words = [name for name in names if not _WHOLE_NUMBER.fullmatch(name)]
+    if 0 < len(words) < len(names) / 2:
+        return f"most are numbers, but {words[0]!r} is not"
+    seen: dict[str, str] = {}
+    for name in names:
+        plain = unicodedata.normalize("NFKC", name).casefold().rstrip(".").lstrip("0")
+        if seen.setdefault(plain, name) != name:
+            return f"{seen[plain]!r} and {name!r} look alike but are kept apart"
+    return None
 
 
 class LabelCollector:

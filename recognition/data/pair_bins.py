@@ -17,7 +17,7 @@ from recognition.data.images import check_image_bytes
 from recognition.errors import InputError
 
 _OPCODES = """
-    PROTO FRAME STOP MARK GLOBAL STACK_GLOBAL REDUCE BUILD NONE NEWTRUE NEWFALSE INT LONG LONG1
+    PROTO STOP MARK GLOBAL STACK_GLOBAL REDUCE BUILD NONE NEWTRUE NEWFALSE INT LONG LONG1
     BININT BININT1 BININT2 FLOAT BINFLOAT STRING BINSTRING SHORT_BINSTRING UNICODE BINUNICODE
     SHORT_BINUNICODE BINBYTES SHORT_BINBYTES BINBYTES8 EMPTY_LIST LIST APPEND APPENDS EMPTY_TUPLE
     TUPLE TUPLE1 TUPLE2 TUPLE3 PUT BINPUT LONG_BINPUT MEMOIZE GET BINGET LONG_BINGET
@@ -107,6 +107,11 @@ class _Unpickler(pickle._Unpickler):
             self._encoded[text] = text.encode("latin1")
         return self._encoded[text]
 
+    def _skip_frame_length(self: Any) -> None:
+        """Frames only buffer, and reading ahead would blur the offset of an error."""
+        self.read(8)
+
+    dispatch[pickle.FRAME[0]] = _skip_frame_length
     # The stock handler allocates the stated length before it reads.
     dispatch[pickle.BYTEARRAY8[0]] = dispatch[pickle.BINBYTES8[0]]
 
@@ -122,7 +127,8 @@ def read_bin(path: Path) -> tuple[list[bytes], np.ndarray, np.ndarray]:
             *(pickle.UnpicklingError, EOFError, struct.error, ValueError, TypeError),
             *(LookupError, AttributeError, OverflowError, AssertionError),
         ) as error:
-            if data.tell() == len(data) and "refused" not in str(error):
+            ended_early = isinstance(error, EOFError) or data[-1:] != pickle.STOP
+            if data.tell() == len(data) and ended_early:
                 raise InputError(
                     f"{path} ends at offset {len(data)}, inside its pickle: the file is truncated. "
                     "Copy or download it again."

@@ -5,6 +5,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from recognition.data.images import is_image_name
+from recognition.data.messages import logger
+from recognition.data.names import composed, spelling_doubt
 from recognition.data.tables import Row, Table, is_number, portable_path, whole_number
 from recognition.errors import InputError
 
@@ -13,7 +15,7 @@ _WORDS = {
     **dict.fromkeys(("false", "no", "n", "different", "diff", "impostor", "mismatch"), False),
 }
 _LABEL_COLUMNS = ("same", "issame", "is_same", "same_person", "label", "match", "genuine")
-_GROUP_COLUMNS = ("group", "race", "ethnicity", "subset")
+_GROUP_COLUMNS = ("group", "race", "ethnicity", "gender", "subset")
 
 
 class ListedPair(NamedTuple):
@@ -34,6 +36,8 @@ def read_pair_list(path: Path) -> list[ListedPair]:
         pairs = list((_lfw_pairs, _two_line_pairs, _one_line_pairs)[min(images, 2)](table))
     if not pairs:
         raise InputError(f"{path} holds no pairs. Write `path1 path2 label` on each line.")
+    if doubt := spelling_doubt(sorted({pair.group for pair in pairs if pair.group})):
+        logger.warning(f"Check the groups in {path}: {doubt}.")
     return pairs
 
 
@@ -128,12 +132,11 @@ def _one_line_pairs(table: Table) -> Iterator[ListedPair]:
     width = len(first_row.fields)
     images = [i for i, field in enumerate(first_row.fields) if is_image_name(field)]
     others = [i for i in range(width) if i not in images]
-    has_header = len(table.header) == width
+    has_header = len(table.header) >= width
     label = table.column(*_LABEL_COLUMNS) if has_header else None
     if label is not None:
         group = table.column(*_GROUP_COLUMNS)
-        if group is None and len(others) == 2 and others[1] == width - 1 != label:
-            group = others[1] if not is_number(first_row.fields[-1]) else None
+        width = len(table.header)
     else:
         flags = [i for i in others if _holds_labels(table.sample, i)]
         label = flags[0] if flags else next(iter(others), None)
@@ -150,10 +153,12 @@ def _one_line_pairs(table: Table) -> Iterator[ListedPair]:
         raise table.error(first_row, "expected two images and a label.")
     for row in table:
         fields = row.fields
+        if has_header and max(label, group or 0) < len(fields):
+            fields = fields + [""] * (width - len(fields))  # remarks may be empty
         if len(fields) != width or not all(is_image_name(fields[i]) for i in images):
             raise table.error(row, f"expected {width} columns like the lines above it.")
         first, second = (portable_path(fields[i]) for i in images)
-        name = None if group is None else fields[group]
+        name = None if group is None else composed(fields[group])
         yield ListedPair(first, second, _same(table, row, fields[label]), name, row.line)
 
 

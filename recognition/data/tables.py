@@ -10,6 +10,7 @@ import io
 import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from decimal import Decimal
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,6 +23,8 @@ _MAX_TITLE_ROWS = 8
 _SEPARATORS = ("\t", ";", ",", "|", " ")
 _NUMBER = re.compile(r"[+-]?(?:[0-9]+(?:[.,][0-9]*)?|[.,][0-9]+)(?:[eE][+-]?[0-9]+)?")
 _WHOLE_NUMBER = re.compile(r"([+-]?[0-9]{1,30})(?:[.,]0*)?")
+_SCIENTIFIC = re.compile(r"[+-]?[0-9](?:\.[0-9]{1,20})?[eE][+-]?[0-9]{1,2}")
+_SPREADSHEET_ERROR = re.compile(r"#(?:N/A|[A-Z/0]{3,6}[!?])")
 _BLANK = ' \t,;|"\xa0\x1a\ufeff'
 
 
@@ -35,9 +38,18 @@ def is_number(text: str) -> bool:
 
 
 def whole_number(text: str) -> int | None:
-    """The value of "3", "3.000000" or "3,0"; None for anything else."""
-    match = _WHOLE_NUMBER.fullmatch(text)
-    return int(match[1]) if match else None
+    """The value of "3", "3.000000", "3,0" or "3.0e+00"; None for anything else.
+
+    "1.2E+07" is refused too: that is how a spreadsheet writes a number whose digits it dropped.
+    """
+    text = text.replace("−", "-")
+    if match := _WHOLE_NUMBER.fullmatch(text):
+        return int(match[1])
+    if _SCIENTIFIC.fullmatch(text):
+        value = Decimal(text)
+        if int(value.as_tuple().exponent) <= 0 and value == int(value):
+            return int(value)
+    return None
 
 
 def has_number_or_image(fields: Sequence[str]) -> bool:
@@ -70,6 +82,11 @@ class Table:
         first = next((i for i, row in enumerate(rows) if is_data(row.fields)), len(rows))
         if first > _MAX_TITLE_ROWS:
             first = 0  # Not titles: let the caller say what is wrong with them.
+        # A row as wide as the data, with a number in it, is a faulty entry and must not vanish.
+        while 0 < first < len(rows) and len(rows[first - 1].fields) == len(rows[first].fields):
+            if not has_number_or_image(rows[first - 1].fields):
+                break
+            first -= 1
         self._title_rows = first
         self.titles = rows[:first]
         self.header = [field.lower() for field in rows[first - 1].fields] if first else []
@@ -116,9 +133,11 @@ class Table:
 
 
 def _is_comment(text: str) -> bool:
-    """Excel's "sep=;" line counts as one."""
+    """Excel's "sep=;" line and a Markdown fence count as comments; a failed formula does not."""
     text = text.lstrip()
-    return text.startswith("#") or (len(text) <= 5 and text.lower().startswith("sep="))
+    if text.startswith(("#", "```")):
+        return not _SPREADSHEET_ERROR.match(text)
+    return len(text) <= 5 and text.lower().startswith("sep=")
 
 
 def _detect_encoding(path: Path) -> str:
@@ -163,10 +182,10 @@ def _split(text: str, separator: str) -> list[str]:
     return fields
 
 
-def format_rows(rows: Iterable[Sequence[str]]) -> str:
-    """Tab-separated text that `Table` reads back."""
+def format_rows(rows: Iterable[Sequence[str]], separator: str = "\t") -> str:
+    """Text that `Table` reads back."""
     buffer = io.StringIO()
-    writer = csv.writer(buffer, delimiter="\t", lineterminator="\n")
+    writer = csv.writer(buffer, delimiter=separator, lineterminator="\n")
     for fields in rows:
         for field in fields:
             if re.search("[\r\n\0\ud800-\udfff]", field):

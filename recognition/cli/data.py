@@ -1,0 +1,168 @@
+"""`recognition data check`, `pack` and `pairs`."""
+
+import argparse
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from recognition.errors import InputError
+from recognition.files import write_text_atomically
+
+_SHOWN = 10
+_SOURCES = "RecordIO, folders of identities, a list file, or tar or Parquet shards"
+
+
+def register(subparsers: Any) -> None:
+    def command(name: str, run: Any, summary: str) -> argparse.ArgumentParser:
+        parser = subparsers.add_parser(name, help=summary, description=summary)
+        parser.set_defaults(run=run)
+        return parser
+
+    check = command("check", _check, "say what a set is and what is wrong with it")
+    check.epilog = "The exit status is 1 if an image is unreadable."
+    add = check.add_argument
+    add("path", metavar="PATH", help=f"{_SOURCES}; or a .bin or a pair list")
+    add("--json", type=_path, metavar="FILE", help="save the full report")
+    add("--contact-sheet", type=_path, metavar="FILE", help="save sample faces as .png or .jpg")
+    add(
+        "--write-exclusions",
+        type=_path,
+        metavar="FILE",
+        help="save unreadable images and duplicates as an exclusion list",
+    )
+    add("--kind", choices=("training", "pairs"), help="what PATH is (default: detected)")
+    add("--images", metavar="FOLDER", help="a pair list's images, if they are not near it")
+
+    pack = command("pack", _pack, "write a set as InsightFace RecordIO, aligning it if asked")
+    add = pack.add_argument
+    add("source", metavar="SOURCE", help=_SOURCES)
+    add("destination", type=_path, metavar="DEST", help="a new folder")
+    add("--landmarks", metavar="FILE", help="align faces from lines `image x1 y1 ... x5 y5`")
+    add("--size", type=int, metavar="PIXELS", help="the side to resize or align to")
+    add("--lossless", action="store_true", help="store changed images as PNG instead of JPEG")
+    add("--exclude", metavar="FILE", help="an exclusion list")
+    add(
+        "--max-unreadable-share",
+        type=float,
+        default=0.01,
+        metavar="SHARE",
+        help="skip and list unreadable images up to this share (default: %(default)s)",
+    )
+    for parser in (check, pack):
+        parser.add_argument("--workers", type=int, metavar="N", help="default: one for each core")
+
+    add = command("pairs", _pairs, "draw a balanced ten-fold verification set").add_argument
+    add("source", metavar="SOURCE", help="folders of identities, a list file or RecordIO")
+    add("destination", type=_path, metavar="DEST", help="a new .bin, or else a pair list")
+    add("--pairs", type=int, metavar="N", help="a multiple of 20 (default: up to 6000)")
+    add("--seed", type=int, default=0, help="default: %(default)s")
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser().resolve()
+
+
+def _check(args: argparse.Namespace) -> int:
+    from recognition.data import check, open_dataset, open_pair_set, write_exclusions
+    from recognition.data.contact_sheet import SHEET_SUFFIXES, save_contact_sheet
+
+    if args.contact_sheet and args.contact_sheet.suffix.lower() not in SHEET_SUFFIXES:
+        raise InputError(f"--contact-sheet {args.contact_sheet} must end in .png or .jpg.")
+    for output in (args.json, args.contact_sheet, args.write_exclusions):
+        if output and (output.is_dir() or output == _path(args.path)):
+            raise InputError(f"{output} is a folder or the set itself. Name a file to write.")
+    data: Any
+    if (args.kind or ("pairs" if args.images else check.kind_of(args.path))) == "pairs":
+        if args.write_exclusions:
+            raise InputError("--write-exclusions is for training sets, and this is a set of pairs.")
+        data = open_pair_set(args.path, images=args.images, allow_missing=True)
+        report = check.check_pair_set(data, args.workers)
+    else:
+        data = open_dataset(args.path, sequential=True)
+        report = check.check_dataset(data, args.workers)
+    for line in _report_lines(report):
+        # File names may hold control characters, or bytes that are not text.
+        print("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line))
+    if args.json:
+        write_text_atomically(args.json, json.dumps(report, indent=1) + "\n")
+    if args.contact_sheet:
+        save_contact_sheet(data, args.contact_sheet)
+    if args.write_exclusions:
+        write_exclusions(args.write_exclusions, check.exclusions_of(report), [])
+    return 1 if report["unreadable"] else 0
+
+
+def _report_lines(report: dict[str, Any]) -> Iterator[str]:
+    facts = {"source": report["source"], "format": report["format"]}
+    if "pairs" in report:
+        facts["pairs"] = f"{report['pairs']:,}, of which {report['genuine']:,} genuine"
+        facts["genuine per fold"] = " ".join(map(str, report["genuine_per_fold"]))
+        if report["groups"]:
+            facts["groups"] = _counts(report["groups"])
+        for key in ("repeated_pairs", "contradictory_pairs", "pairs_of_one_image"):
+            facts[key.replace("_", " ")] = f"{report[key]:,}"
+    else:
+        facts["identities"] = (
+            f"{report['classes']:,}, of which {report['classes_with_one_image']:,} with one image"
+        )
+        facts["images per identity"] = "{min:,} to {max:,}, median {median:g}".format(
+            **report["images_per_class"]
+        )
+    facts["images"] = f"{report['images']:,}"
+    facts["sizes"] = _counts(report["sizes"]) or "none"
+    if report["sizes"].keys() - {"112x112"}:
+        facts["sizes"] += "; images that are not 112x112 may be unaligned"
+    yield from (f"{name:<21}{value}" for name, value in facts.items())
+
+    yield f"{'unreadable':<21}{len(report['unreadable']):,}"
+    yield from _first_few([entry["reason"] for entry in report["unreadable"]])
+    across = report.get("duplicates_across_identities")
+    yield f"{'exact duplicates':<21}{len(report['duplicates']):,} group(s)" + (
+        "" if across is None else f", of which {across:,} across identities"
+    )
+    worst_first = sorted(report["duplicates"], key=lambda g: -len(set(g.get("identities", ()))))
+    yield from _first_few([_duplicate_line(group) for group in worst_first])
+
+
+def _counts(counts: dict[str, int]) -> str:
+    shown = [f"{name} ({count:,})" for name, count in list(counts.items())[:5]]
+    return ", ".join(shown) + (f" and {len(counts) - 5:,} more" if len(counts) > 5 else "")
+
+
+def _duplicate_line(group: dict[str, list[str]]) -> str:
+    line = " = ".join(group["images"][:4]) + (" = ..." if len(group["images"]) > 4 else "")
+    people = list(dict.fromkeys(group.get("identities", ())))
+    return line + (f" (identities {', '.join(people[:4])})" if len(people) > 1 else "")
+
+
+def _first_few(lines: Sequence[str]) -> Iterator[str]:
+    yield from (f"  {line}" for line in lines[:_SHOWN])
+    if len(lines) > _SHOWN:
+        yield f"  and {len(lines) - _SHOWN:,} more, which --json lists"
+
+
+def _pack(args: argparse.Namespace) -> None:
+    from recognition.data import open_dataset, read_landmarks
+    from recognition.data.pack import pack
+    from recognition.data.sources import resolve_source
+
+    packed = pack(
+        open_dataset(args.source, exclude=args.exclude, sequential=True),
+        args.destination,
+        landmarks=read_landmarks(resolve_source(args.landmarks)) if args.landmarks else None,
+        size=args.size,
+        lossless=args.lossless,
+        workers=args.workers,
+        max_unreadable_share=args.max_unreadable_share,
+    )
+    print(f"Packed {packed.images:,} images of {packed.classes:,} identities in {args.destination}")
+
+
+def _pairs(args: argparse.Namespace) -> None:
+    from recognition.data import open_dataset
+    from recognition.data.pair_export import save_drawn_pairs
+
+    dataset = open_dataset(args.source)
+    pair_set = save_drawn_pairs(dataset, args.destination, count=args.pairs, seed=args.seed)
+    print(f"Wrote {len(pair_set):,} pairs of {len(pair_set.images):,} images to {args.destination}")
