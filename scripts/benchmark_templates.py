@@ -1,0 +1,153 @@
+"""Score a made-up set of IJB-C's size, against a loop over templates with gathered pair products.
+
+    python scripts/benchmark_templates.py [--fraction 0.1]
+
+Each method runs in a process of its own, from the features in memory and the pair list on disk
+to one score a pair. Both use the same fast reader for the list, and fp32 for the products.
+"""
+
+import argparse
+import multiprocessing
+import resource
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from recognition.evaluation.comparison import compare
+from recognition.evaluation.ijb import read_template_pairs
+from recognition.evaluation.templates import Templates, score_template_pairs, template_outcome
+
+IMAGES, GALLERY, PROBES, PAIRS, DIMENSION = 469_375, 3_531, 19_593, 15_658_489, 512
+LEAST_SPEED_UP, MOST_BYTES = 3, 3e9
+
+
+@dataclass
+class Faces:
+    features: np.ndarray
+    templates: np.ndarray
+    media: np.ndarray
+    detector_scores: np.ndarray
+
+
+def template_ids(fraction: float) -> tuple[np.ndarray, int]:
+    """Sparse ids, the gallery's first, and the gallery's size. Template i shows person i % size."""
+    gallery, probes = (max(2, round(count * fraction**0.5)) for count in (GALLERY, PROBES))
+    return np.random.default_rng(0).choice(200_000, gallery + probes, replace=False), gallery
+
+
+def make_faces(fraction: float) -> Faces:
+    generator = np.random.default_rng(1)
+    ids, people = template_ids(fraction)
+    extra = generator.integers(len(ids), size=max(0, round(IMAGES * fraction) - len(ids)))
+    templates = np.sort(np.concatenate([np.arange(len(ids)), extra]))
+    features = generator.standard_normal((len(templates), DIMENSION), dtype=np.float32)
+    looks = 0.2 * generator.standard_normal((people, DIMENSION), dtype=np.float32)
+    for start in range(0, len(templates), 4096):
+        features[start : start + 4096] += looks[templates[start : start + 4096] % people]
+    media = 6 * templates + generator.integers(6, size=len(templates))
+    scores = generator.uniform(0.3, 1, len(templates)).astype(np.float32)
+    return Faces(features, ids[templates], media, scores)
+
+
+def write_pairs(path: Path, fraction: float, anywhere: bool) -> None:
+    """As in IJB-C, each gallery template meets its own probes and a share of the others."""
+    generator = np.random.default_rng(2)
+    ids, gallery = template_ids(fraction)
+    firsts, seconds = (
+        (len(ids), range(len(ids))) if anywhere else (gallery, range(gallery, len(ids)))
+    )
+    texts = np.array([str(template) for template in ids], dtype=object)
+    with path.open("w") as file:
+        for first, share in enumerate(
+            np.diff(np.linspace(0, PAIRS * fraction, firsts + 1).round())
+        ):
+            same = np.arange(seconds.start, seconds.stop) % gallery == first % gallery
+            chosen = (generator.random(len(same)) - same).argpartition(int(share))[: int(share)]
+            endings = texts[chosen + seconds.start] + np.where(same[chosen], " 1\n", " 0\n")
+            file.write(f"{ids[first]} " + f"{ids[first]} ".join(endings))
+
+
+def ours(faces: Faces, path: Path) -> tuple[np.ndarray, np.ndarray]:
+    templates = Templates(faces.templates, faces.media, faces.detector_scores)
+    pairs = read_template_pairs(path, templates.ids)
+    features = torch.from_numpy(faces.features)
+    parts = ((start, features[start : start + 512]) for start in range(0, len(features), 512))
+    return score_template_pairs(templates.pool(parts, DIMENSION), pairs), pairs.same
+
+
+def loop(faces: Faces, path: Path) -> tuple[np.ndarray, np.ndarray]:
+    ids = np.unique(faces.templates)
+    pairs = read_template_pairs(path, ids)
+    pooled = np.zeros((len(ids), DIMENSION), dtype=np.float32)
+    for position, template in enumerate(ids):
+        rows = np.flatnonzero(faces.templates == template)
+        weighted, media = (
+            faces.features[rows] * faces.detector_scores[rows, None],
+            faces.media[rows],
+        )
+        for medium in np.unique(media):
+            pooled[position] += weighted[media == medium].mean(axis=0)
+    pooled /= np.linalg.norm(pooled, axis=1, keepdims=True)
+    scores = np.empty(len(pairs.same), dtype=np.float32)
+    for start in range(0, len(scores), 100_000):
+        part = slice(start, start + 100_000)
+        scores[part] = (pooled[pairs.first[part]] * pooled[pairs.second[part]]).sum(axis=1)
+    return scores, pairs.same
+
+
+def measure(
+    method: Callable[[Faces, Path], tuple[np.ndarray, np.ndarray]], path: Path, fraction: float
+) -> tuple[float, int, np.ndarray]:
+    """Seconds, the process's peak resident bytes, and the scores."""
+    faces = make_faces(fraction)
+    start = time.perf_counter()
+    scores, same = method(faces, path)
+    seconds = time.perf_counter() - start
+    if method is ours:
+        templates = len(np.unique(faces.templates))
+        print(f"{len(faces.features):,} embeddings, {templates:,} templates, {len(same):,} pairs")
+        start = time.perf_counter()
+        compare({"model": template_outcome(scores, same, templates)})
+        print(f"ROC and bootstrap, counted in memory only: {time.perf_counter() - start:.1f} s")
+    unit = 1 if sys.platform == "darwin" else 1024
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+    print(f"{method.__name__}: {seconds:.1f} s, peak memory {peak / 1e9:.2f} GB", flush=True)
+    return seconds, peak, scores
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=(__doc__ or "").splitlines()[0])
+    parser.add_argument("--fraction", type=float, default=1.0, help="of IJB-C's images and pairs")
+    parser.add_argument(
+        "--anywhere", action="store_true", help="pair any two templates, not gallery with probe"
+    )
+    arguments = parser.parse_args()
+    if not 1e-3 <= arguments.fraction <= 4:
+        parser.error("--fraction must lie between 0.001 and 4")
+    context = multiprocessing.get_context("spawn")
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        ProcessPoolExecutor(1, context, max_tasks_per_child=1) as fresh,
+    ):
+        path = Path(folder, "template_pair_label.txt")
+        write_pairs(path, arguments.fraction, arguments.anywhere)
+        (seconds, peak, scores), (loop_seconds, _, expected) = (
+            fresh.submit(measure, method, path, arguments.fraction).result()
+            for method in (ours, loop)
+        )
+    difference, speed_up = np.abs(scores - expected).max(), loop_seconds / seconds
+    print(f"{speed_up:.1f} times as fast on {torch.get_num_threads()} thread(s)")
+    print(f"Scores differ by at most {difference:.0e}")
+    meets_goals = arguments.fraction != 1 or (speed_up >= LEAST_SPEED_UP and peak < MOST_BYTES)
+    return 0 if difference < 1e-5 and meets_goals else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
