@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -56,11 +57,19 @@ def register(subparsers: Any) -> None:
     add("source", metavar="SOURCE", help="folders of identities, a list file or RecordIO")
     add("destination", type=_path, metavar="DEST", help="a new .bin, or else a pair list")
     add("--pairs", type=int, metavar="N", help="a multiple of 20 (default: up to 6000)")
+    add("--exclude", metavar="FILE", help="an exclusion list")
     add("--seed", type=int, default=0, help="default: %(default)s")
 
 
 def _path(text: str) -> Path:
     return Path(text).expanduser().resolve()
+
+
+def _show(line: str) -> None:
+    """File names may hold control characters, bytes that are not text, or any alphabet."""
+    text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding))
 
 
 def _check(args: argparse.Namespace) -> int:
@@ -82,8 +91,7 @@ def _check(args: argparse.Namespace) -> int:
         data = open_dataset(args.path, sequential=True)
         report = check.check_dataset(data, args.workers)
     for line in _report_lines(report):
-        # File names may hold control characters, or bytes that are not text.
-        print("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line))
+        _show(line)
     if args.json:
         write_text_atomically(args.json, json.dumps(report, indent=1) + "\n")
     if args.contact_sheet:
@@ -156,13 +164,13 @@ def _pack(args: argparse.Namespace) -> None:
         workers=args.workers,
         max_unreadable_share=args.max_unreadable_share,
     )
-    print(f"Packed {packed.images:,} images of {packed.classes:,} identities in {args.destination}")
+    _show(f"Packed {packed.images:,} images of {packed.classes:,} identities in {args.destination}")
 
 
 def _pairs(args: argparse.Namespace) -> None:
     from recognition.data import open_dataset
     from recognition.data.pair_export import save_drawn_pairs
 
-    dataset = open_dataset(args.source)
+    dataset = open_dataset(args.source, exclude=args.exclude)
     pair_set = save_drawn_pairs(dataset, args.destination, count=args.pairs, seed=args.seed)
-    print(f"Wrote {len(pair_set):,} pairs of {len(pair_set.images):,} images to {args.destination}")
+    _show(f"Wrote {len(pair_set):,} pairs of {len(pair_set.images):,} images to {args.destination}")

@@ -75,19 +75,20 @@ def _similarity(points: np.ndarray) -> tuple[complex, complex]:
 
 
 def read_landmarks(path: Path | str) -> dict[str, np.ndarray]:
-    """Each image's (5, 2) points, from lines `image x1 y1 ... x5 y5` with an optional score."""
+    """Each image's (5, 2) points, from lines `image x1 y1 ... x5 y5`.
+
+    One more column may stand before the points (a label) or after them (a score).
+    """
     table = Table(path, _is_entry)
     columns = _named_columns(table)
     landmarks: dict[str, np.ndarray] = {}
+    name_column, *point_columns = columns or _unnamed_columns(table)
     width = None
     for row in table:
-        fields = row.fields
-        if table.separator == " ":
-            end = next((i + 1 for i, field in enumerate(fields) if is_image_name(field)), 1)
-            fields = fields if columns else [" ".join(fields[:end]), *fields[end:]]
+        fields = row.fields if columns else _with_whole_path(table, row.fields)
         width = width or len(fields)
-        name_column, *point_columns = columns or range(11)
-        fits = len(fields) > max(columns) if columns else len(fields) == width and width in (11, 12)
+        fits = len(fields) > max(name_column, *point_columns)
+        fits = fits and (bool(columns) or len(fields) == width <= 12)
         if not fits or not all(is_number(fields[column]) for column in point_columns):
             raise table.error(row, "expected an image, then x1 y1 ... x5 y5, and perhaps a score.")
         name = portable_path(fields[name_column])
@@ -95,6 +96,8 @@ def read_landmarks(path: Path | str) -> dict[str, np.ndarray]:
         points = np.array(values).reshape(5, 2)
         if not all(abs(value) < _MAX_COORDINATE for value in values):
             raise table.error(row, "a landmark lies far outside any image.")
+        if 0 < np.ptp(points, axis=0).max() < 1:
+            raise table.error(row, "this face is under a pixel wide. Give pixels, not shares.")
         if not np.array_equal(landmarks.setdefault(name, points), points):
             raise table.error(row, "this image already has other landmarks. Keep one face of it.")
     if not landmarks:
@@ -104,6 +107,26 @@ def read_landmarks(path: Path | str) -> dict[str, np.ndarray]:
 
 def _is_entry(fields: Sequence[str]) -> bool:
     return any(map(is_image_name, fields)) or sum(map(is_number, fields)) >= 10
+
+
+def _with_whole_path(table: Table, fields: list[str]) -> list[str]:
+    if table.separator != " ":
+        return fields
+    end = next((i + 1 for i, field in enumerate(fields) if is_image_name(field)), 1)
+    return [" ".join(fields[:end]), *fields[end:]]
+
+
+def _unnamed_columns(table: Table) -> list[int]:
+    """Of eleven numbers, the points are those ten that look more like a face."""
+    rows = (_with_whole_path(table, row.fields)[1:] for row in table.sample)
+    numbers = [
+        [float(field.replace(",", ".")) for field in row]
+        for row in rows
+        if len(row) == 11 and all(map(is_number, row))
+    ]
+    votes = sum(template_distance(row[1:]) < 0.8 * template_distance(row[:10]) for row in numbers)
+    first = 2 if 2 * votes > len(numbers) else 1
+    return [0, *range(first, first + 10)]
 
 
 def _named_columns(table: Table) -> list[int]:

@@ -158,6 +158,7 @@ class TarShards(_Shards):
 
 def tar_samples(shard: Path) -> Iterator[_Sample]:
     images, texts = _tar_members(shard)
+    folders: dict[str, str] = {}
     for name, place in images:
         # WebDataset's key ends at the first dot, but real file names hold dots too.
         folder, slash, file = name.rpartition("/")
@@ -168,6 +169,11 @@ def tar_samples(shard: Path) -> Iterator[_Sample]:
             label = _member_label(texts[member], member, shard)
         elif folder and not any(text.endswith(".cls") for text in itertools.islice(texts, 8)):
             label = folder.rpartition("/")[2]
+            if folders.setdefault(label, folder) != folder:
+                raise InputError(
+                    f"{shard}: it is unclear whether {folders[label]} and {folder} are one person. "
+                    "Unpack the archive, and name the folder that holds the identities."
+                )
         else:
             raise InputError(
                 f"{shard}: {name} at offset {place[0]} has no label. Add {keys[0]}.cls."

@@ -7,6 +7,7 @@ import fcntl
 import hashlib
 import json
 import os
+import sys
 import time
 from array import array
 from collections.abc import Callable, Iterator
@@ -68,7 +69,9 @@ def cache_folder() -> Path:
 
 def cached_index(kind: str, source: Path, build: Callable[[Watch], Index]) -> Index:
     """The stored index of `source` if it is up to date, else the one that `build` makes."""
-    entry = cache_folder() / f"{kind}-{hashlib.sha256(os.fsencode(source)).hexdigest()[:24]}"
+    # Stored file names hold only for the locale that decoded them.
+    key = os.fsencode(f"{sys.getfilesystemencoding()}:{source}")
+    entry = cache_folder() / f"{kind}-{hashlib.sha256(key).hexdigest()[:24]}"
     index = _load_if_fresh(entry)
     if index is None:
         with _one_builder(entry):

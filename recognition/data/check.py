@@ -83,9 +83,8 @@ def _check_images(images: ImageSet, workers: int | None) -> tuple[dict[str, Any]
 
     def inspect(index: int) -> tuple[tuple[int, int], bytes]:
         picture = images.picture(index)
-        return picture.size, hashlib.sha256(b"%d:" % picture.width + picture.tobytes()).digest()[
-            :16
-        ]
+        digest = hashlib.sha256(b"%d:" % picture.width + picture.tobytes()).digest()
+        return picture.size, digest[:16]
 
     digests, readable = bytearray(), np.ones(len(images), bool)
     sizes: Counter[tuple[int, int]] = Counter()

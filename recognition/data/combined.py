@@ -91,7 +91,7 @@ class FilteredDataset(_View):
     """The images of `whole` where `keep` is true. Classes that lose all their images vanish."""
 
     def __init__(self, whole: FaceDataset, keep: np.ndarray) -> None:
-        self._whole = whole
+        self.whole = whole
         self.source, self.format, self.applies_exif = whole.source, whole.format, whole.applies_exif
         dropped = np.flatnonzero(~keep)
         self._kept_before_dropped = dropped - np.arange(len(dropped))
@@ -103,11 +103,11 @@ class FilteredDataset(_View):
         self.class_names = LazyNames(len(self._classes), self._class_name)
 
     def _locate(self, index: int) -> tuple[FaceDataset, int]:
-        return self._whole, index + int(self._kept_before_dropped.searchsorted(index, "right"))
+        return self.whole, index + int(self._kept_before_dropped.searchsorted(index, "right"))
 
     def _class_name(self, label: int) -> str:
-        return self._whole.class_names[int(self._classes[label])]
+        return self.whole.class_names[int(self._classes[label])]
 
     def _layout_digest(self) -> str:
         dropped = hashlib.sha256(self._kept_before_dropped.tobytes()).hexdigest()
-        return f"{self._whole.fingerprint}-{dropped}"
+        return f"{self.whole.fingerprint}-{dropped}"

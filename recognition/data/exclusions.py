@@ -1,4 +1,4 @@
-"""Exclusion lists: `image<TAB>name` or `identity<TAB>name` on each line."""
+"""Exclusion lists: `image<TAB>name`, `identity<TAB>name` or an image's path on each line."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -16,6 +16,7 @@ from recognition.errors import InputError
 from recognition.files import write_text_atomically
 
 _KINDS = ("image", "identity")
+_EXPECTED = "expected 'image' or 'identity' and then a name, or only the path of an image."
 # A spreadsheet would run such a name as a formula, so it is written after an apostrophe.
 _FORMULA = re.compile(r"'*[=+\-@]")
 
@@ -26,11 +27,18 @@ def read_exclusions(path: Path | str) -> tuple[set[str], set[str]]:
     images: set[str] = set()
     identities: set[str] = set()
     for row in [*(title for title in table.titles if _names_something(title.fields)), *table]:
-        if not _is_entry(row.fields) or len(row.fields) < 2 or not row.fields[1]:
-            raise table.error(row, "expected 'image' or 'identity', then a name.")
-        kind, name = row.fields[0].lower(), row.fields[1]
+        fields = row.fields
+        if (
+            not _has_kind(fields)
+            and _is_path(fields)
+            and (table.separator == " " or not fields[1:])
+        ):
+            fields = ["image", *fields]
+        if not _has_kind(fields) or len(fields) < 2 or not fields[1]:
+            raise table.error(row, _EXPECTED)
+        kind, name = fields[0].lower(), fields[1]
         if table.separator == " ":
-            name = " ".join(row.fields[1:]).split(" #")[0]
+            name = " ".join(fields[1:]).split(" #")[0]
         if name.startswith("'") and _FORMULA.match(name):
             name = name[1:]
         if kind == "image":
@@ -38,12 +46,21 @@ def read_exclusions(path: Path | str) -> tuple[set[str], set[str]]:
         else:
             identities.add(composed(name))
     if table.titles and not table.sample and table.column("name") is None:
-        raise table.error(table.titles[0], "expected 'image' or 'identity', then a name.")
+        raise table.error(table.titles[0], _EXPECTED)
     return images, identities
 
 
 def _is_entry(fields: Sequence[str]) -> bool:
+    return (_has_kind(fields) and len(fields) > 1) or _is_path(fields)
+
+
+def _has_kind(fields: Sequence[str]) -> bool:
     return bool(fields) and fields[0].lower() in _KINDS
+
+
+def _is_path(fields: Sequence[str]) -> bool:
+    """Whether a row may be one image's path, perhaps cut at its spaces."""
+    return sum(map(is_image_name, fields)) == 1 and is_image_name(fields[-1])
 
 
 def _names_something(fields: Sequence[str]) -> bool:

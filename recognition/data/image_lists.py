@@ -32,7 +32,10 @@ def open_image_list(path: Path) -> LabelledFiles:
                 labels.append(label)
                 bar.update()
         arrays = names.arrays("images") | labels.arrays()
-        doubt = spelling_doubt(list(PackedNames(arrays, "classes")))
+        classes = list(PackedNames(arrays, "classes"))
+        doubt = spelling_doubt(classes)
+        if len(classes) == 1 and len(names) > 1:
+            doubt = f"every image has the label {classes[0]!r}"
         return Index(arrays, [f"Check the labels in {path}: {doubt}."] if doubt else [])
 
     index = cached_index("list", path, build)

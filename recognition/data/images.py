@@ -1,6 +1,7 @@
 """Decoding any supported image to 8-bit RGB, and the conversions to tensors."""
 
 import io
+import os
 import re
 import unicodedata
 from pathlib import Path
@@ -16,6 +17,7 @@ MAX_PIXELS = 2**26
 MAX_IMAGE_BYTES = 2**26
 ALIGNED_SIZE = 112
 IMAGE_SUFFIXES = (".jpg", ".png", ".jpeg", ".pgm", ".ppm", ".bmp", ".webp", ".jfif", ".jpe")
+UNSUPPORTED_SUFFIXES = (".heic", ".heif", ".avif", ".tif", ".tiff", ".gif", ".jp2", ".jxl")
 _FORMATS = ("JPEG", "PNG", "PPM", "BMP", "WEBP")
 _PNG_BIT_DEPTH_AT = 24
 
@@ -99,15 +101,16 @@ def encode_image(picture: Image.Image, *, lossless: bool) -> bytes:
 
 
 def find_file(path: Path) -> Path | None:
-    """The file, whichever way its accents are composed: macOS and Linux differ."""
+    """The file, however its accents are composed (macOS and Linux differ) and in any locale."""
     try:
         if path.is_file():
             return path
         if str(path).isascii():
             return None
-        spellings = (Path(unicodedata.normalize(form, str(path))) for form in ("NFC", "NFD"))
+        texts = (unicodedata.normalize(form, str(path)) for form in ("NFC", "NFD"))
+        spellings = (Path(os.fsdecode(text.encode("utf-8", "surrogateescape"))) for text in texts)
         return next((spelling for spelling in spellings if spelling.is_file()), None)
-    except OSError:
+    except (OSError, UnicodeError):
         return None
 
 

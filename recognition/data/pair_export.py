@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from recognition.data.combined import FilteredDataset
 from recognition.data.dataset import FaceDataset
 from recognition.data.demo import is_demo
 from recognition.data.folders import ImageFiles
@@ -21,10 +22,11 @@ def save_drawn_pairs(
     if destination.exists():
         raise InputError(f"{destination} exists. Delete it, or name a new file.")
     pair_set = drawn_pair_set(dataset, dataset.labels, count, seed)
+    files = dataset.whole if isinstance(dataset, FilteredDataset) else dataset
     if destination.suffix.lower() == ".bin":
         _save_bin(pair_set, destination)
-    elif isinstance(dataset, ImageFiles) and not is_demo(dataset.source):
-        _save_list(pair_set, dataset.root, destination)
+    elif isinstance(files, ImageFiles) and not is_demo(dataset.source):
+        _save_list(pair_set, files.root, destination)
     else:
         raise InputError(
             f"The images of {dataset.source} are not loose files, so a list cannot name them. "
@@ -47,9 +49,8 @@ def _save_bin(pair_set: PairSet, destination: Path) -> None:
 def _save_list(pair_set: PairSet, root: Path, destination: Path) -> None:
     paths = []
     for index in range(len(pair_set.images)):
-        pair_set.images.picture(
-            index
-        )  # An unreadable image should fail here, not in an evaluation.
+        # An unreadable image should fail here, not in an evaluation.
+        pair_set.images.picture(index)
         path = os.path.relpath(
             root / pair_set.images.image_name(index), destination.parent.resolve()
         )

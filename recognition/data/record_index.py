@@ -75,7 +75,9 @@ def read_idx(idx: Path) -> tuple[np.ndarray, np.ndarray]:
     try:
         with warnings.catch_warnings(action="error"):
             # Twenty times as fast as the tolerant reader, for files as MXNet writes them.
-            pairs = np.loadtxt(idx, np.uint64, delimiter="\t", ndmin=2, encoding="ascii")
+            pairs = np.loadtxt(
+                idx, np.uint64, comments=None, delimiter="\t", ndmin=2, encoding="ascii"
+            )
         if pairs.shape[1] == 2:
             return pairs[:, 0], pairs[:, 1]
     except (ValueError, OverflowError, Warning):

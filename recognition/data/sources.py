@@ -28,6 +28,8 @@ def resolve_source(source: Source) -> Path:
         raise InputError(f"{path} does not exist. Check the path.")
     if not path.is_dir() and not path.is_file():
         raise InputError(f"{path} is not a folder or a regular file. Save it to a file first.")
+    if path.is_file() and path.suffix.lower() in (".zip", ".7z", ".rar"):
+        raise InputError(f"{path} is an archive. Unpack it, and name the folder.")
     return path
 
 

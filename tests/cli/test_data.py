@@ -1,5 +1,6 @@
 import argparse
 import json
+import os
 import subprocess
 import sys
 
@@ -85,6 +86,31 @@ def test_pairs_are_the_same_as_a_list_and_as_a_bin(folder, tmp_path):
         assert run("check", output, "--contact-sheet", tmp_path / "sheet.jpg") == 0
     assert contents[0] == contents[1] == contents[2]
     assert all(line.startswith(("./", "cy")) for line in outputs[0].read_text().splitlines())
+
+
+@pytest.mark.parametrize("name", ["pairs.txt", "pairs.bin"])
+def test_pairs_can_leave_out_a_broken_image(folder, tmp_path, name):
+    write_files(folder, {"dee/1.jpg": b"broken", "dee/2.jpg": b"broken"})
+    with pytest.raises(InputError, match="exclude it"):
+        run("pairs", folder, tmp_path / name)
+    run("check", folder, "--write-exclusions", tmp_path / "drop.txt")
+    assert run("pairs", folder, tmp_path / name, "--exclude", tmp_path / "drop.txt") == 0
+    assert run("check", tmp_path / name) == 0
+
+
+def test_accents_survive_an_ascii_locale(tmp_path):
+    text = "Zoë/1.jpg,Zoë\nZoë/1.jpg,李\n"
+    write_files(tmp_path, people({"Zoë": 1, "ann": 1}) | {"list.csv": text})
+    open_dataset(tmp_path)  # cached in this process's locale
+    program = """
+from recognition.cli.main import main
+assert main(["data", "check", "."]) == main(["data", "check", "list.csv"]) == 0
+"""
+    locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    output = subprocess.check_output(
+        [sys.executable, "-c", program], cwd=tmp_path, env=os.environ | locale
+    )
+    assert rb"(identities Zo\xeb, \u674e)" in output
 
 
 def test_pack_aligns(folder, tmp_path):

@@ -50,8 +50,24 @@ def test_landmark_layouts(tmp_path, text):
 
 
 @pytest.mark.parametrize(
-    "line", ["b.jpg 1 2 3", "b.jpg" + " nan" * 10, "b.jpg" + " 1e999" * 10, "a.jpg" + " 2" * 10]
+    "line",
+    [
+        "b.jpg 1 2 3",
+        "b.jpg" + " nan" * 10,
+        "b.jpg" + " 1e999" * 10,
+        "a.jpg" + " 2" * 10,
+        "b.jpg" + " 0.3 0.4 0.7 0.4" * 2 + " 0.5 0.6",
+    ],
 )
 def test_faulty_landmarks_name_their_line(tmp_path, line):
     with pytest.raises(InputError, match="line 2"):
         read_landmarks(write_files(tmp_path, {"points": f"a.jpg{' 1' * 10}\n{line}"}) / "points")
+
+
+@pytest.mark.parametrize("layout", ["0 {}", "120 {}", "10574 {}", "{} 0.99", "{} 87"])
+@pytest.mark.parametrize("squeeze", [1, 0.3])
+def test_a_label_before_the_points_is_told_from_a_score_after_them(tmp_path, layout, squeeze):
+    points = (ALIGNMENT_TEMPLATE * [squeeze, 1] + [70, 60]).round()
+    text = "a.jpg " + layout.format(" ".join(map(str, points.ravel())))
+    landmarks = read_landmarks(write_files(tmp_path, {"points": text}) / "points")
+    np.testing.assert_array_equal(landmarks["a.jpg"], points)

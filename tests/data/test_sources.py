@@ -39,6 +39,18 @@ def test_stray_files_are_passed_over(folder):
     np.testing.assert_array_equal(dataset[3][0], chw(FILES["bob/1.jpg"]))
 
 
+@pytest.mark.parametrize("opener", [open_dataset, open_images])
+def test_images_of_other_types_are_not_dropped_silently(folder, opener, caplog):
+    write_files(folder, {"ann/3.heic": b"x", "bob/3.TIF": b"x"})
+    assert names(opener(folder)) == list(FILES)
+    assert "2 image(s), such as" in caplog.text
+
+
+def test_a_zip_file_must_be_unpacked(tmp_path):
+    with pytest.raises(InputError, match="Unpack it"):
+        open_dataset(write_files(tmp_path, {"set.zip": b"PK\0"}) / "set.zip")
+
+
 def test_numbered_folders_are_in_numeric_order(tmp_path):
     dataset = open_dataset(write_files(tmp_path, people({"10": 1, "9": 1, "007": 1}, (8, 8))))
     assert list(dataset.class_names) == ["007", "9", "10"]
@@ -51,6 +63,9 @@ def test_numbered_folders_are_in_numeric_order(tmp_path):
         (["1.jpg"], "no folders of identities"),
         (["images/ann/1.jpg", "images/bob/1.jpg"], "one level above .*images"),
         (["train/ann/1.jpg", "test/bob/1.jpg"], "one level above"),
+        (["images/1.jpg", "label.txt"], "not people. Name the list file"),
+        (["train/1.jpg", "test/1.jpg"], "not people"),
+        (["ann/1.HEIC"], "1.HEIC, are of a type that is not read"),
         (["a.rec", "b.rec"], "several .rec files"),
         (["0.tar"], "recognition data pack"),
     ],
@@ -124,6 +139,11 @@ def test_labels_that_look_like_slips_are_reported(folder, labels, caplog):
     assert "Check the labels" in caplog.text
 
 
+def test_a_list_that_lost_its_labels_is_reported(folder, caplog):
+    open_dataset(write_files(folder, {"a.lst": "1\tann/1.jpg\t\n1\tbob/1.jpg\t\n"}) / "a.lst")
+    assert "every image has the label '1'" in caplog.text
+
+
 def test_images_open_without_labels(folder):
     write_files(folder, {"a b.jpg": IMAGE, "paths.txt": "a b.jpg\nbob/2.jpg\n"})
     assert names(open_images(folder)) == ["a b.jpg", *FILES]
@@ -168,7 +188,8 @@ def test_exclusions_drop_images_and_identities(folder, tmp_path, caplog):
     [
         ("image\t17\n", "names nothing in"),
         ("identity\tZoë\nidentity\tann\nidentity\tbob\n", "excludes every image"),
-        ("ann/1.jpg\n", "line 1: expected 'image' or 'identity'"),
+        ("ann/1.jpg 0\n", "line 1: expected 'image' or 'identity'"),
+        ("imgae\tann/1.jpg\n", "line 1: expected 'image' or 'identity'"),
         ("ann\tidentity\n", "line 1: expected 'image' or 'identity'"),
         ("identity\tann\nperson\tbob\n", "line 2: expected 'image' or 'identity'"),
     ],
@@ -176,6 +197,20 @@ def test_exclusions_drop_images_and_identities(folder, tmp_path, caplog):
 def test_faulty_exclusion_lists(folder, text, message):
     with pytest.raises(InputError, match=message):
         open_dataset(folder, exclude=write_files(folder, {"drop.txt": text}) / "drop.txt")
+
+
+@pytest.mark.parametrize(
+    ("text", "images", "identities"),
+    [
+        ("ann/1.jpg\r\nbob\\2.jpg\r\n", {"ann/1.jpg", "bob/2.jpg"}, set()),
+        ("path\nJane Doe/1.jpg\n./bob/2.jpg\n", {"Jane Doe/1.jpg", "bob/2.jpg"}, set()),
+        ("Jane Doe/1.jpg\nidentity\tbob\n", {"Jane Doe/1.jpg"}, {"bob"}),
+        ("image\nann/1.jpg\n", {"ann/1.jpg"}, set()),
+    ],
+)
+def test_a_bare_path_excludes_its_image(tmp_path, text, images, identities):
+    path = write_files(tmp_path, {"drop.txt": text}) / "drop.txt"
+    assert read_exclusions(path) == (images, identities)
 
 
 def test_excluded_names_stay_text(tmp_path):
