@@ -1,25 +1,28 @@
 """Coverage-guided fuzzing of the data parsers. Anything but a result or an InputError is a find.
 
     pip install atheris
-    python scripts/fuzz_parsers.py lists CORPUS_FOLDER -max_total_time=600
+    python scripts/fuzz_parsers.py pair-list CORPUS_FOLDER -max_total_time=600
 
 Arguments after the folder go to libFuzzer. A file in place of the folder is replayed.
 """
 
 import argparse
+import codecs
+import inspect
 import io
 import logging
+import pickle
 import sys
 import tarfile
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 import atheris
 from PIL import Image
 
-with atheris.instrument_imports(include=["recognition", "tarfile"]):
+with atheris.instrument_imports(include=["recognition"]):
     from recognition.data import (
         alignment,
         archives,
@@ -30,30 +33,68 @@ with atheris.instrument_imports(include=["recognition", "tarfile"]):
         pair_lists,
         record_index,
         records,
+        tables,
     )
     from recognition.errors import InputError
 
 FORMATS = Path(__file__).parents[1] / "tests" / "fixtures" / "formats"
 LISTS = FORMATS.with_name("lists")
-IDX_MARK = b"<idx>"
+NEXT_FILE = b"<next>"
+CFP_FILES = ("Pair_list_F.txt", "Pair_list_P.txt", "Split/FP/01/same.txt", "Split/FP/01/diff.txt")
+LIST_SEEDS = {
+    "image-list": ("*.lst", "images.csv", "path_label.txt"),
+    "pair-list": ("pairs_*",),
+    "exclusions": ("exclusions.tsv",),
+    "landmarks": ("landmarks.tsv",),
+    "idx": ("train.idx",),
+}
 
 
-def fuzz_lists(data: bytes, folder: Path) -> None:
-    """The table reader, under each layout that is built on it."""
-    path = folder / "list.txt"
+def saved(data: bytes, path: Path) -> Path:
+    path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(data)
-    readers: list[Callable[[Path], object]] = [
-        lambda path: list(image_lists.read_image_list(path)),
-        image_lists.read_path_list,
-        pair_lists.read_pair_list,
-        pair_lists.looks_like_pair_list,
-        exclusions.read_exclusions,
-        alignment.read_landmarks,
-        record_index.read_idx,
-    ]
-    for read in readers:
+    return path
+
+
+def fuzz_image_list(data: bytes, folder: Path) -> None:
+    path = saved(data, folder / "list.txt")
+    with suppress(InputError):
+        assert len(image_lists.read_path_list(path))
+    assert all(label for _, label in image_lists.read_image_list(path))
+
+
+def fuzz_pair_list(data: bytes, folder: Path) -> None:
+    """Every layout in one file; or, cut at the marks, the four files of CFP."""
+    if data.count(NEXT_FILE) == len(CFP_FILES) - 1:
+        for name, content in zip(CFP_FILES, data.split(NEXT_FILE), strict=True):
+            saved(content, folder / name)
+        path = folder / "Split" / "FP"
+    else:
+        path = saved(data, folder / "pairs.txt")
+        pair_lists.looks_like_pair_list(path)
+    assert all(pair.first and pair.second for pair in pair_lists.read_pair_list(path))
+
+
+def fuzz_exclusions(data: bytes, folder: Path) -> None:
+    """What is read must survive being written again."""
+    _, identities = exclusions.read_exclusions(saved(data, folder / "list.txt"))
+    text = tables.format_rows(("identity", name, "reason") for name in identities)
+    again = tables.Table(saved(text.encode(), folder / "again.txt"), lambda fields: True)
+    assert {row.fields[1] for row in again} == {name.strip() for name in identities}
+
+
+def fuzz_landmarks(data: bytes, folder: Path) -> None:
+    for points in alignment.read_landmarks(saved(data, folder / "list.txt")).values():
+        alignment.align_picture(Image.new("RGB", (8, 8)), points, 4)
+
+
+def fuzz_idx(data: bytes, folder: Path) -> None:
+    """numpy's fast reader and the tolerant one, which a BOM selects, must agree."""
+    keys, offsets = record_index.read_idx(saved(data, folder / "train.idx"))
+    if data.isascii() and b"\0" not in data:
         with suppress(InputError):
-            read(path)
+            again = record_index.read_idx(saved(codecs.BOM_UTF8 + data, folder / "train.idx"))
+            assert [keys.tolist(), offsets.tolist()] == [values.tolist() for values in again]
 
 
 def fuzz_bin(data: bytes, folder: Path) -> None:
@@ -65,7 +106,7 @@ def fuzz_bin(data: bytes, folder: Path) -> None:
 
 def fuzz_recordio(data: bytes, folder: Path) -> None:
     """Whatever the vectorised index accepts, the plain record reader must read alike."""
-    content, mark, lines = data.partition(IDX_MARK)
+    content, mark, lines = data.partition(NEXT_FILE)
     rec, idx = folder / "train.rec", folder / "train.idx"
     rec.write_bytes(content)
     idx.write_bytes(lines)
@@ -101,17 +142,22 @@ def fuzz_image(data: bytes, folder: Path) -> None:
 
 
 def seeds(target: str) -> Iterator[bytes]:
-    if target == "lists":
-        yield from (path.read_bytes() for path in LISTS.iterdir())
+    if target in LIST_SEEDS:
+        for path in (path for pattern in LIST_SEEDS[target] for path in LISTS.glob(pattern)):
+            text = path.read_text("utf-8")
+            yield from (text.encode(encoding) for encoding in ("utf-8", "utf-16", "cp1252"))
+            yield ('Title\r\n"path";x1;y1;offset;label;same\r\n' + text.replace("\t", ";")).encode()
+        if target == "pair-list":
+            yield NEXT_FILE.join([b"1 a.jpg\n2 b.jpg", b"1 c.jpg", b"1,1", b"2,1"])
     elif target == "bin":
         yield from (path.read_bytes() for path in FORMATS.glob("*/pairs.bin"))
     elif target == "recordio":
         payload = b"abcd" + records.MAGIC_BYTES
         parts = [records.format_record(label, 0, payload) for label in (1, (2, 3))]
-        yield b"".join(parts) + IDX_MARK + b"1\t0\n0\t%d\n" % len(parts[0])
+        yield b"".join(parts) + NEXT_FILE + b"1\t0\n0\t%d\n" % len(parts[0])
         for rec in FORMATS.glob("*/train.rec"):
             idx = rec.with_suffix(".idx")
-            yield rec.read_bytes() + (IDX_MARK + idx.read_bytes() if idx.exists() else b"")
+            yield rec.read_bytes() + (NEXT_FILE + idx.read_bytes() if idx.exists() else b"")
     elif target == "tar":
         for label, text in (("a.cls", b"3"), ("a.json", b'{"label": "b"}'), ("é" * 60, b"")):
             buffer = io.BytesIO()
@@ -131,7 +177,11 @@ def seeds(target: str) -> Iterator[bytes]:
 
 
 TARGETS = {
-    "lists": fuzz_lists,
+    "image-list": fuzz_image_list,
+    "pair-list": fuzz_pair_list,
+    "exclusions": fuzz_exclusions,
+    "landmarks": fuzz_landmarks,
+    "idx": fuzz_idx,
     "bin": fuzz_bin,
     "recordio": fuzz_recordio,
     "tar": fuzz_tar,
@@ -148,6 +198,11 @@ def main() -> None:
         args.corpus.mkdir(parents=True, exist_ok=True)
         for number, seed in enumerate(seeds(args.target)):
             (args.corpus / f"seed-{number}").write_bytes(seed)
+    # These were imported too early to be instrumented, and two of the parsers run inside them.
+    for owner in (pickle._Unpickler, tarfile.TarInfo, tarfile.TarFile):
+        for member in vars(owner).values():
+            if inspect.isfunction(function := getattr(member, "__func__", member)):
+                atheris.instrument_func(function)
     logging.disable(logging.WARNING)
     images.MAX_PIXELS = 2**18  # Large images only slow the search.
     with tempfile.TemporaryDirectory() as folder:
