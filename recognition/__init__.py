@@ -1,14 +1,56 @@
-"""Face recognition training on a class-sharded Partial FC head. The names here are the public API."""
+"""Face recognition training on a class-sharded Partial FC head. These names are the public API."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from recognition.data import RecordIODataset as RecordIODataset
     from recognition.errors import InputError as InputError
+    from recognition.evaluation import verification_metrics as verification_metrics
+    from recognition.head import AdaFace as AdaFace
+    from recognition.head import ArcFace as ArcFace
+    from recognition.head import CenterAdamW as CenterAdamW
+    from recognition.head import CenterLamb as CenterLamb
+    from recognition.head import CenterSGD as CenterSGD
+    from recognition.head import CombinedMargin as CombinedMargin
+    from recognition.head import CosFace as CosFace
+    from recognition.head import CurricularFace as CurricularFace
+    from recognition.head import ElasticFace as ElasticFace
+    from recognition.head import MagFace as MagFace
+    from recognition.head import Margin as Margin
+    from recognition.head import PartialFC as PartialFC
+    from recognition.head import SphereFace as SphereFace
+    from recognition.head import class_center_sample as class_center_sample
+    from recognition.head import margin_cross_entropy as margin_cross_entropy
+    from recognition.head import shard_index as shard_index
+    from recognition.head import sharded_one_hot as sharded_one_hot
+    from recognition.models import load_model as load_model
+    from recognition.optim import Lamb as Lamb
 
 # Imported on first use, so that `recognition --help` does not wait for PyTorch.
 _MODULE_OF = {
+    "RecordIODataset": "data",
     "InputError": "errors",
+    "verification_metrics": "evaluation",
+    "AdaFace": "head",
+    "ArcFace": "head",
+    "CenterAdamW": "head",
+    "CenterLamb": "head",
+    "CenterSGD": "head",
+    "CombinedMargin": "head",
+    "CosFace": "head",
+    "CurricularFace": "head",
+    "ElasticFace": "head",
+    "MagFace": "head",
+    "Margin": "head",
+    "PartialFC": "head",
+    "SphereFace": "head",
+    "class_center_sample": "head",
+    "margin_cross_entropy": "head",
+    "shard_index": "head",
+    "sharded_one_hot": "head",
+    "load_model": "models",
+    "Lamb": "optim",
 }
 __all__ = list(_MODULE_OF)
 

@@ -51,3 +51,9 @@ def atomic_path(destination: Path) -> Iterator[Path]:
 def write_text_atomically(destination: Path, text: str) -> None:
     with atomic_path(destination) as partial:
         partial.write_text(text, encoding="utf-8")
+
+
+def cache_home() -> Path:
+    """Where anything that can be rebuilt is kept."""
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
+    return Path(home, "recognition")

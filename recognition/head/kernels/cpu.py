@@ -1,0 +1,86 @@
+"""Calls the kernels of cpu.c."""
+
+import ctypes
+
+import torch
+from torch import Tensor
+
+from recognition.head.kernels.compiler import load_library
+from recognition.head.kernels.plain import AdamRule, Kernels, SgdRule, smallest_exponent
+
+
+class CpuKernels(Kernels):
+    name = "C"
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self._library = load_library()
+
+    def unit_rows(self, centers: Tensor, rows: Tensor, out: Tensor) -> None:
+        if out.dtype != torch.float32 or not centers.is_contiguous():
+            return super().unit_rows(centers, rows, out)
+        self._call("unit_rows", centers, rows, out, *out.shape)
+
+    def exponentiate(
+        self, cosines: Tensor, peaks: Tensor, scale: float, offset: float, out: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        if out.dtype != torch.float32 or cosines.dtype != torch.float32:
+            return super().exponentiate(cosines, peaks, scale, offset, out)
+        peaks, sums = peaks.clone(), torch.zeros_like(peaks)
+        numbers = (*out.shape, float(scale), float(offset), smallest_exponent(out.dtype))
+        self._call("exponentiate", cosines, peaks, sums, out, *numbers)
+        return peaks, sums
+
+    def sgd(self, rule: SgdRule, rows: Tensor, gradient: Tensor, factor: Tensor) -> None:
+        if not _is_supported(rule.centers, rule.velocity):
+            return super().sgd(rule, rows, gradient, factor)
+        self._call(
+            "sgd",
+            *(rule.centers, rule.velocity, rows, gradient, factor, *gradient.shape),
+            *map(float, (rule.lr, rule.momentum, rule.weight_decay)),
+            *(rule.seed, rule.velocity.dtype == torch.bfloat16),
+        )
+
+    def adam(
+        self,
+        rule: AdamRule,
+        rows: Tensor,
+        gradient: Tensor | None,
+        factor: Tensor | None,
+        rate: Tensor | None,
+    ) -> Tensor:
+        if not _is_supported(rule.centers, rule.mean):
+            return super().adam(rule, rows, gradient, factor, rate)
+        squares = rule.centers.new_empty((len(rows), 2))
+        self._call(
+            "adam",
+            *(rule.centers, rule.mean, rule.square, rule.steps),
+            *(rows, gradient, factor, rate, squares, len(rows), rule.centers.shape[1]),
+            *map(float, (rule.beta1, rule.beta2, rule.eps, rule.weight_decay)),
+            *(rule.seed, rule.mean.dtype == torch.bfloat16),
+        )
+        return squares
+
+    def _call(self, name: str, *arguments: Tensor | float | None) -> None:
+        """Tensors go as pointers, floats as doubles and integers as 64 bits."""
+        converted: list[object] = []
+        for argument in (*arguments, torch.get_num_threads()):
+            if isinstance(argument, Tensor):
+                if not argument.is_contiguous():
+                    raise ValueError(f"The {name} kernel takes only contiguous tensors.")
+                converted.append(ctypes.c_void_p(argument.data_ptr()))
+            elif isinstance(argument, float):
+                converted.append(ctypes.c_double(argument))
+            else:
+                converted.append(None if argument is None else ctypes.c_int64(argument))
+        getattr(self._library, name)(*converted)
+
+
+def _is_supported(centers: Tensor, state: Tensor) -> bool:
+    """A row must fit a thread's stack. Users may also have replaced the centres."""
+    return (
+        centers.is_contiguous()
+        and centers.shape == state.shape
+        and centers.shape[1] <= 2**14
+        and state.dtype in (torch.float32, torch.bfloat16)
+    )

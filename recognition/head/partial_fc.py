@@ -1,0 +1,262 @@
+"""Partial FC (An et al. 2022): a margin softmax over centres that are sharded and sampled."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from recognition.distributed import Group, Shard, all_reduce, balanced_shard, rank, world_size
+from recognition.errors import InputError, check_choice, check_range
+from recognition.head.centers import initial_centers
+from recognition.head.exchange import Exchange, GlobalBatch
+from recognition.head.kernels import choose_kernels, without_autocast
+from recognition.head.margins import ArcFace, Margin
+from recognition.head.negatives import NegativeRules
+from recognition.head.pending import PendingGradient, RecordedWalk
+from recognition.head.sampling import ascending, sample_classes
+from recognition.head.softmax import SoftmaxTerms
+from recognition.head.walk import Targets, Walk
+from recognition.seeding import derive_seed
+
+
+@dataclass
+class ShardOutputs:
+    """The global batch against the S classes that this rank sampled. None of it has a gradient."""
+
+    classes: Tensor  # (S,): the class of each column, ascending
+    logits: Tensor  # (B, S), with margin and scale
+    probabilities: Tensor  # (B, S): rows sum to 1 over all ranks, or to 0 if ignored
+    labels: Tensor  # (B,): each target's column, or -1 if it is ignored or on another rank
+
+
+class PartialFC(nn.Module):
+    """This rank's batch in, the mean loss of the global batch out.
+
+    Build it on every rank, outside DDP, and train it with a centre optimizer. The embeddings'
+    gradient is scaled for a backbone whose gradients DDP averages over the same group. In eval
+    mode all classes count, and the centres get no gradient.
+
+    Args:
+        margin: None is `ArcFace(0.5)`.
+        sample_rate: the share of each rank's classes in a step. The batch's own are always in.
+        init: "normal" is N(0, 0.01²); "xavier" is Xavier normal for the whole matrix.
+        sub_centers: centres a class, in consecutive rows. A class's cosine is their maximum.
+        filter_threshold: a negative cosine above this is set to 0, as a likely wrong label.
+        margin_warmup: the number of training calls over which the margin grows from nothing.
+        ignore_index: samples with this label count for nothing.
+        product_dtype: torch.float16 or torch.bfloat16 for the operands of the matrix products.
+        logit_budget_mb: MiB for keeping logits until the step. The rest cost a fourth product.
+        tile_size: classes in a tile. None suits the device.
+        fused: use the C or Triton kernels, where they work.
+
+    Attributes:
+        centers: this rank's rows, for the classes `shard.start` to `shard.stop` − 1.
+        calls: training calls so far. With `seed` and the rank, it decides the negatives.
+        statistics: the last batch's accuracy, target_cosine and embedding_norm, as tensors.
+    """
+
+    centers: Tensor
+
+    def __init__(
+        self,
+        embedding_dim: int,
+        num_classes: int,
+        *,
+        margin: Margin | None = None,
+        scale: float = 64.0,
+        sample_rate: float = 1.0,
+        seed: int = 0,
+        group: Group = None,
+        device: torch.device | str | None = None,
+        init: str = "normal",
+        sub_centers: int = 1,
+        filter_threshold: float | None = None,
+        margin_warmup: int = 0,
+        ignore_index: int = -1,
+        product_dtype: torch.dtype | None = None,
+        logit_budget_mb: float = 2048,
+        tile_size: int | None = None,
+        fused: bool = True,
+    ) -> None:
+        super().__init__()
+        check_range("embedding_dim", embedding_dim, at_least=1)
+        check_range("scale", scale, above=0)
+        check_range("sample_rate", sample_rate, above=0, at_most=1)
+        check_range("sub_centers", sub_centers, at_least=1)
+        check_range("margin_warmup", margin_warmup, at_least=0)
+        check_range("logit_budget_mb", logit_budget_mb, at_least=0)
+        check_choice("init", init, ("normal", "xavier"))
+        check_choice("product_dtype", product_dtype, (None, torch.float16, torch.bfloat16))
+        if filter_threshold is not None:
+            check_range("filter_threshold", filter_threshold, above=0, at_most=1)
+        if tile_size is not None:
+            check_range("tile_size", tile_size, at_least=1)
+        if margin is not None and not isinstance(margin, Margin):
+            raise InputError(f"margin is {margin!r}. Pass a Margin, such as ArcFace(0.5).")
+        if num_classes < world_size(group):
+            raise InputError(
+                f"{num_classes} classes cannot be split over {world_size(group)} ranks, as each "
+                "needs at least one. Use fewer ranks."
+            )
+        self.embedding_dim, self.num_classes, self.group = embedding_dim, num_classes, group
+        self.scale, self.sample_rate, self.seed = scale, sample_rate, seed
+        self.sub_centers, self.filter_threshold = sub_centers, filter_threshold
+        self.margin_warmup, self.product_dtype = margin_warmup, product_dtype
+        self.tile_size, self.fused = tile_size, fused
+        self.shard = balanced_shard(num_classes, world_size(group), rank(group))
+        self.calls = 0
+        self.statistics: dict[str, Tensor] = {}
+        self.pending = PendingGradient(int(logit_budget_mb * 2**20))
+        self._exchange = Exchange(num_classes, ignore_index, group)
+
+        device = torch.get_default_device() if device is None else torch.device(device)
+        self.margin = (ArcFace(0.5) if margin is None else margin).to(device)
+        deviation = 0.01 if init == "normal" else math.sqrt(2 / (num_classes + embedding_dim))
+        rows = Shard(self.shard.start * sub_centers, self.shard.stop * sub_centers)
+        self.register_buffer(
+            "centers", initial_centers(rows, embedding_dim, deviation, seed, device)
+        )
+
+    def forward(
+        self,
+        embeddings: Tensor,
+        labels: Tensor,
+        *,
+        return_outputs: bool = False,
+        batch_sizes: Sequence[int] | None = None,
+    ) -> Any:
+        """The loss for `embeddings` (N, D) and `labels` (N,), or (loss, ShardOutputs).
+
+        N may differ between ranks. Giving every rank's N as `batch_sizes` spares a GPU the wait
+        for input checks: a label out of range then gives a NaN loss, not an error.
+        """
+        self._check_use()
+        with without_autocast(self.centers.device):
+            batch = self._exchange.gather(embeddings, labels, self.centers, batch_sizes)
+            walk, rules = self._plan_walk(batch)
+            pending = self.pending if self.training and torch.is_grad_enabled() else None
+            proxy = None if pending is None else pending.proxy
+            if proxy is not None:
+                self.pending.lend_memory(walk)
+            terms = SoftmaxTerms(*RecordedWalk.apply(batch.directions, proxy, walk, pending))
+            terms = terms.over_all_shards(self.scale, self.group)
+
+            if not self.margin.changes_negatives:
+                self._observe(terms.target_cosines.detach(), batch)
+            target_logits = self.margin(terms.target_cosines, batch.norms)
+            if self.calls < self.margin_warmup:
+                strength = self.calls / self.margin_warmup
+                target_logits = torch.lerp(terms.target_cosines, target_logits, strength)
+            losses = terms.losses(target_logits, self.scale)
+            shares = batch.counted.double() / batch.counted.sum().clamp(min=1)
+            penalties = self.margin.penalty(batch.norms) + 0 * batch.norms
+            loss = ((losses + penalties) * shares).sum().to(self.centers.dtype)
+
+            self.calls += self.training
+            with torch.no_grad():
+                self.statistics = {
+                    "accuracy": ((terms.target_cosines > terms.peaks) * shares).sum(),
+                    "target_cosine": (terms.target_cosines * shares).sum(),
+                    "embedding_norm": (batch.norms * shares).sum(),
+                }
+                if return_outputs:
+                    return loss, self._outputs(walk, rules, batch, target_logits, losses)
+        return loss
+
+    def _check_use(self) -> None:
+        if self.centers.dtype not in (torch.float32, torch.float64):
+            raise InputError(
+                f"The centres are {self.centers.dtype}, which would lose their updates. Leave the "
+                "head in fp32, and set product_dtype for half-precision products."
+            )
+        wrapper = getattr(nn.parallel.DistributedDataParallel, "_active_ddp_module", None)
+        if wrapper is not None and any(module is self for module in wrapper.modules()):
+            raise InputError(
+                "PartialFC is inside DistributedDataParallel, which overwrites each rank's centres "
+                "with rank 0's. Wrap only the backbone."
+            )
+
+    def _observe(self, target_cosines: Tensor, batch: GlobalBatch) -> None:
+        if self.training:
+            seed = derive_seed(self.seed, "margin", self.calls)
+            self.margin.observe(target_cosines, batch.norms.detach(), batch.counted, seed)
+
+    @torch.no_grad()
+    def _plan_walk(self, batch: GlobalBatch) -> tuple[Walk, NegativeRules]:
+        centers, per_class, directions = self.centers, self.sub_centers, batch.directions.detach()
+        local = batch.labels - self.shard.start
+        owned = batch.counted & (local >= 0) & (local < len(self.shard))
+        targets = Targets.find(centers, directions, local, owned, per_class)
+        target_cosines = targets.cosines
+        if self.margin.changes_negatives:
+            target_cosines = all_reduce(target_cosines.clone(), group=self.group)
+            self._observe(target_cosines, batch)
+        rules = NegativeRules(per_class, self.filter_threshold, self.margin, target_cosines)
+        rows = self._sample(local, owned)
+        if per_class > 1:
+            rows = (rows[:, None] * per_class + torch.arange(per_class, device=rows.device)).view(
+                -1
+            )
+        kernels = choose_kernels(centers.device, centers.dtype, self.fused)
+        tile_size = self.tile_size or max(1, kernels.tile_rows(len(directions)) // per_class)
+        walk = Walk(
+            centers,
+            rows,
+            directions,
+            targets,
+            rules,
+            sub_centers=per_class,
+            scale=self.scale,
+            tile_rows=tile_size * per_class,
+            product_dtype=self.product_dtype or centers.dtype,
+            kernels=kernels,
+        )
+        return walk, rules
+
+    def _sample(self, local_labels: Tensor, owned: Tensor) -> Tensor:
+        """This step's classes, ascending and counted from the shard's start."""
+        classes, device = len(self.shard), self.centers.device
+        wanted = max(1, round(self.sample_rate * classes))
+        if wanted == classes or not self.training:
+            return torch.arange(classes, device=device)
+        seed = derive_seed(self.seed, "negatives", self.calls, rank(self.group))
+        generator = torch.Generator(device).manual_seed(seed)
+        return ascending(sample_classes(local_labels, owned, classes, wanted, generator))
+
+    def _outputs(
+        self,
+        walk: Walk,
+        rules: NegativeRules,
+        batch: GlobalBatch,
+        target_logits: Tensor,
+        losses: Tensor,
+    ) -> ShardOutputs:
+        values, _ = rules(functional.normalize(self.centers[walk.rows]) @ walk.directions.T)
+        values = values.unflatten(0, (-1, self.sub_centers)).amax(1).T.double()
+        labels = walk.target_places // self.sub_centers
+        is_target = labels[:, None] == torch.arange(values.shape[1], device=values.device)
+        logits = self.scale * torch.where(is_target, target_logits[:, None], values)
+        probabilities = torch.exp(logits - (self.scale * target_logits + losses)[:, None])
+        probabilities = probabilities.where(batch.counted[:, None], 0)
+        classes = walk.rows[:: self.sub_centers] // self.sub_centers + self.shard.start
+        dtype = self.centers.dtype
+        return ShardOutputs(classes, logits.to(dtype), probabilities.to(dtype), labels)
+
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor([self.calls, self.shard.start], device="cpu")
+
+    def set_extra_state(self, state: Tensor) -> None:
+        calls, start = state.tolist()
+        if start != self.shard.start:
+            raise InputError(
+                f"This state holds the centres from class {start} on, but this rank's start at "
+                f"{self.shard.start}. Save and load the head's state on each rank separately."
+            )
+        self.calls = calls
+
+    def extra_repr(self) -> str:
+        return f"{self.embedding_dim}, {self.num_classes}, sample_rate={self.sample_rate}"

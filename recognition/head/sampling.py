@@ -1,0 +1,92 @@
+"""Class-centre sampling whose cost grows with the sample, not with the number of classes."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from recognition.distributed import Group, all_gather, rank
+from recognition.head.labels import agree_on_shards
+
+
+def class_center_sample(
+    labels: Tensor,
+    num_local_classes: int,
+    num_samples: int,
+    *,
+    group: Group = None,
+    generator: torch.Generator | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Choose this rank's classes for a step: (remapped_labels, sampled_classes).
+
+    `labels` (B,) is the global batch. `sampled_classes` counts from this rank's first class: its
+    positives in order, then uniformly drawn negatives, max(positives, `num_samples`) in all.
+    `remapped_labels` indexes the concatenation of every rank's sampled classes.
+    """
+    problem = None
+    if isinstance(labels, Tensor) and labels.dim() != 1:
+        problem = f"labels has shape {tuple(labels.shape)}. Pass one label a sample, as (B,)."
+    elif num_local_classes > 0 and not 0 <= num_samples <= num_local_classes:
+        problem = (
+            f"num_samples is {num_samples}, but this rank holds {num_local_classes} classes. "
+            f"Give 0 to {num_local_classes}."
+        )
+    counts = agree_on_shards(labels, num_local_classes, problem, group)
+    local = labels.long() - sum(counts[: rank(group)])
+    owned = (local >= 0) & (local < num_local_classes)
+    sampled = sample_classes(local, owned, num_local_classes, num_samples, generator)
+    positions = torch.searchsorted(local[owned].unique(), local) * owned
+    gathered = all_gather(torch.cat([positions, positions.new_tensor([len(sampled)])]), group)
+    starts = gathered[:, -1].cumsum(0) - gathered[:, -1]
+    owners = torch.bucketize(labels.long(), local.new_tensor(counts).cumsum(0), right=True)
+    dtype = torch.int32 if labels.dtype == torch.int32 else torch.int64
+    return (gathered[:, :-1].sum(0) + starts[owners]).to(dtype), sampled.to(dtype)
+
+
+def sample_classes(
+    labels: Tensor,
+    owned: Tensor,
+    num_classes: int,
+    num_samples: int,
+    generator: torch.Generator | None,
+) -> Tensor:
+    """The first distinct values of a stream: the `owned` labels in order, then uniform draws.
+
+    A GPU is waited for only if the batch could hold more positives than `num_samples`.
+    """
+    no_class = num_classes
+    draws = _uniform_draws(num_classes, num_samples, generator, labels.device)
+    stream = torch.cat([labels.where(owned, no_class).sort().values, draws])
+    order = torch.arange(len(stream), dtype=torch.int32, device=labels.device)
+    # Left uninitialised: only the stream's entries are written and read.
+    first_seen = order.new_empty(num_classes + 1)
+    first_seen.scatter_reduce_(0, stream, order, "amin", include_self=False)
+    is_new = (first_seen[stream] == order) & (stream != no_class)
+    size = num_samples
+    if size < min(len(labels), num_classes):
+        size = max(size, int(is_new[: len(labels)].sum()))
+    places = (is_new.cumsum(0) - 1).where(is_new, size).clamp_(max=size)
+    return stream.new_empty(size + 1).scatter_(0, places, stream)[:size]
+
+
+def ascending(classes: Tensor) -> Tensor:
+    if classes.device.type == "cpu":  # NumPy's sort is vectorised, and ten times as fast.
+        return torch.from_numpy(np.sort(classes.numpy()))
+    return classes.sort().values
+
+
+def _uniform_draws(
+    num_classes: int, distinct: int, generator: torch.Generator | None, device: torch.device
+) -> Tensor:
+    """Draws with at least `distinct` different values among them."""
+    source = device if generator is None else generator.device
+    if 2 * distinct > num_classes:
+        return torch.randperm(num_classes, generator=generator, device=source).to(device)
+    # The expected number of draws, and over twenty standard deviations to spare.
+    expected = -num_classes * math.log1p(-distinct / num_classes)
+    count = int(expected + 16 * math.sqrt(distinct)) + 128
+    # randint(n) reduces 32 bits modulo n, which favours low classes by 1% at 40M.
+    return (torch.randint(2**62, (count,), generator=generator, device=source) % num_classes).to(
+        device
+    )

@@ -1,0 +1,32 @@
+"""Learning-rate schedules as functions of the step, so that they have no state to save."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Linear warm-up, then polynomial, cosine or step decay."""
+
+    name: str
+    total_steps: int
+    warmup_steps: int = 0
+    power: float = 1.0
+    final_factor: float = 0.0
+    milestones: Sequence[int] = ()  # the steps from which another `gamma` applies
+    gamma: float = 0.1
+
+    def __call__(self, step: int) -> float:
+        """The factor on the peak rate for the update that follows `step` finished ones."""
+        if step < self.warmup_steps:
+            return (step + 1) / self.warmup_steps
+        if self.name == "step":
+            return self.gamma ** sum(step >= milestone for milestone in self.milestones)
+        done = min(1, (step - self.warmup_steps) / max(1, self.total_steps - self.warmup_steps))
+        left = (
+            (1 + math.cos(math.pi * done)) / 2
+            if self.name == "cosine"
+            else (1 - done) ** self.power
+        )
+        return self.final_factor + (1 - self.final_factor) * left

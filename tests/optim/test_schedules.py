@@ -1,0 +1,27 @@
+import pytest
+import torch
+from torch.optim import lr_scheduler
+
+from recognition.optim import Schedule
+
+
+@pytest.mark.parametrize(
+    ("options", "stock"),
+    [
+        ({"name": "polynomial", "power": 2}, lambda o: lr_scheduler.PolynomialLR(o, 20, 2)),
+        (
+            {"name": "cosine", "final_factor": 0.1},
+            lambda o: lr_scheduler.CosineAnnealingLR(o, 20, 0.1),
+        ),
+        ({"name": "step", "milestones": (9, 14)}, lambda o: lr_scheduler.MultiStepLR(o, (5, 10))),
+    ],
+)
+def test_warm_up_then_pytorchs_decay(options, stock):
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=1)
+    scheduler, expected = stock(optimizer), [0.25, 0.5, 0.75, 1]
+    for _ in range(20):
+        expected += scheduler.get_last_lr()
+        optimizer.step()
+        scheduler.step()
+    schedule = Schedule(total_steps=24, warmup_steps=4, **options)
+    assert [schedule(step) for step in range(24)] == pytest.approx(expected)
