@@ -10,6 +10,7 @@ import argparse
 import multiprocessing
 import os
 import resource
+import shutil
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -25,6 +26,7 @@ from recognition.data.cache import cache_folder
 
 IMAGES_PER_IDENTITY = 20
 WORKERS = 4
+FIRST_OPENS = 3
 RECORD = np.dtype("<u4, <u4, <u4, <f4, <u8, <u8, <u8")
 
 
@@ -55,11 +57,13 @@ def write_set(folder: Path, count: int) -> None:
             os.fsync(file.fileno())
 
 
-def first_open(folder: Path) -> tuple[float, float]:
-    start = time.perf_counter()
+def first_open(folder: Path) -> tuple[float, float, float]:
+    """Seconds on the clock, CPU seconds outside the kernel, and peak GiB."""
+    shutil.rmtree(cache_folder(), ignore_errors=True)
+    start, user_start = time.perf_counter(), os.times().user
     RecordIODataset(folder)
-    seconds = time.perf_counter() - start
-    return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    seconds, user = time.perf_counter() - start, os.times().user - user_start
+    return seconds, user, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
 
 
 def cached_open(folder: Path, count: int) -> str:
@@ -105,14 +109,19 @@ def main() -> None:
             # Each measurement gets a new process.
             spawn = multiprocessing.get_context("spawn")
             with ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool:
-                seconds, peak = pool.submit(first_open, folder).result()
+                runs = [pool.submit(first_open, folder).result() for _ in range(FIRST_OPENS)]
+                seconds, user, peak = min(runs)
                 stored = sum(file.stat().st_size for file in cache_folder().rglob("*.npy"))
                 print(f"{count:,} records")
-                print(f"  first open   {seconds:.2f} s, peak {peak:.2f} GiB")
+                print(
+                    f"  first open   {seconds:.2f} s, {user:.2f} s of user CPU, peak {peak:.2f} GiB"
+                )
+                print(f"               the best of {', '.join(f'{run[0]:.2f}' for run in runs)} s")
                 print(f"  index        {stored / count:.1f} bytes a record")
                 print(pool.submit(cached_open, folder, count).result(), flush=True)
-            times.append(seconds)
-    print(f"Ten times the records took {times[1] / times[0]:.1f} times as long to open first.")
+            times.append((seconds, user))
+    clock, cpu = np.divide(times[1], times[0])
+    print(f"Ten times the records: {clock:.1f}× the time to open first, {cpu:.1f}× the user CPU.")
 
 
 if __name__ == "__main__":

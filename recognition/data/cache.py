@@ -20,7 +20,7 @@ import numpy as np
 
 from recognition.data.messages import logger
 from recognition.data.names import NamePacker, PackedNames
-from recognition.files import atomic_path, remove
+from recognition.files import atomic_path, cache_home, remove
 
 CACHE_VERSION = 1
 _CLOCK_TICK_SECONDS = 0.02
@@ -63,8 +63,7 @@ def _stamp(path: Path | str) -> list[int]:
 
 
 def cache_folder() -> Path:
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
-    return Path(home, "recognition", f"indexes-v{CACHE_VERSION}")
+    return cache_home() / f"indexes-v{CACHE_VERSION}"
 
 
 def cached_index(kind: str, source: Path, build: Callable[[Watch], Index]) -> Index:

@@ -33,6 +33,9 @@ def build_record_index(rec: Path, idx: Path | None) -> Index:
         keys = np.arange(len(offsets), dtype=np.uint64)
     else:
         keys, offsets = read_idx(idx)
+    # Narrowed at once and not copied again: at this size, new memory takes much of the time.
+    keys = keys.astype(np.uint32 if keys.max() < 2**32 else np.uint64)
+    offsets = np.ascontiguousarray(offsets)
     raw_labels, is_image, listed_bytes = scanner.read_headers(offsets)
 
     notes = []
@@ -41,8 +44,11 @@ def build_record_index(rec: Path, idx: Path | None) -> Index:
             f"{idx} lists only {listed_bytes:,} of the {scanner.size:,} bytes of {rec.name}, and "
             "the rest is not used. If that is not meant, delete the index."
         )
+    chosen: np.ndarray | slice
     if np.all(keys[1:] > keys[:-1]):
-        chosen = is_image
+        first = int(is_image.argmax())
+        run = slice(first, first + np.count_nonzero(is_image))
+        chosen = run if is_image[run].all() else is_image
     else:
         order = np.argsort(keys, kind="stable")
         ordered = keys[order]
@@ -57,7 +63,6 @@ def build_record_index(rec: Path, idx: Path | None) -> Index:
     if len(keys) == 0:
         raise InputError(f"{rec} holds no images: no record from offset 0 on has a payload.")
     distinct, labels = _number_labels(raw_labels)
-    keys = keys.astype(np.uint32) if keys[-1] < 2**32 else keys
     return Index(
         {"keys": keys, "offsets": offsets, "labels": labels, "raw_labels": distinct}, notes
     )

@@ -147,6 +147,10 @@ def test_aligning_reproduces_the_reference_faces(shared, tmp_path):
         error = (exact.image(index) - expected).abs().mean()
         assert error < 2.6
         assert error < (off.image(index) - expected).abs().mean()
+        # Compressed as the reference was, next to nothing of the difference is left.
+        with Image.open(shared / "faces/lfw_test" / name) as reference:
+            again = chw(encoded(exact.picture(index), qtables=reference.quantization))
+        assert np.abs(again - expected.numpy()).mean() < 0.1
 
 
 @pytest.mark.parametrize(

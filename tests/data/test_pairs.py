@@ -104,7 +104,7 @@ def test_real_lists_give_ten_balanced_folds(shared, name, count):
     if name.endswith(".txt"):
         for first, second, same in named_pairs(pair_set):
             people = {Path(image).name.rpartition("_")[0] for image in (first, second)}
-            assert (len(people) == 1) == same or "CPLFW" in name or "CALFW" in name
+            assert (len(people) == 1) == same
 
 
 @settings(derandomize=True, deadline=None)
