@@ -36,9 +36,8 @@ def register(commands: Any) -> None:
     parser.add_argument(
         "--margin",
         type=_number_within(2),
-        default=0.2,
         help="exclude an image whose cosine to another identity exceeds that to its own by this "
-        "much; default: %(default)s",
+        "much; default: estimated",
     )
     parser.add_argument(
         "--same-person",
@@ -93,14 +92,14 @@ def run(arguments: argparse.Namespace) -> None:
             embedder = open_model(arguments.model)
             dataset = open_dataset(arguments.source)
             sets = {name: open_people(path) for name, path in name_sets(arguments.against).items()}
-        result = audit(embedder, dataset, sets, arguments.same_person)
+        result = audit(embedder, dataset, sets, arguments.same_person, arguments.margin)
     if not is_first:
         return
-    findings = rank_findings(result, dataset, sets, arguments.margin, arguments.top)
+    findings = rank_findings(result, dataset, sets, arguments.top)
     write_findings(out, findings)
     print(
         f"{len(dataset):,} images of {dataset.num_classes:,} identities. Excluding at "
-        f"--margin {arguments.margin} --same-person {result.same_person:.3f}"
+        f"--margin {result.margin:.3f} --same-person {result.same_person:.3f}"
     )
     for finding in findings:
         rows = [list(map(cell_text, row)) for row in finding.rows[:_PRINTED_ROWS]]

@@ -3,7 +3,13 @@
 import argparse
 from typing import Any
 
-from recognition.cli.options import MODEL_HELP, add_inference_options, inference, user_path
+from recognition.cli.options import (
+    MODEL_HELP,
+    add_inference_options,
+    check_writable,
+    inference,
+    user_path,
+)
 from recognition.cli.printing import printable
 
 
@@ -37,6 +43,8 @@ def run(arguments: argparse.Namespace) -> None:
 
     with inference(arguments) as open_model:
         with failing_together():
+            if rank() == 0:
+                check_writable(arguments.out)
             embedder = open_model(arguments.model)
             images = open_images(arguments.images)
             if arguments.landmarks:

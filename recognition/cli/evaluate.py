@@ -94,7 +94,6 @@ def _check_outputs(arguments: argparse.Namespace, models: list[str]) -> None:
 
 
 def _open_benchmarks(arguments: argparse.Namespace) -> dict[str, "Benchmark"]:
-    from recognition.evaluation.benchmarks import open_benchmark
     from recognition.evaluation.identification import open_identification
     from recognition.evaluation.names import name_sets
 
@@ -107,9 +106,23 @@ def _open_benchmarks(arguments: argparse.Namespace) -> dict[str, "Benchmark"]:
     return {
         name: open_identification(arguments.gallery, path)
         if name == probes_name
-        else open_benchmark(path, arguments.images)
+        else _open_set(path, arguments.images)
         for name, path in paths.items()
     }
+
+
+def _open_set(path: str, images: str | None) -> "Benchmark":
+    from recognition.evaluation.benchmarks import open_benchmark
+    from recognition.models import find_model_folder
+
+    try:
+        return open_benchmark(path, images)
+    except InputError as error:
+        if path and (find_model_folder(path) or path.lower().endswith((".onnx", ".pt", ".pth"))):
+            raise InputError(
+                f"{error}\nIf {path} is a model, write --compare before it."
+            ) from error
+        raise
 
 
 def _print_comparison(name: str, comparison: dict[str, Any]) -> None:

@@ -18,7 +18,9 @@ def register(commands: Any) -> None:
         help="a run's folder, a checkpoint or an arcface_torch model.pt",
     )
     parser.add_argument(
-        "--format", choices=("onnx", "arcface-torch"), help="default: onnx, unless FILE ends in .pt"
+        "--format",
+        choices=("onnx", "arcface-torch"),
+        help="default: onnx, unless FILE ends in .pt or .pth",
     )
     parser.add_argument("--out", type=user_path, required=True, metavar="FILE")
     parser.set_defaults(run=run)
@@ -29,11 +31,10 @@ def run(arguments: argparse.Namespace) -> None:
 
     out = arguments.out
     check_output_file(out, arguments.model)
-    if arguments.format == "onnx" or (not arguments.format and out.suffix != ".pt"):
+    by_suffix = "arcface-torch" if out.suffix.lower() in (".pt", ".pth") else "onnx"
+    if (arguments.format or by_suffix) == "onnx":
         error = export_onnx(arguments.model, out)
-        print(
-            printable(f"Wrote {out}. onnxruntime agrees with PyTorch to {error:.0e}, relatively.")
-        )
+        print(printable(f"Wrote {out}. Relative error of onnxruntime against PyTorch: {error:.0e}"))
     elif out.suffix.lower() in (".onnx", ".safetensors", ".json"):
         raise InputError(f"{out} would be mistaken for another format. End its name in .pt")
     else:

@@ -13,7 +13,7 @@ _SECONDS_FOR_FIRST_RANK = 10
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    arguments = _parse(argv)
     try:
         return arguments.run(arguments) or 0
     except BrokenPipeError:
@@ -28,6 +28,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 130
+
+
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = _parser()
+    arguments, left_over = parser.parse_known_args(argv)
+    # argparse ends a list of positional arguments at the first option.
+    if "sets" in arguments and not any(word.startswith("-") for word in left_over):
+        arguments.sets = [*arguments.sets, *left_over]
+    elif left_over:
+        parser.error(f"unrecognized arguments: {' '.join(left_over)}")
+    return arguments
 
 
 def _parser() -> argparse.ArgumentParser:

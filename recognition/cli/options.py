@@ -16,8 +16,8 @@ MODEL_HELP = "a run's folder, a checkpoint, an arcface_torch model.pt or an .onn
 
 
 def positive_integer(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
+    if not text.isdecimal() or not 1 <= int(text) <= 10**9:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to a billion")
     return int(text)
 
 
@@ -61,6 +61,8 @@ def check_output_file(path: Path, *inputs: str | Path) -> None:
         raise InputError(f"{path} is a folder. Give the name of a file to write.")
     if path.exists() and not path.is_file():
         raise InputError(f"{path} is not a regular file. Give the name of a file to write.")
+    if path.name in ("model.json", "model.safetensors"):
+        raise InputError(f"{path} has the name of a saved model's own file. Choose another name.")
     if any(path.resolve() == Path(other).expanduser().resolve() for other in inputs):
         raise InputError(f"{path} is another argument of this command. Write to a new file.")
     check_writable(path)

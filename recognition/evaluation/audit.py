@@ -24,9 +24,10 @@ from recognition.evaluation.progress import progress_bar
 
 _ROWS_AT_ONCE = 1024
 _COLUMNS_AT_ONCE = 16384
-# An identity is a duplicate if it is this many deviations nearer its neighbour than is usual.
+# Scores differ from model to model, so a limit lies this many deviations above the usual score.
 _DEVIATIONS = 4.0
 _SAME_PERSON_RANGE = (0.5, 0.9)
+_MARGIN_RANGE = (0.2, 0.6)
 
 # From a tile's rows and columns, the entries that must not be chosen.
 _Barred = Callable[[slice, slice], Tensor]
@@ -47,6 +48,7 @@ class Audit:
     duplicate: Nearest  # per identity: among those with more images, so one of a kind is left
     shared: dict[str, Nearest]  # per test set and identity: among the set's people
     same_person: float  # two centres above this cosine are taken for one person
+    margin: float  # an image above this suspicion is taken for mislabelled
 
     @property
     def suspicion(self) -> np.ndarray:
@@ -59,8 +61,9 @@ def audit(
     dataset: FaceDataset,
     test_sets: Mapping[str, People],
     same_person: float | None = None,
+    margin: float | None = None,
 ) -> Audit:
-    """All ranks share the work and get the result. `same_person` is estimated if it is None."""
+    """All ranks share the work and get the result. A limit that is None is estimated."""
     if dataset.num_classes < 2:
         raise InputError(f"{dataset.source} holds one identity. An audit compares two or more.")
     device = embedder.device
@@ -83,7 +86,7 @@ def audit(
             centers, centers, embedder, lambda rows, cols: seniority[rows, None] <= seniority[cols]
         )
         if same_person is None:
-            same_person = _unusually_near(duplicate.cosine)
+            same_person = _unusually_high(duplicate.cosine, _SAME_PERSON_RANGE)
         persons = _persons(duplicate, same_person).to(device)
 
         parts = []
@@ -92,15 +95,16 @@ def audit(
             parts.append(
                 _judge_images(start, embeddings - mean, own, centers, lengths[own], persons)
             )
-    positions, own_cosine, other_cosine, other = _in_order(parts, 4, embedder).T
-    assert len(positions) == len(labels)
+    _, own_cosine, other_cosine, other = _in_order(parts, 4, embedder).T
     own_cosine[(counts[labels] == 1).numpy()] = np.nan
+    if margin is None:
+        margin = _unusually_high(other_cosine - own_cosine, _MARGIN_RANGE)
     shared = {
         name: _search(centers, _centers(embedder, people, mean, name).to(device), embedder)
         for name, people in test_sets.items()
     }
     others = Nearest(other_cosine, other.astype(np.int64))
-    return Audit(own_cosine, others, duplicate, shared, same_person)
+    return Audit(own_cosine, others, duplicate, shared, same_person, margin)
 
 
 class _Store:
@@ -202,12 +206,13 @@ def _centers(embedder: Embedder, people: People, mean: Tensor, title: str) -> Te
     return functional.normalize(sums)
 
 
-def _unusually_near(cosines: np.ndarray) -> float:
-    """A bound on the cosine between strangers, which differs from model to model."""
-    found = cosines[np.isfinite(cosines)]
-    median = np.median(found)
-    deviation = 1.4826 * np.median(np.abs(found - median))  # Duplicates do not inflate this.
-    return float(np.clip(median + _DEVIATIONS * deviation, *_SAME_PERSON_RANGE))
+def _unusually_high(scores: np.ndarray, bounds: tuple[float, float]) -> float:
+    known = scores[np.isfinite(scores)]
+    if not len(known):
+        return bounds[1]
+    # Faults score high, so the deviation is measured below the median, where they do not reach.
+    one_deviation_below, median = np.quantile(known, [0.1587, 0.5])
+    return float(np.clip(median + _DEVIATIONS * (median - one_deviation_below), *bounds))
 
 
 def _persons(duplicate: Nearest, same_person: float) -> Tensor:

@@ -7,6 +7,7 @@ from typing import Any
 from recognition.evaluation.bootstrap import bootstrap, interval
 from recognition.evaluation.outcome import Outcome
 
+FORMAT_VERSION = 1
 UNMEASURABLE = "set too small"
 _WORDS = {
     "accuracy": "Accuracy",
@@ -41,7 +42,12 @@ def compare(outcomes: Mapping[str, Outcome]) -> dict[str, Any]:
                 for key, value in outcome.figures.items()
                 if key in own and value is not None and (baseline := first.figures[key]) is not None
             }
-    return {**next(iter(models.values())), "figures": list(first.figures), "models": models}
+    return {
+        "format_version": FORMAT_VERSION,
+        **next(iter(models.values())),
+        "figures": list(first.figures),
+        "models": models,
+    }
 
 
 def tables(comparison: Mapping[str, Any]) -> list[Table]:

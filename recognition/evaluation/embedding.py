@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from recognition.data import ImageSet, normalize_images
-from recognition.distributed import Group, failing_together, gather_rows, rank, world_size
+from recognition.distributed import Group, Shard, failing_together, gather_rows, rank, world_size
 from recognition.errors import InputError
 from recognition.evaluation.progress import progress_bar
 
@@ -52,11 +52,16 @@ class Embedder:
                 bar.update(len(features))
                 yield starts[0], features
 
-    def unit_embeddings(self, images: ImageSet, title: str = "Embedding") -> Tensor:
-        """(len(images), D) on the CPU of every rank."""
-        embeddings = torch.empty(len(images), self.embedding_dim)
+    def unit_embeddings(
+        self, images: ImageSet, title: str = "Embedding", keep: Shard | None = None
+    ) -> Tensor:
+        """(N, D) on the CPU, for all images or for those that this rank is to `keep`."""
+        keep = Shard(0, len(images)) if keep is None else keep
+        embeddings = torch.empty(len(keep), self.embedding_dim)
         for start, features in self.stream(images, title):
-            embeddings[start : start + len(features)] = functional.normalize(features.double())
+            kept = features[max(0, keep.start - start) : max(0, keep.stop - start)]
+            first = max(0, start - keep.start)
+            embeddings[first : first + len(kept)] = functional.normalize(kept.double())
         return embeddings
 
     @property
@@ -84,9 +89,15 @@ class Embedder:
         return torch.cat(features)
 
     def _features(self, batch: Tensor) -> Tensor:
-        features = self.model(batch).float()
-        if self.flip:
-            features = (features + self.model(batch.flip(3)).float()) / 2
+        try:
+            features = self.model(batch).float()
+            if self.flip:
+                features = (features + self.model(batch.flip(3)).float()) / 2
+        except torch.OutOfMemoryError as error:
+            raise InputError(
+                f"{self.device} has too little memory to embed {len(batch)} images at once. "
+                "Lower the batch size of the evaluation."
+            ) from error
         return features.cpu()
 
 

@@ -31,12 +31,12 @@ class Finding:
 
 
 def rank_findings(
-    audit: Audit, dataset: FaceDataset, test_sets: Mapping[str, People], margin: float, top: int
+    audit: Audit, dataset: FaceDataset, test_sets: Mapping[str, People], top: int
 ) -> list[Finding]:
     """Each list has `top` rows, or more if more are excluded. The first column names the entry."""
     names, sizes = dataset.class_names, np.bincount(dataset.labels)
     suspicion = audit.suspicion
-    images, excluded = _ranked(suspicion, margin, top)
+    images, excluded = _ranked(suspicion, audit.margin, top)
     findings = [
         Finding(
             "mislabelled",

@@ -1,9 +1,12 @@
 """A run's training curves, from its metrics.jsonl."""
 
 import json
+import logging
 import math
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +14,8 @@ Curve = list[tuple[float, float]]
 
 _TRAINING_WORDS = ("loss", "accuracy", "lr", "learning_rate", "target_cosine", "embedding_norm")
 _MOST_POINTS = 1000
+
+logger = logging.getLogger(__name__)
 
 
 def training_curves(model_path: Path) -> dict[str, Curve]:
@@ -22,18 +27,31 @@ def training_curves(model_path: Path) -> dict[str, Curve]:
     if not (run / "metrics.jsonl").is_file():
         return {}
     curves: dict[str, Curve] = defaultdict(list)
-    with (run / "metrics.jsonl").open("rb") as lines:
-        for line in lines:
-            try:
-                record = json.loads(line)
-                step = float(record["step"])
-            except (ValueError, KeyError, TypeError):
-                continue  # A run that is still going may have written half a line.
-            for key, value in record.items():
-                if _is_plotted(key) and isinstance(value, int | float) and math.isfinite(value):
-                    curves[key].append((step, value))
+    for record in _records(run / "metrics.jsonl"):
+        for key, value in record.items():
+            if _is_plotted(key) and isinstance(value, int | float) and math.isfinite(value):
+                curves[key].append((record["step"], value))
     in_order = sorted(curves, key=lambda key: (not key.startswith("train/"), key != "train/loss"))
     return {key: _thinned(curves[key]) for key in in_order}
+
+
+def _records(path: Path) -> Iterator[dict[str, Any]]:
+    skipped = []
+    with path.open(encoding="utf-8-sig", errors="replace") as lines:
+        for number, line in enumerate(lines, start=1):
+            try:
+                record = json.loads(line)
+            except ValueError:
+                record = None
+            if isinstance(record, dict) and isinstance(record.get("step"), int | float):
+                yield record
+            elif line.strip():
+                skipped.append(number)
+    if skipped:
+        logger.warning(
+            f"{path}: the curves leave out {len(skipped):,} line(s), such as line {skipped[0]}, "
+            "that are not a JSON object with a step."
+        )
 
 
 def _is_plotted(key: str) -> bool:

@@ -1,5 +1,6 @@
 """Identification: searching a gallery for each probe. The gallery is never held in memory."""
 
+import logging
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from recognition.data import ImageSet, open_dataset
+from recognition.data.names import spelling_doubt
 from recognition.distributed import balanced_shard, gather_rows, rank, world_size
 from recognition.errors import InputError
 from recognition.evaluation.embedding import Embedder
@@ -18,6 +20,9 @@ RANKS = (1, 5, 10, 20)
 FPIRS = (1e-1, 1e-2, 1e-3)
 _NO_SCORE = -2.0  # Below any cosine.
 _PROBES_AT_ONCE = 4096
+_SAME_IMAGE = 1 - 1e-5
+
+logger = logging.getLogger(__name__)
 
 
 class Search:
@@ -69,7 +74,7 @@ class IdentificationBenchmark:
         shard = balanced_shard(len(self.probes), world_size(group), rank(group))
         own = slice(shard.start, shard.stop)
         search = Search(
-            embedder.unit_embeddings(self.probes, f"{title}, probes")[own].to(device, copy=True),
+            embedder.unit_embeddings(self.probes, f"{title}, probes", keep=shard).to(device),
             torch.tensor(self.probe_labels[own], dtype=torch.int64, device=device),
         )
         for start, features in embedder.stream(self.gallery, f"{title}, gallery"):
@@ -80,6 +85,12 @@ class IdentificationBenchmark:
             torch.cat(gather_rows(scores.cpu(), group)).numpy()
             for scores in (search.own, search.others)
         )
+        if (repeated := np.count_nonzero(own_scores > _SAME_IMAGE)) and rank(group) == 0:
+            logger.warning(
+                f"{repeated:,} of the {len(own_scores):,} probes in {self.probes.source} have the "
+                "embedding of a gallery image, which inflates every figure. Keep each image in "
+                "only one of the two sets."
+            )
         return self._outcome(own_scores, other_scores)
 
     def _outcome(self, own: np.ndarray, others: np.ndarray) -> Outcome:
@@ -126,6 +137,8 @@ def open_identification(gallery_path: str, probes_path: str) -> IdentificationBe
             f"No identity of {probes_path} (such as {probes.class_names[0]!r}) is in "
             f"{gallery_path} (such as {gallery.class_names[0]!r}). Use the same labels in both."
         )
+    if doubt := spelling_doubt(list(dict.fromkeys([*known, *map(str, probes.class_names)]))):
+        logger.warning(f"Check the labels in {gallery_path} and {probes_path}: {doubt}.")
     return IdentificationBenchmark(
         gallery, np.asarray(gallery.labels), probes, in_gallery[np.asarray(probes.labels)]
     )

@@ -77,6 +77,7 @@ def _read_plain_pairs(table: Table) -> np.ndarray | None:
             delimiter=None if table.separator == " " else table.separator,
             skiprows=table.sample[0].line - 1,
             encoding=table.encoding,
+            comments=None,  # It would drop a row that starts with a spreadsheet's #N/A.
             ndmin=2,
         )
         if rows.shape[1] == 3 and rows[:, 2].min() >= -1 and rows[:, 2].max() <= 1:

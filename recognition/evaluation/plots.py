@@ -49,14 +49,18 @@ def score_histogram(roc: Roc, threshold: float | None = None) -> Image.Image:
     if threshold is not None:
         handles.append(axes.axvline(threshold, color="black", linestyle="--", linewidth=1))
         labels.append(f"Threshold {threshold:.3f}")
+    axes.set_ylim(top=1.3 * axes.get_ylim()[1])  # Room for the legend.
     return _render(axes, handles, labels)
 
 
-def curve_plot(quantity: str, curves: Mapping[str, Sequence[tuple[float, float]]]) -> Image.Image:
-    """A quantity over training steps: (step, value) points by name."""
+def curve_plot(
+    quantity: str, curves: Mapping[str, Sequence[tuple[float, float]]], models: Sequence[str]
+) -> Image.Image:
+    """(step, value) points by model. A model's place among all `models` gives its colour."""
     axes = _new_axes("Step", quantity)
-    for points in curves.values():
-        axes.plot(*zip(*points, strict=True), marker="." if len(points) < 40 else None)
+    for model, points in curves.items():
+        marker = "." if len(points) < 40 else None
+        axes.plot(*zip(*points, strict=True), marker=marker, color=f"C{models.index(model)}")
     return _render(axes, axes.lines, list(curves))
 
 

@@ -58,17 +58,24 @@ def report_page(
         parts.append(f"<h2>{escape(name)}</h2><p>{escape(comparisons[name]['protocol'])}</p>")
         parts += map(_table, tables(comparisons[name]))
         parts += ['<div class="plots">', *_set_plots(benchmark, outcomes[name]), "</div>"]
-        for model, outcome in outcomes[name].items():
-            if faces and isinstance(benchmark, PairBenchmark) and outcome.pair_metrics:
+    parts += _training(curves)
+    for name, benchmark in benchmarks.items():
+        if faces and isinstance(benchmark, PairBenchmark):
+            parts.append(f"<h2>Hardest pairs of {escape(name)}</h2>")
+            for model, outcome in outcomes[name].items():
+                assert outcome.pair_metrics is not None
                 parts += _hardest(model, benchmark.pair_set, outcome.pair_metrics)
-    if keys := dict.fromkeys(key for run in curves.values() for key in run):
-        parts += ["<h2>Training</h2>", '<div class="plots">']
-        for key in keys:
-            lines = {model: run[key] for model, run in curves.items() if key in run}
-            parts.append(_plot(curve_plot(key.rpartition("/")[2], lines), key))
-        parts.append("</div>")
     # A file name that is not valid Unicode must not stop the page from being written.
     return "\n".join([*parts, "</html>\n"]).encode(errors="replace").decode()
+
+
+def _training(curves: Mapping[str, Mapping[str, Curve]]) -> Iterator[str]:
+    if keys := dict.fromkeys(key for run in curves.values() for key in run):
+        yield '<h2>Training</h2><div class="plots">'
+        for key in keys:
+            lines = {model: run[key] for model, run in curves.items() if key in run}
+            yield _plot(curve_plot(key.rpartition("/")[2], lines, list(curves)), key)
+        yield "</div>"
 
 
 def _set_plots(benchmark: Benchmark, outcomes: Mapping[str, Outcome]) -> Iterator[str]:
@@ -86,10 +93,10 @@ def _set_plots(benchmark: Benchmark, outcomes: Mapping[str, Outcome]) -> Iterato
 def _hardest(model: str, pair_set: PairSet, metrics: VerificationMetrics) -> Iterator[str]:
     titles = ("same person, lowest cosines", "different people, highest cosines")
     for title, pairs in zip(titles, hardest_pairs(metrics, _HARDEST_PAIRS), strict=True):
-        yield f'<h3>Hardest pairs for {escape(model)}: {title}</h3><div class="pairs">'
+        yield f'<h3>{escape(model)}: {title}</h3><div class="pairs">'
         for pair in pairs:
-            names = {int(i): pair_set.images.image_name(int(i)) for i in pair_set.pairs[pair]}
-            indices = [int(index) for index in pair_set.pairs[pair]]
+            indices = pair_set.pairs[pair].tolist()
+            names = {index: _image_label(pair_set, index) for index in indices}
             pictures = "".join(_image(face(pair_set.images, i), names[i], "jpeg") for i in indices)
             caption = "<br>".join(escape(names[index]) for index in indices)
             yield (
@@ -97,6 +104,11 @@ def _hardest(model: str, pair_set: PairSet, metrics: VerificationMetrics) -> Ite
                 f"pair {pair + 1}<br>{caption}</figcaption></figure>"
             )
         yield "</div>"
+
+
+def _image_label(pair_set: PairSet, index: int) -> str:
+    name = pair_set.images.image_name(index)
+    return f"image {name}" if name.isdecimal() else name
 
 
 def _table(table: Table) -> str:

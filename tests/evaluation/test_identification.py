@@ -67,9 +67,12 @@ def test_figures_agree_with_a_full_score_matrix_on_any_number_of_ranks(ranks, fo
         assert low <= expected[key] <= high
 
 
-def test_a_closed_set_has_no_open_set_figure(folder):
+def test_a_closed_set_has_no_open_set_figure_and_shared_images_are_noticed(folder, caplog):
+    identify(folder)
+    assert "inflates" not in caplog.text
     result = compare({"model": identify(folder, probes="gallery.txt")})
     assert (result["rank_1"], result["tpir_at_fpir_1e-1"]) == (1, None)
+    assert "90 of the 90 probes" in caplog.text
 
 
 def test_a_model_that_gives_one_embedding_identifies_nobody(folder):
@@ -78,6 +81,13 @@ def test_a_model_that_gives_one_embedding_identifies_nobody(folder):
     assert identify(folder, model=model).figures["rank_20"] == 0
 
 
+def test_a_label_spelt_otherwise_among_the_probes_is_noticed(folder, caplog):
+    text = (folder / "probes.txt").read_text()
+    (folder / "capital.txt").write_text(text.replace("person7", "Person7"))
+    assert identify(folder, probes="capital.txt").details["mated_probes"] == 48
+    assert "'person7' and 'Person7'" in caplog.text
+
+
 def test_labels_that_never_match_are_refused(folder):
-    with pytest.raises(InputError, match="'p000'.*'person0'.*same labels"):
+    with pytest.raises(InputError, match=r"'p000'.*'person0'.*same labels"):
         identify(folder, probes="images")

@@ -72,10 +72,20 @@ def test_training_state_is_left_as_it_was(folder):
     np.testing.assert_array_equal(metrics.scores, verified(folder, 128)[0])
 
 
+def test_running_out_of_device_memory_is_explained(folder):
+    def exhausted(images):
+        raise torch.OutOfMemoryError
+
+    model = load_model(folder / "model")
+    model.forward = exhausted
+    with pytest.raises(InputError, match="too little memory to embed 8 images"):
+        verify(model, open_people(folder), device=CPU, batch_size=8)
+
+
 def verify_with_nan_on_rank_1(folder):
     model = load_model(folder / "model")
     model.norm.running_var[0] = torch.nan if rank() == 1 else 1
-    with pytest.raises(InputError, match="non-finite embedding for .*png") as caught:
+    with pytest.raises(InputError, match=r"non-finite embedding for .*png") as caught:
         verify(model, open_people(folder), device=CPU, batch_size=8)
     return str(caught.value)
 

@@ -1,11 +1,12 @@
 import itertools
+import json
 import shutil
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
-from sklearn.metrics import roc_curve
+from sklearn.metrics import roc_auc_score, roc_curve
 
 from recognition.data import ALIGNMENT_TEMPLATE
 from recognition.errors import InputError
@@ -14,7 +15,8 @@ from recognition.evaluation.benchmarks import open_benchmark
 from recognition.evaluation.embedding import Embedder
 from recognition.evaluation.ijb import read_template_pairs
 from recognition.models import load_model
-from tests.drawn_faces import SIZE, draw, naive_features, unit, write_model
+from tests.cli.commands import succeed
+from tests.drawn_faces import SIZE, draw, naive_features, unit, write_model, write_people
 
 
 @pytest.fixture(scope="module")
@@ -95,6 +97,7 @@ def test_pair_scores_are_dot_products(monkeypatch, count):
     "content",
     [
         b"5 9 1\n9 70 0\n",
+        b"5 9 1\n# 5 70 0\n9 70 0\n",
         b"\xef\xbb\xbf5\t9\t1\r\n\r\n9\t70\t-1",
         b"IJB-C pairs\nfirst;second;label\n5;9;1\n;;\n9;70;0\n",
         '"5","9","TRUE"\n9.0,70,FALSE\n'.encode("utf-16"),
@@ -114,6 +117,7 @@ def test_pair_lists_as_people_save_them(tmp_path, content):
         ("template_pair_label", lambda rows: [*rows, "1000 993 7"], "line 277: expected two"),
         ("template_pair_label", lambda rows: [*rows, f"{2**32 + 1000} 993 0"], "up to"),
         ("template_pair_label", lambda rows: [r for r in rows if r[-1] == "0"], "two people"),
+        ("template_pair_label", lambda rows: [*rows, "#N/A 993 0"], "line 277: an id must be"),
         ("template_pair_label", lambda rows: [], "holds no pairs"),
         ("name_5pts_score", lambda rows: rows[::-1], "line 1: rows must be in the order"),
         ("name_5pts_score", lambda rows: rows[:-1], "rows, but face_tid_mid.txt has"),
@@ -127,6 +131,20 @@ def test_faulty_meta_files_are_named(tmp_path, ijb, name, change, message):
     path.write_text("\n".join(change(path.read_text().splitlines())))
     with pytest.raises(InputError, match=f"{name}.*{message}"):
         open_benchmark(str(folder))
+
+
+def test_the_command_evaluates_reports_and_audits_against_a_set(tmp_path, ijb):
+    folder, scores, same = ijb
+    outputs = ["--json", tmp_path / "out.json", "--report", tmp_path / "out.html"]
+    assert "IJB 1:1" in succeed("evaluate", folder / "model", f"ijb={folder}", *outputs)
+    auc = json.loads((tmp_path / "out.json").read_text())["ijb"]["auc"]
+    assert auc == pytest.approx(roc_auc_score(same, scores))
+    assert (tmp_path / "out.html").read_text().count("<img") == 2
+
+    people = write_people(tmp_path / "people", [3, *range(20, 30)], range(100, 104))
+    options = ["--against", folder, "--out", tmp_path / "audit"]
+    succeed("data", "audit", folder / "model", people, *options)
+    assert (tmp_path / "audit" / "shared.csv").read_text().splitlines()[1].startswith("p003,")
 
 
 def test_a_missing_image_is_found_before_any_work(tmp_path, ijb):

@@ -128,5 +128,5 @@ def test_weights_load_into_a_backbone_with_other_training_settings(tmp_path):
 
 def test_weights_of_another_architecture_are_refused_with_the_settings_that_fit(tmp_path):
     backbone = build_backbone(**{**TINY, "embedding_dim": 16})
-    with pytest.raises(InputError, match="backbone=small backbone.embedding_dim=48"):
+    with pytest.raises(InputError, match=r"backbone=small backbone\.embedding_dim=48"):
         load_weights(backbone, write_model(tmp_path))

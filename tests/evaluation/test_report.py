@@ -1,0 +1,100 @@
+import json
+import shutil
+import subprocess
+from urllib.parse import unquote
+
+import pytest
+
+from recognition.evaluation.history import training_curves
+from tests.cli.commands import succeed
+from tests.drawn_faces import write_model, write_people
+
+CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "google-chrome"))), None)
+MODEL, SET, GROUP = "<b>$x^$ &amp; co", "<i>set", "<u>group"
+PERSON = "\"><img src=x onerror=alert(1)><script>'"
+# The report allows no script, so this page opens it in a frame and says what it finds there.
+PROBE = """<!doctype html><meta charset="utf-8"><iframe src="report.html" width="1200"></iframe>
+<pre></pre><script>
+onload = () => {
+  const page = frames[0].document, all = (query) => [...page.querySelectorAll(query)];
+  const texts = (query) => all(query).map((element) => element.innerText);
+  document.querySelector("pre").textContent = encodeURIComponent(JSON.stringify({
+    title: page.title,
+    tags: all("*").map((element) => element.localName),
+    headings: texts("h2"), cells: texts("th, td"), captions: texts("figcaption"),
+    images: all("img").map((image) => [image.alt, image.naturalWidth, image.src.slice(0, 5)]),
+    overflows: page.documentElement.scrollWidth > page.documentElement.clientWidth,
+  }));
+};
+</script>"""
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("report")
+    write_model(folder / "run" / "model")
+    records = [{"step": 0, f"eval/{SET}/accuracy": 0.6, "train/data_share": 0.1}]
+    records += [{"step": step, "train/loss": 9 / step} for step in range(1, 4)]
+    lines = [*map(json.dumps, records), '{"step": 4, "train/loss": NaN}', '{"step": 5, "tra']
+    (folder / "run" / "metrics.jsonl").write_text("\n".join(lines))
+    names = [f"{PERSON}{person}" for person in range(10)]
+    write_people(folder, {name: person for person, name in enumerate(names)}, range(2), noise=1.0)
+    quoted = [name.replace('"', '""') for name in names]
+    rows = [
+        f'"{quoted[n]}/0.png","{quoted[n - step]}/1.png",{1 - step},{GROUP}\n'
+        for n in range(10)
+        for step in (0, 1)
+    ]
+    (folder / "pairs.csv").write_text("path1,path2,same,group\n" + "".join(rows))
+    return folder
+
+
+def write_report(folder, out, *options):
+    arguments = [f"{MODEL}={folder / 'run'}", f"{SET}={folder / 'pairs.csv'}", "--report", out]
+    succeed("evaluate", *arguments, *options)
+    return out.read_text()
+
+
+def as_chromium_shows_it(folder):
+    (folder / "probe.html").write_text(PROBE)
+    flags = ["--headless", "--no-sandbox", "--disable-gpu", "--allow-file-access-from-files"]
+    offline = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND"]
+    page = [f"--user-data-dir={folder / 'profile'}", "--dump-dom", (folder / "probe.html").as_uri()]
+    shown = subprocess.run(
+        [CHROMIUM, *flags, *offline, *page], capture_output=True, text=True, timeout=120, check=True
+    )
+    return json.loads(unquote(shown.stdout.partition("<pre>")[2].partition("</pre>")[0]))
+
+
+@pytest.mark.skipif(CHROMIUM is None, reason="needs Chromium")
+def test_a_browser_shows_every_picture_and_names_as_text(folder, tmp_path):
+    write_report(folder, tmp_path / "report.html", "--json", tmp_path / "figures.json")
+    page = as_chromium_shows_it(tmp_path)
+    assert page["title"] == f"Evaluation of {MODEL}"
+    assert page["headings"] == [SET, "Training", f"Hardest pairs of {SET}"]
+    assert not {"b", "i", "u", "script", "link"} & set(page["tags"])
+    assert {MODEL, GROUP, "set too small"} <= set(page["cells"])
+    accuracy = json.loads((tmp_path / "figures.json").read_text())[SET]["accuracy"]
+    assert page["cells"][page["cells"].index("Accuracy") + 1].startswith(f"{100 * accuracy:.2f} [")
+
+    plots = ["ROC", f"Scores of {MODEL}", "train/loss", f"eval/{SET}/accuracy"]
+    assert page["captions"][:4] == [alt for alt, _, _ in page["images"][:4]] == plots
+    assert all(width > 0 and source == "data:" for _, width, source in page["images"])
+    assert [alt[: len(PERSON)] for alt, _, _ in page["images"][4:]] == [PERSON] * 32
+    assert all(caption.count(PERSON) == 2 for caption in page["captions"][4:])
+    assert not page["overflows"]
+
+
+def test_faces_can_be_left_out(folder, tmp_path):
+    page = write_report(folder, tmp_path / "report.html", "--no-faces")
+    assert (page.count("<img"), page.count("image/png")) == (4, 4)
+    assert "onerror" not in page
+
+
+def test_curves_come_from_the_run_around_a_model(folder, caplog):
+    expected = {"train/loss": [(1, 9), (2, 4.5), (3, 3)], f"eval/{SET}/accuracy": [(0, 0.6)]}
+    (folder / "run" / "checkpoints" / "step-00000002").mkdir(parents=True)
+    for path in ("run", "run/model", "run/model/model.json", "run/checkpoints/step-00000002"):
+        assert training_curves(folder / path) == expected
+    assert training_curves(folder) == {}
+    assert "1 line(s), such as line 6" in caplog.text
