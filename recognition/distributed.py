@@ -5,7 +5,7 @@ Everywhere, `group=None` means the default process group, or one process where t
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -18,6 +18,7 @@ from torch import Tensor
 from recognition.errors import InputError
 
 Group: TypeAlias = dist.ProcessGroup | None
+_stores: list[dist.Store] = []  # that of `process_group`, while it lasts
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,13 @@ def all_gather(tensor: Tensor, group: Group = None) -> Tensor:
     gathered = tensor.new_empty((world_size(group), *tensor.shape))
     dist.all_gather(list(gathered.unbind()), tensor.contiguous(), group)
     return gathered
+
+
+def broadcast_from_first(tensors: Iterable[Tensor]) -> None:
+    """Give every rank rank 0's values, in place."""
+    if world_size() > 1:
+        for tensor in tensors:
+            dist.broadcast(tensor, 0)
 
 
 def gather_rows(tensor: Tensor, group: Group = None) -> list[Tensor]:
@@ -132,9 +140,10 @@ def process_group(device: torch.device, timeout_seconds: float = 1800) -> Iterat
     store, own_rank, size = next(dist.rendezvous("env://", timeout=timeout))
     # torchrun's store outlives a restart, and still holds the addresses of the dead workers.
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    _stores[:] = [dist.PrefixStore(f"attempt-{attempt}", store)]
     dist.init_process_group(
         "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
-        store=dist.PrefixStore(f"attempt-{attempt}", store),
+        store=_stores[0],
         rank=own_rank,
         world_size=size,
         timeout=timeout,
@@ -142,3 +151,12 @@ def process_group(device: torch.device, timeout_seconds: float = 1800) -> Iterat
     yield
     # Not after an error: closing a group can wait for ranks that are gone.
     dist.destroy_process_group()
+    _stores.clear()
+
+
+def is_first_to(action: str) -> bool:
+    """True for the first rank that asks, and for any that cannot tell. It is no collective."""
+    try:
+        return not _stores or _stores[0].add(action, 1) == 1
+    except RuntimeError:
+        return True

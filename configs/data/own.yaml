@@ -1,0 +1,2 @@
+# Needs data.root.
+defaults: [base, _self_]

@@ -1,0 +1,7 @@
+# cos(θ + m)
+type: recognition.ArcFace
+m: 0.5
+# Past θ + m = π, use cos θ − m·sin m.
+fallback: false
+# Leave the margin out of the gradient, as arcface_torch does.
+straight_through: false

@@ -1,0 +1,3 @@
+# cos θ − m
+type: recognition.CosFace
+m: 0.35

@@ -1,0 +1,4 @@
+# Hard negatives count more as training goes on.
+type: recognition.CurricularFace
+m: 0.5
+momentum: 0.01

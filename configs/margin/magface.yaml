@@ -1,0 +1,7 @@
+# The margin rises with the embedding's norm, which comes to measure quality.
+type: recognition.MagFace
+min_norm: 10.0
+max_norm: 110.0
+min_margin: 0.45
+max_margin: 0.8
+penalty_weight: 35.0

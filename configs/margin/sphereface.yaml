@@ -1,0 +1,3 @@
+# cos(m·θ)
+type: recognition.SphereFace
+m: 1.35

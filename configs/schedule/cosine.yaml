@@ -1,0 +1,3 @@
+defaults: [base_cosine, _self_]
+
+final_factor: 0.0

@@ -1,0 +1,3 @@
+defaults: [base_polynomial, _self_]
+
+power: 1.0

@@ -1,0 +1,3 @@
+defaults: [base_step, _self_]
+
+gamma: 0.1

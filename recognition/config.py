@@ -1,0 +1,282 @@
+"""The trainer's settings: their types, meanings and limits. configs/ holds the groups' values."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from omegaconf import MISSING, OmegaConf
+
+from recognition.backbones import complete_spec
+from recognition.data import Augmentation
+from recognition.errors import InputError, check_choice, check_range
+
+
+@dataclass
+class DataConfig:
+    root: Any = None  # the training set, or a list of sets to mix
+    exclude: Any = None  # an exclusion list, or one for each set
+    workers: int | None = None  # loader processes a rank; null suits the device and the cores
+    max_unreadable_share: float = 0.01  # more unreadable images than this stop the run
+    synthetic_classes: int | None = None  # with no root: draw images of this many identities
+    synthetic_images: int = 100_000
+
+    def __post_init__(self) -> None:
+        if self.root is None and self.synthetic_classes is None:
+            raise InputError("data.root is not set. Name the training set: data.root=PATH")
+        for name, paths in (("root", self.root), ("exclude", self.exclude)):
+            listed = paths if isinstance(paths, list) else [paths]
+            if not all(path is None or isinstance(path, str) for path in listed):
+                raise InputError(f"data.{name} is {paths!r}. Give a path, or a list of paths.")
+        _check("data", self, "workers", at_least=0, at_most=256)
+        _check("data", self, "max_unreadable_share", at_least=0, at_most=1)
+        _check("data", self, "synthetic_classes", "synthetic_images", at_least=1)
+
+
+@dataclass
+class HeadConfig:
+    sample_rate: float = 1.0  # the share of the classes in each step
+    scale: float = 64.0
+    lr: float | None = None  # null follows the optimizer
+    weight_decay: float | None = None  # null follows the optimizer
+    init: str = "normal"  # normal, xavier, or mean_embedding (needs a trained backbone)
+    keep_centers: bool = True  # with init_from: identities of the same name keep their centres
+    sub_centers: int = 1
+    filter_threshold: float | None = None  # negative cosines above this count as 0
+    margin_warmup_steps: int = 0
+    state_dtype: str = "fp32"  # or bf16, which halves the centres' optimizer state
+    logit_budget_mb: float = 2048  # for logits kept until the update; the rest are recomputed
+    fused: bool = True  # use the C or Triton kernels
+
+    def __post_init__(self) -> None:
+        _check("head", self, "sample_rate", "filter_threshold", above=0, at_most=1)
+        _check("head", self, "scale", above=0)
+        _check("head", self, "lr", "weight_decay", "logit_budget_mb", at_least=0)
+        _check("head", self, "margin_warmup_steps", at_least=0)
+        _check("head", self, "sub_centers", at_least=1)
+        check_choice("head.init", self.init, ("normal", "xavier", "mean_embedding"))
+        check_choice("head.state_dtype", self.state_dtype, ("fp32", "bf16"))
+
+
+@dataclass
+class OptimizerConfig:
+    name: str = MISSING
+    lr: float = MISSING  # the peak learning rate
+    weight_decay: float = MISSING
+    decay_vectors: bool = True  # false spares biases, norms and PReLU slopes the decay
+
+    def __post_init__(self) -> None:
+        _check("optimizer", self, "lr", "weight_decay", at_least=0)
+
+
+@dataclass
+class SgdConfig(OptimizerConfig):
+    name: str = "sgd"
+    momentum: float = 0.9
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice("optimizer.name", self.name, ["sgd"])
+        _check("optimizer", self, "momentum", at_least=0, below=1)
+
+
+@dataclass
+class AdamConfig(OptimizerConfig):
+    betas: list[float] = field(default_factory=lambda: [0.9, 0.999])
+    eps: float = MISSING
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice("optimizer.name", self.name, ["adamw", "lamb"])
+        _check("optimizer", self, "eps", above=0)
+        if len(self.betas) != 2 or not all(0 <= beta < 1 for beta in self.betas):
+            raise InputError(f"optimizer.betas is {self.betas}. Give two numbers in [0, 1).")
+
+
+@dataclass
+class ScheduleConfig:
+    name: str = MISSING
+    warmup_epochs: float | None = None  # null is a tenth of the run
+
+    def __post_init__(self) -> None:
+        _check("schedule", self, "warmup_epochs", at_least=0)
+
+
+@dataclass
+class CosineConfig(ScheduleConfig):
+    name: str = "cosine"
+    final_factor: float = 0.0  # the last rate, as a share of the peak
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice("schedule.name", self.name, [type(self).name])
+        _check("schedule", self, "final_factor", at_least=0, at_most=1)
+
+
+@dataclass
+class PolynomialConfig(CosineConfig):
+    name: str = "polynomial"
+    power: float = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _check("schedule", self, "power", at_least=0)
+
+
+@dataclass
+class StepConfig(ScheduleConfig):
+    name: str = "step"
+    milestones: list[float] | None = None  # in epochs; null is 50%, 75% and 90% of the run
+    gamma: float = 0.1  # the factor at each milestone
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice("schedule.name", self.name, ["step"])
+        _check("schedule", self, "gamma", above=0, at_most=1)
+        for milestone in self.milestones or []:
+            check_range("each of schedule.milestones", milestone, above=0)
+
+
+@dataclass
+class TrainConfig:
+    batch_size: int = 128  # samples a step, over all ranks and micro-batches
+    epochs: float | None = None  # null is 20, or 300 steps if that is more
+    max_steps: int | None = None  # the schedule's length in steps; it overrides epochs
+    stop_after_steps: int | None = None  # save and stop here, leaving the schedule as it is
+    accumulate: int = 1  # micro-batches a step
+    clip_norm: float | None = 5.0  # for the backbone's gradient; null or 0 is no clipping
+    precision: str = "auto"  # fp32, bf16 or fp16; auto is fp32 on a CPU and half on a GPU
+    device: str = "auto"  # cpu or cuda
+    channels_last: bool = True
+    compile: bool = False  # torch.compile the backbone
+    sync_batchnorm: bool = False  # GPUs only
+    freeze_backbone_steps: int = 0  # train only the head at first
+    max_skipped_steps: int = 20  # this many non-finite steps in a row stop the run
+    timeout_seconds: float = 1800  # how long a rank waits for the others
+
+    def __post_init__(self) -> None:
+        _check("train", self, "batch_size", at_least=2, at_most=2**20)
+        _check("train", self, "max_steps", "accumulate", "max_skipped_steps", at_least=1)
+        _check("train", self, "epochs", "timeout_seconds", above=0)
+        _check("train", self, "stop_after_steps", "clip_norm", "freeze_backbone_steps", at_least=0)
+        check_choice("train.precision", self.precision, ("auto", "fp32", "bf16", "fp16"))
+        check_choice("train.device", self.device, ("auto", "cpu", "cuda"))
+
+
+@dataclass
+class EvalConfig:
+    sets: list[str] | None = None  # path or name=path; null is the demo's own set, or none
+    every_steps: int = 2000  # 0 is only at the start and the end
+    batch_size: int = 128
+
+    def __post_init__(self) -> None:
+        _check("eval", self, "every_steps", at_least=0)
+        _check("eval", self, "batch_size", at_least=1)
+
+
+@dataclass
+class CheckpointConfig:
+    every_steps: int = 2000  # 0 is only when the run stops or ends
+    keep: int = 2  # the newest ones; the best is kept besides
+    best_metric: str | None = None  # such as eval/lfw/auc; null is the first set's accuracy
+
+    def __post_init__(self) -> None:
+        _check("checkpoint", self, "every_steps", at_least=0)
+        _check("checkpoint", self, "keep", at_least=1)
+
+
+@dataclass
+class LogConfig:
+    every_steps: int = 50
+
+    def __post_init__(self) -> None:
+        _check("log", self, "every_steps", at_least=1)
+
+
+@dataclass
+class WandbConfig:
+    mode: str | None = None  # online, offline or disabled; null follows the environment
+    project: str | None = None  # null is WANDB_PROJECT, or "recognition"
+    entity: str | None = None
+    log_faces: bool = False  # send the hardest verification pairs as pictures
+
+    def __post_init__(self) -> None:
+        if self.mode is not None:
+            check_choice("wandb.mode", self.mode, ("online", "offline", "disabled"))
+
+
+@dataclass
+class Config:
+    name: str = "default"  # the experiment's name, for the default output_dir
+    seed: int = 0
+    output_dir: str | None = None  # null is runs/<name>-<hash of the settings that must match>
+    init_from: str | None = None  # a model to fine-tune
+    data: DataConfig = MISSING
+    augmentation: Augmentation = MISSING
+    backbone: dict[str, Any] = MISSING
+    margin: dict[str, Any] = MISSING
+    optimizer: OptimizerConfig = MISSING
+    schedule: ScheduleConfig = MISSING
+    head: HeadConfig = field(default_factory=HeadConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    eval: EvalConfig = field(default_factory=EvalConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    log: LogConfig = field(default_factory=LogConfig)
+    wandb: WandbConfig = field(default_factory=WandbConfig)
+
+    def __post_init__(self) -> None:
+        self.backbone = complete_spec(self.backbone)
+        for name in ("output_dir", "init_from"):
+            if getattr(self, name) == "":
+                raise InputError(f"{name} is empty. Give a path, or leave it out.")
+        if self.head.init == "mean_embedding" and not (
+            self.init_from or self.backbone.get("pretrained")
+        ):
+            raise InputError("head.init=mean_embedding needs a trained backbone. Set init_from.")
+
+
+# By (group, name). A YAML file is checked against the one that its defaults list names.
+SCHEMAS: dict[tuple[str | None, str], type] = {
+    (None, "schema"): Config,
+    ("data", "base"): DataConfig,
+    ("augmentation", "base"): Augmentation,
+    ("optimizer", "base_sgd"): SgdConfig,
+    ("optimizer", "base_adam"): AdamConfig,
+    ("schedule", "base_cosine"): CosineConfig,
+    ("schedule", "base_polynomial"): PolynomialConfig,
+    ("schedule", "base_step"): StepConfig,
+}
+
+# These may change when a run resumes. The data is compared by content, not by path.
+_FREE_TO_CHANGE = (
+    *("name", "output_dir", "data", "eval", "checkpoint", "log", "wandb"),
+    *("backbone.activation_checkpointing", "head.logit_budget_mb", "head.fused"),
+    *("train.stop_after_steps", "train.accumulate", "train.device", "train.channels_last"),
+    *("train.compile", "train.sync_batchnorm", "train.max_skipped_steps", "train.timeout_seconds"),
+)
+
+
+def settings_that_must_match(config: Config) -> dict[str, Any]:
+    """By dotted key: what a resumed run must share with its checkpoint."""
+    return {
+        key: value
+        for key, value in _flattened(asdict(config))
+        if key not in _FREE_TO_CHANGE and key.partition(".")[0] not in _FREE_TO_CHANGE
+    }
+
+
+def as_yaml(config: Config) -> str:
+    return OmegaConf.to_yaml(asdict(config))
+
+
+def _flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            yield from _flattened(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _check(section: str, settings: object, *names: str, **limits: float) -> None:
+    for name in names:
+        if (value := getattr(settings, name)) is not None:
+            check_range(f"{section}.{name}", value, **limits)

@@ -1,0 +1,1 @@
+"""The trainer. `build.train` wires it from a config, and `loop.run` is its main loop."""

@@ -1,0 +1,121 @@
+"""The training loop: steps, with checkpoints, verification and log lines between them."""
+
+import logging
+import signal
+from collections.abc import Mapping
+from contextlib import closing
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from recognition.data import TrainingBatches
+from recognition.training.checkpoints import Checkpoints
+from recognition.training.log import Log
+from recognition.training.metrics import Window
+from recognition.training.signals import StopRequest
+from recognition.training.trainer import Trainer
+from recognition.training.verification import Verification
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Intervals:
+    """In steps. Everything is also due at the last step, and 0 means only then."""
+
+    total: int
+    log: int
+    verification: int
+    checkpoint: int
+    stop_after: int | None = None
+
+    def is_due(self, interval: int, step: int) -> bool:
+        return step == self.total or (interval > 0 and step % interval == 0)
+
+
+@dataclass
+class Progress:
+    """The loop's own state. It is saved before a step is reported, so a resume reports it again."""
+
+    window: Window = field(default_factory=Window)
+    best_metric: str | None = None
+    best_merit: float | None = None
+    best_step: int | None = None
+
+    @staticmethod
+    def restored(saved: Mapping[str, Any]) -> "Progress":
+        return Progress(**{**saved, "window": Window(**saved["window"])})
+
+
+@dataclass
+class Loop:
+    trainer: Trainer
+    batches: TrainingBatches
+    verification: Verification
+    checkpoints: Checkpoints
+    log: Log
+    intervals: Intervals
+    progress: Progress
+    log_faces: bool = False
+
+    def run(self, stop: StopRequest) -> int:
+        """Train until the end or a stop. Returns the signal that stopped it, or 0."""
+        trainer, intervals = self.trainer, self.intervals
+        last_step = intervals.total
+        if intervals.stop_after is not None:
+            last_step = min(last_step, intervals.stop_after)
+        self._report()
+        with closing(self.batches.starting_at(trainer.steps_done)) as batches:
+            while trainer.steps_done < last_step:
+                trainer.stopwatch.lap(None)
+                batch = next(batches)
+                result = trainer.step(batch, stop)
+                self.progress.window.add(result)
+                self.log.advance(batch.unreadable)
+
+                step = trainer.steps_done
+                stopping = result.stop_signal or step == last_step
+                if stopping or intervals.is_due(intervals.checkpoint, step):
+                    self._save()
+                if result.stop_signal:
+                    name = signal.Signals(result.stop_signal).name
+                    logger.info(f"{name}: saved step {step:,}. The same command resumes the run.")
+                    return result.stop_signal
+                self._report()
+        return 0
+
+    def _save(self) -> None:
+        if self.progress.window.unreadable:
+            self.log.list_unreadable()
+        self.checkpoints.save(self.trainer, asdict(self.progress))
+        self.checkpoints.prune(self.progress.best_step)
+
+    def _report(self) -> None:
+        """Verify and write a line, where this step is due for them."""
+        trainer, intervals, progress = self.trainer, self.intervals, self.progress
+        step, values = trainer.steps_done, {}
+        verifying = step == 0 or intervals.is_due(intervals.verification, step)
+        if verifying:
+            values = self.verification.run(trainer.backbone, trainer.device)
+            if step > 0:
+                self._keep_if_best(self.verification.merit(values))
+        if step > 0 and intervals.is_due(intervals.log, step):
+            if progress.window.unreadable:
+                self.log.list_unreadable()
+            values |= progress.window.summary(trainer.settings.batch_size)
+            values["train/epoch"] = step * trainer.settings.batch_size / len(self.batches.dataset)
+            if trainer.guard.is_dynamic:
+                values["train/loss_scale"] = trainer.guard.scale
+            progress.window = Window()
+        if values and verifying:
+            self.log.write(step, values, lambda: self.verification.pictures(self.log_faces))
+        elif values:
+            self.log.write(step, values)
+
+    def _keep_if_best(self, merit: float | None) -> None:
+        progress, metric = self.progress, self.verification.best_metric
+        best = progress.best_merit if progress.best_metric == metric else None
+        if merit is not None and (best is None or merit > best):
+            self.checkpoints.save(self.trainer, asdict(progress))
+            progress.best_metric, progress.best_merit = metric, merit
+            progress.best_step = self.trainer.steps_done
+            self.checkpoints.prune(progress.best_step)

@@ -1,0 +1,123 @@
+"""The memory that a rank is expected to need, worked out before the centres are allocated."""
+
+import copy
+import ctypes
+import logging
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+from torch import Tensor
+
+from recognition.backbones import Backbone
+from recognition.distributed import world_size
+from recognition.errors import InputError
+from recognition.head.kernels import Kernels
+from recognition.training.trainer import StepSettings
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Need:
+    name: str
+    size: float  # in bytes
+    remedy: str
+
+
+def head_needs(
+    num_classes: int,
+    embedding_dim: int,
+    settings: StepSettings,
+    device: torch.device,
+    *,
+    sample_rate: float,
+    sub_centers: int,
+    moments: int,
+    state_dtype: torch.dtype,
+    product_dtype: torch.dtype,
+    logit_budget_mb: float,
+) -> list[Need]:
+    rows = -(-num_classes // world_size()) * sub_centers
+    values, sampled = rows * embedding_dim, rows * sample_rate
+    logits = min(sampled * settings.batch_size * product_dtype.itemsize, logit_budget_mb * 2**20)
+    micro_batch = sum(settings.micro_batch_sizes()[0])
+    tile = min(sampled, Kernels(device).tile_rows(micro_batch))
+    scratch = 4 * (2 * tile * micro_batch + 2 * tile * embedding_dim)
+    more_ranks = "use more devices, or lower backbone.embedding_dim"
+    for_state = "set head.state_dtype=bf16" if state_dtype.itemsize > 2 else more_ranks
+    return [
+        Need("centres", 4 * values, more_ranks),
+        Need("their optimizer state", moments * state_dtype.itemsize * values, for_state),
+        Need("logits", logits + scratch, "lower head.logit_budget_mb or head.sample_rate"),
+    ]
+
+
+def backbone_needs(backbone: Backbone, settings: StepSettings, moments: int) -> list[Need]:
+    weights = sum(parameter.nbytes for parameter in backbone.parameters())
+    # The difference between two batch sizes leaves out what does not grow with the batch.
+    trial = copy.deepcopy(backbone).train()
+    per_sample = _saved_for_backward(trial, 3, settings) - _saved_for_backward(trial, 2, settings)
+    return [
+        Need("backbone", (2 + moments) * weights, "choose a smaller backbone"),
+        Need(
+            "activations",
+            per_sample * settings.micro_batch_sizes()[0][0],
+            "raise train.accumulate, or set backbone.activation_checkpointing=true",
+        ),
+    ]
+
+
+def check_memory(needs: list[Need], device: torch.device) -> None:
+    total, capacity = sum(need.size for need in needs), _capacity(device)
+    parts = ", ".join(f"{need.name} {_amount(need.size)}" for need in needs)
+    summary = f"{_amount(total)} a rank ({parts})"
+    if total > capacity:
+        largest = sorted(needs, key=lambda need: -need.size)
+        remedies = dict.fromkeys(need.remedy for need in largest if need.size > total / 10)
+        raise InputError(
+            f"This run needs about {summary}, but a rank has {_amount(capacity)} on {device}. "
+            f"To make it fit, {'; or '.join(remedies)}."
+        )
+    logger.info(f"Expected memory, besides PyTorch's own: {summary}.")
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from returning a step's activations to the system, only to fault them in again."""
+    trim_threshold, mmap_threshold = -1, -3
+    with suppress(OSError, AttributeError):
+        mallopt = ctypes.CDLL("libc.so.6").mallopt
+        mallopt(mmap_threshold, 2**25)
+        mallopt(trim_threshold, 2**31 - 1)
+
+
+def _saved_for_backward(backbone: Backbone, samples: int, settings: StepSettings) -> int:
+    kept: dict[int, Tensor] = {}
+
+    def keep(tensor: Tensor) -> None:
+        kept[tensor.untyped_storage().data_ptr()] = tensor.detach()
+
+    device, size = next(backbone.parameters()).device, backbone.image_size
+    with (
+        torch.autograd.graph.saved_tensors_hooks(keep, lambda _: torch.empty(0)),
+        torch.autocast(device.type, settings.dtype, enabled=settings.dtype != torch.float32),
+    ):
+        backbone(torch.zeros(samples, 3, size, size, device=device))
+    return sum(tensor.untyped_storage().nbytes() for tensor in kept.values())
+
+
+def _capacity(device: torch.device) -> float:
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    limits = [psutil.virtual_memory().total]
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):  # A container's own limit.
+        with suppress(OSError, ValueError):
+            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
+    return min(limits) / int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+
+
+def _amount(size: float) -> str:
+    return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:,.0f} MiB"

@@ -1,0 +1,162 @@
+"""From one section of the config to the object that it describes."""
+
+import importlib
+import inspect
+import math
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from recognition.backbones import Backbone
+from recognition.config import (
+    AdamConfig,
+    CosineConfig,
+    DataConfig,
+    HeadConfig,
+    OptimizerConfig,
+    PolynomialConfig,
+    ScheduleConfig,
+    SgdConfig,
+    StepConfig,
+    TrainConfig,
+)
+from recognition.data import FaceDataset, SyntheticDataset, open_dataset
+from recognition.data.workers import available_cores
+from recognition.distributed import world_size
+from recognition.errors import InputError
+from recognition.head import CenterAdamW, CenterLamb, CenterOptimizer, CenterSGD, Margin, PartialFC
+from recognition.optim import Lamb, Schedule
+from recognition.training.trainer import StepSettings
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def build_dataset(data: DataConfig, image_size: int) -> FaceDataset:
+    if data.root is None and data.synthetic_classes is not None:
+        return SyntheticDataset(data.synthetic_images, data.synthetic_classes, image_size)
+    try:
+        dataset = open_dataset(data.root, exclude=data.exclude)
+    except InputError as error:
+        raise InputError(f"data.root: {error}") from error
+    if dataset.num_classes < 2:
+        raise InputError(
+            f"data.root: {dataset.source} has one identity, and training needs at least two. "
+            "Name the folder that holds a folder for each person."
+        )
+    return dataset
+
+
+def loader_workers(data: DataConfig, device: torch.device) -> int:
+    if data.workers is not None:
+        return data.workers
+    if device.type == "cpu":  # The backbone already keeps every core busy.
+        return 0
+    return max(1, min(8, available_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", "1")) - 1))
+
+
+def build_margin(section: Mapping[str, Any]) -> Margin:
+    arguments = dict(section)
+    name = str(arguments.pop("type", None))
+    module, _, attribute = name.rpartition(".")
+    try:
+        kind = getattr(importlib.import_module(module), attribute)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise InputError(
+            f"margin.type is {name}, which cannot be imported ({error}). Give module.Class, and "
+            "put the module on PYTHONPATH."
+        ) from error
+    if not (isinstance(kind, type) and issubclass(kind, Margin)):
+        raise InputError(f"margin.type is {name}. Name a subclass of recognition.Margin.")
+    parameters = inspect.signature(kind).parameters
+    for key, value in arguments.items():
+        if key not in parameters:
+            raise InputError(
+                f"margin.{key} is not a setting of {name}, which takes: {', '.join(parameters)}."
+            )
+        if isinstance(parameters[key].default, bool) and not isinstance(value, bool):
+            raise InputError(f"margin.{key} is {value!r}, but must be true or false.")
+    try:
+        margin = kind(**arguments)
+    except (InputError, TypeError) as error:
+        raise InputError(f"margin: {error}") from error
+    if any(parameter.requires_grad for parameter in margin.parameters()):
+        raise InputError(f"margin: {name} has parameters, which nothing trains. Make them buffers.")
+    return margin
+
+
+def build_schedule(schedule: ScheduleConfig, train: TrainConfig, images: int) -> Schedule:
+    def steps(epochs: float) -> int:
+        return math.ceil(round(epochs * images / train.batch_size, 6))
+
+    total = train.max_steps or (steps(train.epochs) if train.epochs else max(300, steps(20)))
+    warmup = total // 10 if schedule.warmup_epochs is None else steps(schedule.warmup_epochs)
+    options: dict[str, Any] = {}
+    if isinstance(schedule, CosineConfig):
+        options["final_factor"] = schedule.final_factor
+    if isinstance(schedule, PolynomialConfig):
+        options["power"] = schedule.power
+    if isinstance(schedule, StepConfig):
+        options["gamma"] = schedule.gamma
+        options["milestones"] = [round(total * share) for share in (0.5, 0.75, 0.9)]
+        if schedule.milestones is not None:
+            options["milestones"] = [steps(epochs) for epochs in schedule.milestones]
+    return Schedule(schedule.name, max(1, total), warmup, **options)
+
+
+def build_step_settings(train: TrainConfig, seed: int, device: torch.device) -> StepSettings:
+    if train.batch_size < 2 * world_size() * train.accumulate:
+        raise InputError(
+            f"train.batch_size is {train.batch_size}, but BatchNorm needs 2 samples in each of "
+            f"{train.accumulate} micro-batch(es) on {world_size()} rank(s). Raise it, or lower "
+            "train.accumulate."
+        )
+    if train.sync_batchnorm and device.type != "cuda":
+        raise InputError("train.sync_batchnorm needs GPUs. Set it to false on a CPU.")
+    precision = train.precision
+    if precision == "auto" and device.type == "cuda":
+        precision = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+    return StepSettings(
+        batch_size=train.batch_size,
+        seed=seed,
+        accumulate=train.accumulate,
+        clip_norm=train.clip_norm,
+        dtype=DTYPES.get(precision, torch.float32),
+        channels_last=train.channels_last,
+        compile=train.compile,
+        frozen_steps=train.freeze_backbone_steps,
+        max_skipped_steps=train.max_skipped_steps,
+    )
+
+
+def build_optimizer(section: OptimizerConfig, backbone: Backbone) -> torch.optim.Optimizer:
+    trained = [parameter for parameter in backbone.parameters() if parameter.requires_grad]
+    groups: list[dict[str, Any]] = [{"params": trained}]
+    if not section.decay_vectors:
+        groups = [
+            {"params": [parameter for parameter in trained if parameter.dim() > 1]},
+            {"params": [own for own in trained if own.dim() <= 1], "weight_decay": 0.0},
+        ]
+    lr, decay = section.lr, section.weight_decay
+    if isinstance(section, SgdConfig):
+        return torch.optim.SGD(groups, lr, section.momentum, weight_decay=decay, fused=True)
+    assert isinstance(section, AdamConfig)
+    betas = (section.betas[0], section.betas[1])
+    if section.name == "adamw":
+        return torch.optim.AdamW(groups, lr, betas, section.eps, decay, fused=True)
+    return Lamb(groups, lr, betas, section.eps, decay)
+
+
+def build_center_optimizer(
+    section: OptimizerConfig, overrides: HeadConfig, head: PartialFC
+) -> CenterOptimizer:
+    lr = section.lr if overrides.lr is None else overrides.lr
+    decay = section.weight_decay if overrides.weight_decay is None else overrides.weight_decay
+    dtype = DTYPES[overrides.state_dtype]
+    if isinstance(section, SgdConfig):
+        return CenterSGD(head, lr, section.momentum, decay, state_dtype=dtype)
+    assert isinstance(section, AdamConfig)
+    kind = CenterAdamW if section.name == "adamw" else CenterLamb
+    betas = (section.betas[0], section.betas[1])
+    return kind(head, lr, betas, section.eps, decay, state_dtype=dtype)

@@ -1,0 +1,244 @@
+"""One optimizer step: micro-batches through backbone and head, one decision, one update."""
+
+import inspect
+import logging
+import math
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from recognition.backbones import Backbone
+from recognition.data import Batch, normalize_images
+from recognition.distributed import all_reduce, balanced_shard, rank, world_size
+from recognition.head import CenterOptimizer, PartialFC
+from recognition.optim import Schedule
+from recognition.seeding import derive_seed
+from recognition.training.scaling import StepGuard
+from recognition.training.signals import StopRequest
+from recognition.training.stopwatch import Stopwatch
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class StepSettings:
+    batch_size: int  # over all ranks and micro-batches
+    seed: int = 0
+    accumulate: int = 1
+    clip_norm: float | None = None
+    dtype: torch.dtype = torch.float32
+    channels_last: bool = False
+    compile: bool = False
+    frozen_steps: int = 0
+    max_skipped_steps: int = 20
+
+    def micro_batch_sizes(self) -> list[list[int]]:
+        """For each micro-batch, every rank's size."""
+        ranks, count = world_size(), self.accumulate
+        shares = [len(balanced_shard(self.batch_size, ranks, own)) for own in range(ranks)]
+        return [[len(balanced_shard(share, count, i)) for share in shares] for i in range(count)]
+
+
+@dataclass
+class StepResult:
+    """All but `seconds` is the same on every rank."""
+
+    values: dict[str, float]  # empty if the step was skipped
+    lr: float
+    seconds: dict[str, float]
+    unreadable: int
+    stop_signal: int
+
+
+class Trainer:
+    def __init__(
+        self,
+        backbone: Backbone,
+        head: PartialFC,
+        optimizer: torch.optim.Optimizer,
+        center_optimizer: CenterOptimizer,
+        schedule: Schedule,
+        settings: StepSettings,
+    ) -> None:
+        self.backbone, self.head, self.schedule, self.settings = backbone, head, schedule, settings
+        self.optimizer, self.center_optimizer = optimizer, center_optimizer
+        self.device = head.centers.device
+        self.steps_done = 0
+        self.guard = StepGuard.for_fp16() if settings.dtype == torch.float16 else StepGuard()
+        self.stopwatch = Stopwatch(self.device)
+        self._sizes = settings.micro_batch_sizes()
+        self._peak_rates = [group["lr"] for group in self._parameter_groups()]
+        self._statistics = [*backbone.buffers(), *head.margin.buffers()]
+        self._saved_statistics = [buffer.clone() for buffer in self._statistics]
+        self._ddp = _under_ddp(backbone, self.device) if world_size() > 1 else None
+        network = self._ddp or backbone
+        self._network: Any = torch.compile(network) if settings.compile else network
+        if world_size() > 2:
+            self._settle_buckets()
+
+    def step(self, batch: Batch, stop: StopRequest) -> StepResult:
+        step = self.steps_done
+        self._seed_dropout(step)
+        self.head.calls = step * self.settings.accumulate
+        groups = self._parameter_groups()
+        for group, peak in zip(groups, self._peak_rates, strict=True):
+            group["lr"] = peak * self.schedule(step)
+        _copy(self._saved_statistics, self._statistics)
+
+        values = self._accumulate_gradients(batch, frozen=step < self.settings.frozen_steps)
+        values["gradient_norm"] = self._unscale_and_clip()
+        numbers, failed, unreadable, stop_signal = self._agree(values, len(batch.unreadable), stop)
+        self.stopwatch.lap("backbone")
+
+        self.steps_done += 1
+        if failed:
+            self._skip(loss_is_finite=math.isfinite(numbers["loss"]))
+        else:
+            self.optimizer.step()
+            self.stopwatch.lap("backbone")
+            self.center_optimizer.step()
+            self.stopwatch.lap("head")
+            self.guard.after_update()
+        self.optimizer.zero_grad()
+        self.center_optimizer.zero_grad()
+        seconds, lr = self.stopwatch.collect(), groups[0]["lr"]
+        return StepResult({} if failed else numbers, lr, seconds, unreadable, stop_signal)
+
+    def embed(self, images: Tensor, network: Any) -> Tensor:
+        """uint8 images on the device in, fp32 embeddings out, in the training precision."""
+        if self.settings.channels_last:
+            images = images.contiguous(memory_format=torch.channels_last)
+        dtype = self.settings.dtype
+        with torch.autocast(self.device.type, dtype, enabled=dtype != torch.float32):
+            return network(normalize_images(images)).float()
+
+    @contextmanager
+    def trial(self) -> Iterator[None]:
+        """Leave no trace of the passes in the block."""
+        _copy(self._saved_statistics, self._statistics)
+        yield
+        _copy(self._statistics, self._saved_statistics)
+        self.optimizer.zero_grad()
+
+    def blank_images(self, count: int) -> Tensor:
+        size = self.backbone.image_size
+        return torch.zeros((count, 3, size, size), dtype=torch.uint8, device=self.device)
+
+    def _parameter_groups(self) -> list[dict[str, Any]]:
+        return [*self.optimizer.param_groups, *self.center_optimizer.param_groups]
+
+    def _accumulate_gradients(self, batch: Batch, frozen: bool) -> dict[str, Tensor]:
+        """The means of the loss and of the head's statistics over the global batch."""
+        own_sizes = [sizes[rank()] for sizes in self._sizes]
+        images = batch.images.to(self.device, non_blocking=True).split(own_sizes)
+        labels = batch.labels.to(self.device, non_blocking=True).split(own_sizes)
+        self.stopwatch.lap("data")
+        if self.backbone.training == frozen:
+            self.backbone.train(not frozen)
+        means: dict[str, Any] = {}
+        for index, sizes in enumerate(self._sizes):
+            share = sum(sizes) / self.settings.batch_size
+            with self._syncing(index == len(self._sizes) - 1):
+                with torch.set_grad_enabled(not frozen):
+                    embeddings = self.embed(
+                        images[index], self.backbone if frozen else self._network
+                    )
+                self.stopwatch.lap("backbone")
+                # Two backward passes, so that the head's time can be told from the backbone's.
+                cut = embeddings.detach().requires_grad_(not frozen)
+                loss = self.head(cut, labels[index], batch_sizes=sizes)
+                (loss * (share * self.guard.scale)).backward()
+                self.stopwatch.lap("head")
+                if not frozen:
+                    embeddings.backward(cut.grad)
+            for name, value in {"loss": loss.detach(), **self.head.statistics}.items():
+                means[name] = means.get(name, 0) + share * value.double()
+        return means
+
+    def _unscale_and_clip(self) -> Tensor:
+        """The backbone's gradient norm before clipping."""
+        gradients = [p.grad for p in self.backbone.parameters() if p.grad is not None]
+        scale, limit = self.guard.scale, self.settings.clip_norm
+        self.center_optimizer.param_groups[0]["params"][0].grad /= scale
+        if not gradients:
+            return self.head.centers.new_zeros(())
+        norm = nn.utils.get_total_norm(gradients) / scale
+        if limit or scale != 1:
+            factor = (limit / (norm + 1e-6)).clamp(max=1) if limit else torch.ones_like(norm)
+            torch._foreach_mul_(gradients, factor / scale)
+        return norm
+
+    def _agree(
+        self, values: dict[str, Tensor], unreadable: int, stop: StopRequest
+    ) -> tuple[dict[str, float], bool, int, int]:
+        """The step's one wait for the device: (values, failed, unreadable images, stop signal)."""
+        checked = [
+            *values.values(),
+            self.center_optimizer.param_groups[0]["params"][0].grad,
+            nn.utils.get_total_norm(
+                [s for s in self._statistics if s.is_floating_point()], math.inf
+            ),
+        ]
+        numbers = torch.stack([value.to(self.device, torch.float64) for value in checked])
+        own_signal = stop.number
+        counts = [numbers.new_full((), count) for count in (unreadable, own_signal > 0, own_signal)]
+        flags = torch.stack([(~numbers.isfinite()).sum().double(), *counts])
+        *found, failed, unreadable_in_all, stopping, signals = torch.cat(
+            [numbers[: len(values)], all_reduce(flags)]
+        ).tolist()
+        # If ranks got different signals, any will do for the exit status.
+        stop_signal = round(signals / stopping) if stopping else 0
+        return (
+            dict(zip(values, found, strict=True)),
+            failed > 0,
+            int(unreadable_in_all),
+            stop_signal,
+        )
+
+    def _skip(self, loss_is_finite: bool) -> None:
+        _copy(self._statistics, self._saved_statistics)
+        if self.guard.after_skip(loss_is_finite, self.steps_done, self.settings.max_skipped_steps):
+            logger.warning(
+                f"Step {self.steps_done} is skipped: its loss or gradient is not finite."
+            )
+
+    def _seed_dropout(self, step: int) -> None:
+        seed = derive_seed(self.settings.seed, "dropout", step, rank())
+        torch.default_generator.manual_seed(seed)
+        if self.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+
+    def _syncing(self, is_last: bool) -> AbstractContextManager[None]:
+        return nullcontext() if is_last or self._ddp is None else self._ddp.no_sync()
+
+    def _settle_buckets(self) -> None:
+        """DDP regroups its buckets after a first backward pass.
+
+        With over two ranks that reorders its sums, so a resumed run would round differently.
+        """
+        with self.trial():
+            self.embed(self.blank_images(self._sizes[0][rank()]), self._network).sum().backward()
+
+
+def _under_ddp(backbone: nn.Module, device: torch.device) -> DistributedDataParallel:
+    # BatchNorm statistics stay per rank. PyTorch has renamed the argument that says so.
+    renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+    options: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
+    return DistributedDataParallel(
+        backbone,
+        [device] if device.type == "cuda" else None,
+        gradient_as_bucket_view=True,
+        **options,
+    )
+
+
+def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
+    # A multi-tensor copy is one GPU launch only if the dtypes are alike.
+    for dtype in {target.dtype for target in targets}:
+        alike = [pair for pair in zip(targets, sources, strict=True) if pair[0].dtype == dtype]
+        torch._foreach_copy_([target for target, _ in alike], [source for _, source in alike])

@@ -1,0 +1,69 @@
+"""Verification during training, and which step has scored best."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import nn
+
+from recognition.data import PairSet
+from recognition.distributed import broadcast_from_first
+from recognition.errors import check_choice
+from recognition.evaluation import (
+    VerificationMetrics,
+    hardest_pairs_picture,
+    verification_metrics,
+    verification_plots,
+    verify,
+)
+
+
+class Verification:
+    def __init__(
+        self, sets: Mapping[str, PairSet], batch_size: int, best_metric: str | None
+    ) -> None:
+        self.sets, self._batch_size = sets, batch_size
+        self._latest: dict[str, VerificationMetrics] = {}
+        self.best_metric = best_metric or next((f"eval/{name}/accuracy" for name in sets), None)
+        if best_metric is not None:
+            unscored = {
+                name: verification_metrics(np.zeros(len(pairs.same)), pairs.same)
+                for name, pairs in sets.items()
+            }
+            keys = [key for key in _values(unscored) if not key.endswith(("_std", "threshold"))]
+            check_choice("checkpoint.best_metric", best_metric, keys or ["null"])
+
+    def run(self, backbone: nn.Module, device: torch.device) -> dict[str, float]:
+        """All ranks share the work, with rank 0's BatchNorm statistics, and get the same values."""
+        if self.sets:
+            broadcast_from_first(backbone.buffers())
+        self._latest = {
+            name: verify(backbone, pairs, device=device, batch_size=self._batch_size)
+            for name, pairs in self.sets.items()
+        }
+        return _values(self._latest)
+
+    def merit(self, values: Mapping[str, float]) -> float | None:
+        """The chosen metric, signed so that higher is better."""
+        if self.best_metric is None or self.best_metric not in values:
+            return None
+        return values[self.best_metric] * (-1 if self.best_metric.endswith("/eer") else 1)
+
+    def pictures(self, with_faces: bool) -> dict[str, Image.Image]:
+        """Of the latest `run`."""
+        pictures = {}
+        for name, metrics in self._latest.items():
+            plots = verification_plots(metrics)
+            if with_faces:
+                plots["hardest_pairs"] = hardest_pairs_picture(self.sets[name], metrics)
+            pictures |= {f"eval/{name}/{kind}": picture for kind, picture in plots.items()}
+        return pictures
+
+
+def _values(results: Mapping[str, VerificationMetrics]) -> dict[str, float]:
+    return {
+        f"eval/{name}/{key}": value
+        for name, metrics in results.items()
+        for key, value in metrics.summary().items()
+    }

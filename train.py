@@ -1,0 +1,8 @@
+"""torchrun --standalone --nproc-per-node=N train.py [overrides]"""
+
+import sys
+
+from recognition.train import main
+
+if __name__ == "__main__":
+    sys.exit(main())
