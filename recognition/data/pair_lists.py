@@ -179,7 +179,7 @@ def _cfp_pairs(split: Path) -> Iterator[ListedPair]:
     other = _cfp_images(protocol / "Pair_list_P.txt") if split.name.upper() == "FP" else frontal
     for fold in sorted(split.glob("[0-9][0-9]")):
         for file, same in (("same.txt", True), ("diff.txt", False)):
-            table = Table(fold / file)
+            table = _cfp_table(fold / file)
             for row in table:
                 numbers = [whole_number(field) for field in row.fields]
                 if len(numbers) != 2 or numbers[0] not in frontal or numbers[1] not in other:
@@ -187,8 +187,15 @@ def _cfp_pairs(split: Path) -> Iterator[ListedPair]:
                 yield ListedPair(frontal[numbers[0]], other[numbers[1]], same, None, row.line)
 
 
-def _cfp_images(path: Path) -> dict[int | None, str]:
+def _cfp_table(path: Path) -> Table:
     table = Table(path)
+    if not table.sample:
+        raise InputError(f"{path} holds no entries. Copy CFP's protocol folder again.")
+    return table
+
+
+def _cfp_images(path: Path) -> dict[int | None, str]:
+    table = _cfp_table(path)
     images: dict[int | None, str] = {}
     for row in table:
         number = whole_number(row.fields[0])

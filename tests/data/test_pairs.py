@@ -159,6 +159,9 @@ def test_cfp_numbers_profiles_separately(tmp_path):
         assert named_pairs(open_pair_set(tmp_path / f"Protocol/Split/F{kind}")) == fold * 10
     with pytest.raises(InputError, match="Split/FP"):
         open_pair_set(tmp_path)
+    write_files(tmp_path, {"Protocol/Split/FP/04/same.txt": ""})
+    with pytest.raises(InputError, match=r"04/same\.txt holds no entries"):
+        open_pair_set(tmp_path / "Protocol/Split/FP")
 
 
 @pytest.mark.parametrize(
