@@ -72,14 +72,14 @@ def backbone_needs(backbone: Backbone, settings: StepSettings, moments: int) -> 
 
 
 def check_memory(needs: list[Need], device: torch.device) -> None:
-    total, capacity = sum(need.size for need in needs), _capacity(device)
+    total, limit = sum(need.size for need in needs), capacity(device)
     parts = ", ".join(f"{need.name} {_amount(need.size)}" for need in needs)
     summary = f"{_amount(total)} a rank ({parts})"
-    if total > capacity:
+    if total > limit:
         largest = sorted(needs, key=lambda need: -need.size)
         remedies = dict.fromkeys(need.remedy for need in largest if need.size > total / 10)
         raise InputError(
-            f"This run needs about {summary}, but a rank has {_amount(capacity)} on {device}. "
+            f"This run needs about {summary}, but a rank has {_amount(limit)} on {device}. "
             f"To make it fit, {'; or '.join(remedies)}."
         )
     logger.info(f"Expected memory, besides PyTorch's own: {summary}.")
@@ -109,7 +109,7 @@ def _saved_for_backward(backbone: Backbone, samples: int, settings: StepSettings
     return sum(tensor.untyped_storage().nbytes() for tensor in kept.values())
 
 
-def _capacity(device: torch.device) -> float:
+def capacity(device: torch.device) -> float:
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
     limits = [psutil.virtual_memory().total]

@@ -1,0 +1,145 @@
+"""The head's step, update included, against the floor and the baselines."""
+
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from recognition.benchmark.baselines import DensePartialFC, metric_learning_arcface
+from recognition.benchmark.floor import Floor
+from recognition.benchmark.measure import PeakMemory, interleaved, median_ratio
+from recognition.distributed import all_reduce, balanced_shard, rank, world_size
+from recognition.head import CenterLamb, CenterSGD, PartialFC
+from recognition.head.centers import initial_centers
+
+# Small, so that trained-like centres stay so. The rate does not change a step's work.
+_LR = 1e-6
+
+
+@dataclass(frozen=True)
+class Case:
+    classes: int
+    sample_rate: float
+    batch_size: int
+    width: int
+
+    def __str__(self) -> str:
+        return f"{self.classes:,} classes, rate {self.sample_rate:g}, batch {self.batch_size:,}"
+
+    def bytes_needed(self, contender: str) -> float:
+        """Roughly, on one rank."""
+        rows = self.classes / world_size()
+        sampled = rows * (1 if contender == "pml" else self.sample_rate)
+        copies = {"sgd": 2, "plain": 2, "sgd-bf16": 1.5, "lamb": 3, "dense": 4, "pml": 4}[contender]
+        if contender in ("dense", "pml"):
+            return 4 * (
+                copies * rows * self.width + sampled * (3 * self.width + 8 * self.batch_size)
+            )
+        return 4 * (copies * rows * self.width + sampled * self.batch_size)
+
+
+@dataclass(frozen=True)
+class HeadResult:
+    case: str
+    contender: str
+    centers: str
+    milliseconds: float
+    floor_milliseconds: float
+    time_ratio: float
+    peak_mib: float
+    memory_ratio: float  # to this rank's centres and fp32 momentum
+
+
+def measure_head(
+    case: Case, contender: str, kinds: Sequence[str], repeats: int, device: torch.device
+) -> Iterator[HeadResult]:
+    """One contender, in turns with the floor. `kinds` of centres: "random", then "trained"."""
+    shard = balanced_shard(case.classes, world_size(), rank())
+    sampled = max(1, round(case.sample_rate * len(shard)))
+    floor = Floor(sampled, case.batch_size, case.width, device)
+    _warm_up(case, contender, device)
+    memory = PeakMemory(device)
+    head, optimizer, centers = _build(case, contender, device)
+    for kind in kinds:
+        if kind == "trained":
+            # About 25 directions carry the variance, so cosines spread widely and peak sharply.
+            centers *= 0.92 ** torch.arange(case.width, device=device) + 0.01
+        batches = [_batch(case, centers, kind, seed) for seed in range(4)]
+
+        def step(batches: list[tuple[Tensor, Tensor]] = batches) -> None:
+            batches.append(batches.pop(0))
+            _step(head, optimizer, *batches[0])
+
+        times = interleaved({"floor": floor, "head": step}, repeats, device)
+        floors = [seconds * floor.correction for seconds in times["floor"]]
+        yield HeadResult(
+            str(case),
+            contender,
+            kind,
+            1000 * statistics.median(times["head"]),
+            1000 * statistics.median(floors),
+            median_ratio(times["head"], floors),
+            memory.bytes() / 2**20,
+            memory.bytes() / (8 * len(shard) * case.width),
+        )
+
+
+def _build(
+    case: Case, contender: str, device: torch.device
+) -> tuple[nn.Module, torch.optim.Optimizer, Tensor]:
+    """The head, its optimizer, and a view of its centres as rows."""
+    if contender in ("dense", "pml"):
+        shard = balanced_shard(case.classes, world_size(), rank())
+        centers = initial_centers(shard, case.width, 0.01, 0, device)
+        other: nn.Module = DensePartialFC(centers, shard, case.sample_rate)
+        if contender == "pml":
+            other = metric_learning_arcface(centers)
+            centers = other.get_parameter("W").data.T
+        return other, torch.optim.SGD(other.parameters(), _LR, 0.9, weight_decay=5e-4), centers
+    head = PartialFC(
+        case.width,
+        case.classes,
+        sample_rate=case.sample_rate,
+        device=device,
+        product_dtype=torch.float16 if device.type == "cuda" else None,
+        fused=contender != "plain",
+    )
+    state_dtype = torch.bfloat16 if contender == "sgd-bf16" else None
+    optimizer = (CenterLamb if contender == "lamb" else CenterSGD)(
+        head, _LR, state_dtype=state_dtype
+    )
+    for state in optimizer.row_state.values():
+        state.zero_()  # As late in a run, when every page has been touched.
+    return head, optimizer, head.centers
+
+
+def _batch(case: Case, centers: Tensor, kind: str, seed: int) -> tuple[Tensor, Tensor]:
+    """This rank's share. Beside trained centres, an embedding has a cosine of 0.9 to its own."""
+    generator = torch.Generator().manual_seed(seed)
+    labels = torch.randint(case.classes, (case.batch_size,), generator=generator).to(centers.device)
+    embeddings = torch.randn(case.batch_size, case.width, generator=generator).to(centers.device)
+    if kind == "trained":
+        local = labels - balanced_shard(case.classes, world_size(), rank()).start
+        owned = (local >= 0) & (local < len(centers))
+        own_centers = all_reduce(centers[local * owned] * owned[:, None])
+        embeddings = functional.normalize(own_centers) + 0.48 * functional.normalize(embeddings)
+    return embeddings.chunk(world_size())[rank()], labels.chunk(world_size())[rank()]
+
+
+def _step(
+    head: nn.Module, optimizer: torch.optim.Optimizer, embeddings: Tensor, labels: Tensor
+) -> None:
+    options = {"batch_sizes": [len(labels)] * world_size()} if isinstance(head, PartialFC) else {}
+    head(embeddings.clone().requires_grad_(), labels, **options).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def _warm_up(case: Case, contender: str, device: torch.device) -> None:
+    """Load the libraries and kernels, whose code is not the head's memory."""
+    small = Case(4096 * world_size(), case.sample_rate, 8 * world_size(), case.width)
+    head, optimizer, centers = _build(small, contender, device)
+    _step(head, optimizer, *_batch(small, centers, "random", 0))

@@ -1,0 +1,63 @@
+"""The trainer's whole step against the backbone alone plus the floor."""
+
+import statistics
+from contextlib import closing
+from dataclasses import dataclass
+
+import torch
+
+from recognition.benchmark.floor import Floor
+from recognition.benchmark.measure import PeakMemory, interleaved, median_ratio
+from recognition.config import Config
+from recognition.distributed import rank
+from recognition.training.build import build_batches, build_trainer
+from recognition.training.parts import build_dataset
+from recognition.training.signals import StopRequest
+
+
+@dataclass(frozen=True)
+class StepResult:
+    milliseconds: float
+    backbone_milliseconds: float
+    floor_milliseconds: float
+    time_ratio: float
+    samples_per_second: float
+    peak_mib: float
+
+
+def measure_step(config: Config, repeats: int, device: torch.device) -> StepResult:
+    """The step includes loading, clipping and both updates. The backbone is just its two passes."""
+    memory = PeakMemory(device)
+    dataset = build_dataset(config.data, config.backbone["image_size"])
+    trainer = build_trainer(config, dataset, device)
+    head, settings = trainer.head, trainer.settings
+    for state in trainer.center_optimizer.row_state.values():
+        state.zero_()  # As late in a run, when every page has been touched.
+    sampled = max(1, round(head.sample_rate * len(head.centers)))
+    floor = Floor(sampled, settings.batch_size, head.embedding_dim, device)
+    micro_batches = [
+        trainer.blank_images(sizes[rank()]).random_() for sizes in settings.micro_batch_sizes()
+    ]
+
+    def backbone_alone() -> None:
+        for images in micro_batches:
+            trainer.embed(images, trainer.backbone).square().mean().backward()
+        trainer.optimizer.zero_grad()
+
+    with closing(build_batches(config, dataset, device).starting_at(0)) as batches:
+        works = {
+            "floor": floor,
+            "backbone": backbone_alone,
+            "step": lambda: trainer.step(next(batches), StopRequest()),
+        }
+        times = interleaved(works, repeats, device)  # type: ignore[arg-type]
+    floors = [seconds * floor.correction for seconds in times["floor"]]
+    bounds = [sum(pair) for pair in zip(floors, times["backbone"], strict=True)]
+    return StepResult(
+        1000 * statistics.median(times["step"]),
+        1000 * statistics.median(times["backbone"]),
+        1000 * statistics.median(floors),
+        median_ratio(times["step"], bounds),
+        settings.batch_size / statistics.median(times["step"]),
+        memory.bytes() / 2**20,
+    )
