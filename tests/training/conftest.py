@@ -1,0 +1,14 @@
+import pytest
+
+from tests.drawn_faces import write_people
+
+
+@pytest.fixture(scope="session")
+def faces(tmp_path_factory):
+    """23 people, which no number of ranks here divides, with 4 images each."""
+    return write_people(tmp_path_factory.mktemp("faces"), range(23), range(4))
+
+
+@pytest.fixture(scope="session")
+def unseen(tmp_path_factory):
+    return write_people(tmp_path_factory.mktemp("sets") / "unseen", range(50, 60), range(4), 1.5)

@@ -1,0 +1,19 @@
+"""train.py, with a fault in rank 1's third step."""
+
+import sys
+
+from recognition.distributed import rank
+from recognition.train import main
+from recognition.training.trainer import Trainer
+
+step = Trainer.step
+
+
+def failing_step(trainer, batch, stop):
+    if rank() == 1 and trainer.steps_done == 2:
+        raise ValueError(f"a fault in step {trainer.steps_done + 1}")
+    return step(trainer, batch, stop)
+
+
+Trainer.step = failing_step
+sys.exit(main())
