@@ -5,6 +5,7 @@ Everywhere, `group=None` means the default process group, or one process where t
 
 import json
 import os
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -138,9 +139,7 @@ def process_group(device: torch.device, timeout_seconds: float = 1800) -> Iterat
         return
     timeout = timedelta(seconds=timeout_seconds)
     store, own_rank, size = next(dist.rendezvous("env://", timeout=timeout))
-    # torchrun's store outlives a restart, and still holds the addresses of the dead workers.
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    _stores[:] = [dist.PrefixStore(f"attempt-{attempt}", store)]
+    _stores[:] = [dist.PrefixStore(_name_this_attempt(store, own_rank, size, timeout), store)]
     dist.init_process_group(
         "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
         store=_stores[0],
@@ -152,6 +151,28 @@ def process_group(device: torch.device, timeout_seconds: float = 1800) -> Iterat
     # Not after an error: closing a group can wait for ranks that are gone.
     dist.destroy_process_group()
     _stores.clear()
+
+
+def _name_this_attempt(store: dist.Store, own_rank: int, size: int, timeout: timedelta) -> str:
+    """A new name that all ranks agree on, in a store that may hold keys of dead workers.
+
+    torchrun's count of restarts will not do: a host that was replaced counts from 0 again.
+    """
+    own = os.urandom(8).hex()
+    if own_rank > 0:
+        store.set(f"asking/{own_rank}", own)
+        name = store.get(f"answer/{own}").decode()
+        store.set(f"{name}/joined/{own_rank}", "yes")
+        return name
+    absent, deadline = list(range(1, size)), time.monotonic() + timeout.total_seconds()
+    while absent := [other for other in absent if not store.check([f"{own}/joined/{other}"])]:
+        if time.monotonic() > deadline:
+            raise InputError(f"Rank {absent[0]} did not join in {timeout}. Check its host's log.")
+        for other in absent:
+            if store.check([f"asking/{other}"]):
+                store.set(f"answer/{store.get(f'asking/{other}').decode()}", own)
+        time.sleep(0.02)
+    return own
 
 
 def is_first_to(action: str) -> bool:

@@ -7,6 +7,8 @@ set -euo pipefail
 
 folder=$(realpath -m "${1:?Name a new folder for the runs.}")
 mkdir "$folder"
+# Without the second, torchrun never tells a host that joins again where the workers meet.
+export OMP_NUM_THREADS=1 TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1
 spaces=("trainer-$$-0" "trainer-$$-1")
 settings=(
   data=synthetic backbone.image_size=32 backbone.width=4 head.sample_rate=0.2 train.device=cpu
@@ -23,7 +25,7 @@ clean_up() {
 }
 
 start_host() {
-  ip netns exec "${spaces[$1]}" env GLOO_SOCKET_IFNAME=wire OMP_NUM_THREADS=1 timeout 300 \
+  ip netns exec "${spaces[$1]}" env GLOO_SOCKET_IFNAME=wire timeout 300 \
     torchrun --nnodes=2 --nproc-per-node=1 --max-restarts=3 --local-addr="10.77.0.$(($1 + 1))" \
     --rdzv-backend=c10d --rdzv-endpoint=10.77.0.1:29400 --rdzv-id=job \
     --rdzv-conf="is_host=$((1 - $1))" \

@@ -1,3 +1,6 @@
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+
 import pytest
 import torch
 
@@ -24,11 +27,29 @@ def test_gathers_take_uneven_and_empty_parts(ranks):
 
 
 def fail_on_rank_one():
-    with pytest.raises(InputError) as caught, distributed.failing_together():
+    def check():
         if distributed.rank() == 1:
             raise InputError("only rank 1 saw this")
+
+    with pytest.raises(InputError) as caught, distributed.failing_together():
+        check()
     return str(caught.value)
 
 
 def test_an_error_on_one_rank_reaches_all(ranks):
     assert ranks(3, fail_on_rank_one) == ["only rank 1 saw this"] * 3
+
+
+def test_each_attempt_gets_a_new_name_from_a_store_with_stale_keys():
+    store, patience = torch.distributed.HashStore(), timedelta(seconds=60)
+    store.set("asking/2", "a worker that died before it joined")
+
+    def join(rank):
+        return distributed._name_this_attempt(store, rank, 3, patience)
+
+    with ThreadPoolExecutor(3) as pool:
+        first, second = (set(pool.map(join, range(3))) for _ in range(2))
+    assert len(first) == len(second) == 1
+    assert first != second
+    with pytest.raises(InputError, match="Rank 1 did not join"):
+        distributed._name_this_attempt(store, 0, 3, timedelta(seconds=0.1))

@@ -199,14 +199,11 @@ def test_ranks_with_different_commands_are_refused(ranks, faces, tmp_path):
 
 def test_the_newest_checkpoints_and_the_best_are_kept(faces, unseen, tmp_path):
     extra = [f"eval.sets=[{unseen}]", "eval.every_steps=2", "checkpoint.every_steps=1"]
-    scores = iter([0.9, 0.6, 0.8, 0.7, 0.8, 0.5, 0.6])
-    with mock.patch(
-        "recognition.training.verification._values",
-        lambda _: (
-            {f"eval/unseen/{key}": 0.5 for key in ("accuracy_std", "auc")}
-            | {"eval/unseen/accuracy": next(scores)}
-        ),
-    ):
+    scores = [
+        {f"eval/unseen/{key}": score for key in ("accuracy", "accuracy_std", "auc")}
+        for score in (0.9, 0.6, 0.8, 0.7, 0.8, 0.5, 0.6)
+    ]
+    with mock.patch("recognition.training.verification._values", side_effect=scores):
         run(settings(faces, tmp_path, *extra, "checkpoint.keep=3"))
     assert checkpoint_steps(tmp_path) == [4, 10, 11, 12]
     assert (tmp_path / "best").resolve() == checkpoint(tmp_path, 4)
