@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import subprocess
 from urllib.parse import unquote
@@ -57,7 +58,9 @@ def write_report(folder, out, *options):
 
 def as_chromium_shows_it(folder):
     (folder / "probe.html").write_text(PROBE)
-    flags = ["--headless", "--no-sandbox", "--disable-gpu", "--allow-file-access-from-files"]
+    flags = ["--headless", "--disable-gpu", "--allow-file-access-from-files"]
+    if os.geteuid() == 0:  # As root, Chromium starts only without its sandbox.
+        flags.append("--no-sandbox")
     offline = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND"]
     page = [f"--user-data-dir={folder / 'profile'}", "--dump-dom", (folder / "probe.html").as_uri()]
     shown = subprocess.run(

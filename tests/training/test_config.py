@@ -1,0 +1,141 @@
+import re
+import subprocess
+import sys
+from dataclasses import asdict
+
+import pytest
+import torch
+
+from recognition import InputError
+from recognition.config import _flattened, settings_that_must_match
+from recognition.train import compose_config, config_folder, main
+from recognition.training import parts
+from recognition.training.run_folder import default_output_dir
+from tests.training.runs import ROOT, checkpoint_steps, metrics, refusal, run, settings
+
+OPTIONS = sorted(f"{path.parent.name}={path.stem}" for path in config_folder().glob("*/*.yaml"))
+EXPERIMENTS = [option for option in OPTIONS if option.startswith("experiment=")]
+MARGINS = [option for option in OPTIONS if option.startswith("margin=")]
+
+
+@pytest.mark.parametrize("option", OPTIONS)
+def test_every_option_composes_and_is_checked(option):
+    config = compose_config([option, "data.root=faces"])
+    parts.build_margin(config.margin)
+    assert parts.build_schedule(config.schedule, config.train, 10**6).total_steps > 1
+    with pytest.raises(InputError, match="is not a setting"):
+        compose_config([option, "data.root=faces", f"{option.partition('=')[0]}.misspelt=1"])
+
+
+@pytest.mark.parametrize("experiment", EXPERIMENTS)
+def test_every_experiment_needs_only_data_and_takes_a_step(experiment, tmp_path):
+    with pytest.raises(InputError, match=r"data\.root is not set"):
+        compose_config([experiment])
+    assert f"experiment={compose_config([experiment, 'data.root=faces']).name}" == experiment
+    scaled_down = ["backbone.image_size=27", "train.batch_size=4", "train.accumulate=1"]
+    synthetic = ["data.synthetic_classes=50", "wandb.mode=disabled", "train.device=cpu"]
+    run([experiment, *scaled_down, *synthetic, "train.max_steps=1", f"output_dir={tmp_path}"])
+    assert metrics(tmp_path)[-1]["train/loss"] > 0
+    for weights in tmp_path.rglob("*.safetensors"):  # They add up to gigabytes.
+        weights.unlink()
+
+
+@pytest.mark.parametrize("margin", MARGINS)
+def test_every_margin_learns_the_demos_people(margin, tmp_path):
+    quick = ["backbone.image_size=32", "train.max_steps=60", "train.batch_size=32", "eval.sets=[]"]
+    run([margin, *quick, "log.every_steps=10", "wandb.mode=disabled", f"output_dir={tmp_path}"])
+    first, *_, last = metrics(tmp_path)
+    assert first["train/accuracy"] < 0.6 < 0.85 < last["train/accuracy"]
+
+
+@pytest.mark.parametrize(
+    ("override", "expected"),
+    [
+        ("head.sample_rat=0.1", "Did you mean head.sample_rate?"),
+        ("+train.epoch=3", "epoch"),
+        ("head.sample_rate=1.5", "head.sample_rate is 1.5"),
+        ("optimizer.lr=fast", "optimizer.lr"),
+        ("optimizer.lr=nan", "optimizer.lr is nan"),
+        ("optimizer=adam", "adamw"),
+        ("backbone=resnet50", "iresnet50"),
+        ("backbone.width=0", "width"),
+        ("+backbone.depth=3", "depth"),
+        ("margin.m=9", "margin"),
+        ("+margin.m4=1", "margin.m4"),
+        ("margin.type=os.system", "subclass of recognition.Margin"),
+        ("train.precision=fp8", "fp32"),
+        ("train.accumulate=9", "train.batch_size is 16"),
+        ("train.sync_batchnorm=true", "needs GPUs"),
+        ("augmentation.flip=2", "augmentation.flip"),
+        ("eval.sets=[no.bin]", str(ROOT / "no.bin")),
+        ("data.root=nowhere", str(ROOT / "nowhere")),
+        ("init_from=nothing", str(ROOT / "nothing")),
+        ("checkpoint.best_metric=loss", "checkpoint.best_metric"),
+    ],
+)
+def test_bad_settings_are_refused_before_the_first_step(
+    faces, tmp_path, monkeypatch, override, expected
+):
+    monkeypatch.chdir(ROOT)
+    assert expected in refusal(settings(faces, tmp_path, override))
+    assert not checkpoint_steps(tmp_path)
+    assert not (tmp_path / "metrics.jsonl").exists()
+
+
+def test_paths_need_no_quotes():
+    config = compose_config(["data.root=/größe/a=b (1)", "eval.sets=[lfw=/x y/顔.bin,b.bin]"])
+    assert config.data.root == "/größe/a=b (1)"
+    assert config.eval.sets == ["lfw=/x y/顔.bin", "b.bin"]
+
+
+def test_the_default_folder_keeps_its_name():
+    """With another name, the same command would start again after an upgrade, and not resume."""
+
+    def folder(*overrides):
+        settings = settings_that_must_match(compose_config(overrides))
+        return default_output_dir("default", settings).name
+
+    assert folder() == folder("log.every_steps=3", "data.workers=4") == "default-HASH"
+    assert folder("seed=1") != folder()
+
+
+def test_the_head_follows_the_optimizer_unless_told_otherwise():
+    from recognition import PartialFC
+
+    config = compose_config(["optimizer=lamb", "optimizer.lr=0.5", "head.weight_decay=0"])
+    optimizer = parts.build_center_optimizer(config.optimizer, config.head, PartialFC(4, 4))
+    assert (optimizer.defaults["lr"], optimizer.defaults["weight_decay"]) == (0.5, 0)
+
+
+def test_help_does_not_wait_for_pytorch():
+    for command in (["train.py"], ["-m", "recognition"], ["-m", "recognition.benchmark"]):
+        arguments = [sys.executable, "-X", "importtime", *command, "--help"]
+        result = subprocess.run(arguments, cwd=ROOT, capture_output=True, text=True, check=True)
+        assert "usage:" in result.stdout
+        assert not re.search(r"\| +torch$", result.stderr, re.M)
+
+
+def test_cfg_prints_the_settings(capsys):
+    assert main(["--cfg", "optimizer.lr=0.25"]) == 0
+    assert "lr: 0.25" in capsys.readouterr().out
+
+
+def test_the_manual_names_every_key():
+    manual = (ROOT / "docs" / "configuration.md").read_text()
+    keys = {
+        key
+        for options in (["optimizer=sgd"], ["optimizer=lamb", "schedule=step"])
+        for key, _ in _flattened(asdict(compose_config(options)))
+        if not key.startswith(("augmentation.", "margin."))
+    }
+    assert not [key for key in keys if f"`{key}`" not in manual]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_a_gpu_trains_and_its_checkpoint_resumes_on_a_cpu(faces, tmp_path, precision):
+    overrides = settings(faces, tmp_path, f"train.precision={precision}", "train.max_steps=80")
+    run([*overrides, "train.device=cuda", "train.stop_after_steps=70"])
+    assert torch.cuda.max_memory_allocated() > 0
+    run(overrides)
+    assert metrics(tmp_path)[-1]["train/accuracy"] > 0.8
