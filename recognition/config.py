@@ -1,6 +1,6 @@
 """The trainer's settings: their types, meanings and limits. configs/ holds the groups' values."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -259,7 +259,7 @@ def settings_that_must_match(config: Config) -> dict[str, Any]:
     """By dotted key: what a resumed run must share with its checkpoint."""
     return {
         key: value
-        for key, value in _flattened(asdict(config))
+        for key, value in flattened(asdict(config)).items()
         if key not in _FREE_TO_CHANGE and key.partition(".")[0] not in _FREE_TO_CHANGE
     }
 
@@ -268,12 +268,13 @@ def as_yaml(config: Config) -> str:
     return OmegaConf.to_yaml(asdict(config))
 
 
-def _flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested settings by dotted key."""
+    flat: dict[str, Any] = {}
     for key, value in values.items():
-        if isinstance(value, Mapping):
-            yield from _flattened(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
+        name = f"{prefix}{key}"
+        flat |= flattened(value, f"{name}.") if isinstance(value, Mapping) else {name: value}
+    return flat
 
 
 def _check(section: str, settings: object, *names: str, **limits: float) -> None:

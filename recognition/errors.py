@@ -43,8 +43,11 @@ def check_range(
         "below": (below, operator.lt),
     }
     given = [(words, limit, holds) for words, (limit, holds) in limits.items() if limit is not None]
-    is_number = isinstance(value, Real) and math.isfinite(value)
-    if not is_number or not all(holds(value, limit) for _, limit, holds in given):
+    if not (
+        isinstance(value, Real)
+        and math.isfinite(value)
+        and all(holds(value, limit) for _, limit, holds in given)
+    ):
         wanted = " and ".join(f"{words} {limit:g}" for words, limit, _ in given) or "finite"
         raise InputError(f"{name} is {value!r}, but must be a number that is {wanted}.")
 

@@ -5,6 +5,7 @@ import difflib
 import re
 import sys
 from collections.abc import Iterator, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +20,8 @@ _PATH_KEYS = ("data.root", "data.exclude", "eval.sets", "init_from", "output_dir
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_intermixed_args(argv)
+    if arguments.cfg and "job" in arguments.overrides:  # Hydra's own spelling is --cfg job.
+        arguments.overrides.remove("job")
     follow_launcher()
     # After the arguments, so that --help does not wait for PyTorch.
     from recognition.config import as_yaml
@@ -48,7 +51,7 @@ def compose_config(overrides: Sequence[str], extra_folder: Path | None = None) -
     from omegaconf import OmegaConf
     from omegaconf.errors import OmegaConfBaseException
 
-    from recognition.config import SCHEMAS, Config
+    from recognition.config import SCHEMAS, Config, flattened
 
     for (group, name), schema in SCHEMAS.items():
         ConfigStore.instance().store(group=group, name=name, node=schema)
@@ -59,12 +62,17 @@ def compose_config(overrides: Sequence[str], extra_folder: Path | None = None) -
         quoted.append(f"hydra.searchpath=[{_quoted(f'file://{extra_folder.resolve()}')}]")
     try:
         with initialize_config_dir(str(config_folder()), version_base="1.3"):
-            config = OmegaConf.to_object(compose("train", quoted))
+            composed = compose("train", quoted)
+            config = OmegaConf.to_object(composed)
     except InputError:
         raise
     except (HydraException, OmegaConfBaseException, ValueError) as error:
         raise InputError(_explain(error)) from error
     assert isinstance(config, Config)
+    # With "+", Hydra adds any key, even one that nothing will read.
+    given: Any = OmegaConf.to_container(composed)
+    if unknown := sorted(flattened(given).keys() - flattened(asdict(config)).keys()):
+        raise InputError(_not_a_setting(unknown[0]))
     return config
 
 
@@ -87,19 +95,23 @@ def _quoted(text: str) -> str:
 
 
 def _explain(error: BaseException) -> str:
-    """Hydra's message without its internals, and with the likely key for a misspelt one."""
-    from recognition.config import SCHEMAS
-
+    """Hydra's message without its internals."""
     text = str(error).split("Config search path:")[0].split("\nSee https://")[0].strip()
     if unknown := re.search(r"Could not override '([^']+)'", text):
-        keys = {key for (group, _), schema in SCHEMAS.items() for key in _keys(schema, group)}
-        close = difflib.get_close_matches(unknown[1], keys - {unknown[1]}, n=1, cutoff=0.75)
-        hint = f" Did you mean {close[0]}?" if close else ""
-        return f"{unknown[1]} is not a setting of this run.{hint} Add --cfg to list them all."
+        return _not_a_setting(unknown[1])
     if error.__cause__ is not None and str(error.__cause__) not in text:
         text += f"\n{error.__cause__}"
     lines = [line.strip() for line in text.splitlines() if "_type=" not in line and line.strip()]
     return "The settings are not valid. " + "\n  ".join(lines)
+
+
+def _not_a_setting(name: str) -> str:
+    from recognition.config import SCHEMAS
+
+    keys = {key for (group, _), schema in SCHEMAS.items() for key in _keys(schema, group)}
+    close = difflib.get_close_matches(name, keys - {name}, n=1, cutoff=0.75)
+    hint = f" Did you mean {close[0]}?" if close else ""
+    return f"{name} is not a setting of this run.{hint} Add --cfg to list them all."
 
 
 def _keys(schema: Any, prefix: str | None) -> Iterator[str]:
@@ -123,9 +135,7 @@ def _parser() -> argparse.ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="such as data.root=PATH")
-    parser.add_argument(
-        "--cfg", nargs="?", const="job", choices=["job"], help="print all settings, and exit"
-    )
+    parser.add_argument("--cfg", action="store_true", help="print all settings, and exit")
     parser.add_argument("--config-dir", type=Path, help="a folder with more options for the groups")
     return parser
 

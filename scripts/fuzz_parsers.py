@@ -159,10 +159,10 @@ def seeds(target: str) -> Iterator[bytes]:
             idx = rec.with_suffix(".idx")
             yield rec.read_bytes() + (NEXT_FILE + idx.read_bytes() if idx.exists() else b"")
     elif target == "tar":
-        for label, text in (("a.cls", b"3"), ("a.json", b'{"label": "b"}'), ("é" * 60, b"")):
+        for label, data in (("a.cls", b"3"), ("a.json", b'{"label": "b"}'), ("é" * 60, b"")):
             buffer = io.BytesIO()
             with tarfile.open(fileobj=buffer, mode="w") as archive:
-                for name, content in (("x/a.jpg", b"image"), (f"x/{label}", text)):
+                for name, content in (("x/a.jpg", b"image"), (f"x/{label}", data)):
                     member = tarfile.TarInfo(name)
                     member.size = len(content)
                     archive.addfile(member, io.BytesIO(content))

@@ -1,4 +1,4 @@
-"""The examples in docs/library.md run as they are printed, and the manual's links lead somewhere."""
+"""The examples in docs/library.md run as printed, and the manual's links lead somewhere."""
 
 import re
 import subprocess

@@ -46,7 +46,8 @@ def _run_head(arguments: argparse.Namespace, device: Any) -> list[Any]:
 
     limit = arguments.memory_gib * 2**30 if arguments.memory_gib else capacity(device) / 2
     results = []
-    for case in (Case(*numbers, arguments.dim) for numbers in arguments.case or _CASES):
+    for classes, sample_rate, batch_size in arguments.case or _CASES:
+        case = Case(classes, sample_rate, batch_size, arguments.dim)
         if case.batch_size % world_size():
             raise InputError(f"--case: make the batch a multiple of the {world_size()} ranks.")
         _say(f"\n{case}\n  head      centres        ms  floor ms  / floor   peak MiB  / state")

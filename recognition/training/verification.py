@@ -52,7 +52,7 @@ class Verification:
 
     def pictures(self, with_faces: bool) -> dict[str, Image.Image]:
         """Of the latest `run`."""
-        pictures = {}
+        pictures: dict[str, Image.Image] = {}
         for name, metrics in self._latest.items():
             plots = verification_plots(metrics)
             if with_faces:

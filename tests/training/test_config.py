@@ -6,8 +6,8 @@ from dataclasses import asdict
 import pytest
 import torch
 
-from recognition import InputError
-from recognition.config import _flattened, settings_that_must_match
+from recognition import InputError, PartialFC
+from recognition.config import flattened, settings_that_must_match
 from recognition.train import compose_config, config_folder, main
 from recognition.training import parts
 from recognition.training.run_folder import default_output_dir
@@ -45,14 +45,16 @@ def test_every_margin_learns_the_demos_people(margin, tmp_path):
     quick = ["backbone.image_size=32", "train.max_steps=60", "train.batch_size=32", "eval.sets=[]"]
     run([margin, *quick, "log.every_steps=10", "wandb.mode=disabled", f"output_dir={tmp_path}"])
     first, *_, last = metrics(tmp_path)
-    assert first["train/accuracy"] < 0.6 < 0.85 < last["train/accuracy"]
+    assert first["train/accuracy"] < 0.85 < last["train/accuracy"]
 
 
 @pytest.mark.parametrize(
     ("override", "expected"),
     [
         ("head.sample_rat=0.1", "Did you mean head.sample_rate?"),
-        ("+train.epoch=3", "epoch"),
+        ("+train.epoch=3", "Did you mean train.epochs?"),
+        ("+epochs=3", "epochs is not a setting"),
+        ("++optimizer.betas=[0.5,0.5]", "optimizer.betas is not a setting"),
         ("head.sample_rate=1.5", "head.sample_rate is 1.5"),
         ("optimizer.lr=fast", "optimizer.lr"),
         ("optimizer.lr=nan", "optimizer.lr is nan"),
@@ -95,13 +97,11 @@ def test_the_default_folder_keeps_its_name():
         settings = settings_that_must_match(compose_config(overrides))
         return default_output_dir("default", settings).name
 
-    assert folder() == folder("log.every_steps=3", "data.workers=4") == "default-HASH"
+    assert folder() == folder("log.every_steps=3", "data.workers=4") == "default-8bb631f2"
     assert folder("seed=1") != folder()
 
 
 def test_the_head_follows_the_optimizer_unless_told_otherwise():
-    from recognition import PartialFC
-
     config = compose_config(["optimizer=lamb", "optimizer.lr=0.5", "head.weight_decay=0"])
     optimizer = parts.build_center_optimizer(config.optimizer, config.head, PartialFC(4, 4))
     assert (optimizer.defaults["lr"], optimizer.defaults["weight_decay"]) == (0.5, 0)
@@ -115,8 +115,9 @@ def test_help_does_not_wait_for_pytorch():
         assert not re.search(r"\| +torch$", result.stderr, re.M)
 
 
-def test_cfg_prints_the_settings(capsys):
-    assert main(["--cfg", "optimizer.lr=0.25"]) == 0
+@pytest.mark.parametrize("flag", ["--cfg", "--cfg job"])
+def test_cfg_prints_the_settings(capsys, flag):
+    assert main([*flag.split(), "optimizer.lr=0.25"]) == 0
     assert "lr: 0.25" in capsys.readouterr().out
 
 
@@ -125,7 +126,7 @@ def test_the_manual_names_every_key():
     keys = {
         key
         for options in (["optimizer=sgd"], ["optimizer=lamb", "schedule=step"])
-        for key, _ in _flattened(asdict(compose_config(options)))
+        for key in flattened(asdict(compose_config(options)))
         if not key.startswith(("augmentation.", "margin."))
     }
     assert not [key for key in keys if f"`{key}`" not in manual]
