@@ -105,7 +105,9 @@ class Walk:
         return weights, torch.exp(self.scale * (peaks - self._tile_peaks[-1]))
 
     def multiply(self, left: Tensor, right: Tensor, rows: int) -> Tensor:
-        return self.kernels.multiply(left, right, recurring=rows == self.tile_rows)
+        # With a whole tile before it, the last has the same size at nearly every step.
+        last = len(self.rows) % self.tile_rows if len(self.rows) > self.tile_rows else None
+        return self.kernels.multiply(left, right, recurring=rows in (self.tile_rows, last))
 
     @staticmethod
     def flushed(factors: Tensor) -> Tensor:

@@ -103,6 +103,27 @@ void unit_rows(const float *centers, const int64_t *rows, float *out, int64_t co
     }
 }
 
+/* 16 x 16 values, so that whole cache lines are read and written. */
+INLINE void transpose_block(const float *in, int64_t in_stride, float *out, int64_t out_stride) {
+    float rows[256], columns[256];
+    for (int i = 0; i < 16; i++) memcpy(rows + 16 * i, in + i * in_stride, 64);
+    for (int j = 0; j < 16; j++)
+        for (int i = 0; i < 16; i++) columns[16 * j + i] = rows[16 * i + j];
+    for (int j = 0; j < 16; j++) memcpy(out + j * out_stride, columns + 16 * j, 64);
+}
+
+void transpose(const float *in, float *out, int64_t count, int64_t width, int64_t threads) {
+#pragma omp parallel for num_threads(threads) schedule(static)
+    for (int64_t first = 0; first < width; first += 16) {
+        const int64_t last = first + 16 < width ? first + 16 : width;
+        const int64_t blocked = last - first == 16 ? count - count % 16 : 0;
+        for (int64_t i = 0; i < blocked; i += 16)
+            transpose_block(in + i * width + first, width, out + first * count + i, count);
+        for (int64_t j = first; j < last; j++)
+            for (int64_t i = blocked; i < count; i++) out[j * count + i] = in[i * width + j];
+    }
+}
+
 /* `peaks` is raised in place, `sums` starts at zero, and `out` may be `cosines`. */
 void exponentiate(const float *cosines, float *peaks, float *sums, float *out, int64_t count,
                   int64_t samples, double scale, double offset, double lowest, int64_t threads) {

@@ -16,6 +16,15 @@ class CpuKernels(Kernels):
         super().__init__(device)
         self._library = load_library()
 
+    def multiply(self, left: Tensor, right: Tensor, *, recurring: bool = True) -> Tensor:
+        # oneDNN takes its left operand by rows, and PyTorch's own copy to that order is slow.
+        by_columns = left.T.is_contiguous() and not left.is_contiguous()
+        if by_columns and recurring and left.dtype == torch.float32 and right.is_contiguous():
+            if right.numel() < left.numel():
+                return super().multiply(self._transposed(right), left.T).T
+            left = self._transposed(left.T)
+        return super().multiply(left, right, recurring=recurring)
+
     def unit_rows(self, centers: Tensor, rows: Tensor, out: Tensor) -> None:
         if out.dtype != torch.float32 or not centers.is_contiguous():
             return super().unit_rows(centers, rows, out)
@@ -60,6 +69,11 @@ class CpuKernels(Kernels):
             *(rule.seed, rule.mean.dtype == torch.bfloat16),
         )
         return squares
+
+    def _transposed(self, matrix: Tensor) -> Tensor:
+        out = matrix.new_empty(matrix.T.shape)
+        self._call("transpose", matrix, out, *matrix.shape)
+        return out
 
     def _call(self, name: str, *arguments: Tensor | float | None) -> None:
         """Tensors go as pointers, floats as doubles and integers as 64 bits."""

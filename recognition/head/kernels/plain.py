@@ -50,7 +50,6 @@ class Kernels:
     """
 
     name = "plain"
-    multiply = staticmethod(multiply)
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -60,6 +59,10 @@ class Kernels:
         if self.device.type == "cpu":
             return 1024
         return 1024 * min(max(2**16 // max(1, batch_size), 1), 64)
+
+    def multiply(self, left: Tensor, right: Tensor, *, recurring: bool = True) -> Tensor:
+        """As `products.multiply`. The result is contiguous if `left` is."""
+        return multiply(left, right, recurring=recurring)
 
     def unit_rows(self, centers: Tensor, rows: Tensor, out: Tensor) -> None:
         """Write the rows, normalised, into `out` (T, D)."""

@@ -27,6 +27,9 @@ def _exercise(kernels: Kernels, width: int, batch_size: int) -> dict[str, Tensor
         return values.to(kernels.device)
 
     results: dict[str, Tensor] = {}
+    weights, units = normal(70, batch_size), normal(70, width)
+    results["a product"] = kernels.multiply(weights.T, units)
+    results["a product of a wider matrix"] = kernels.multiply(units.T, weights)
     rows = torch.tensor([0, 3, 4, 9, 10], device=kernels.device)
     for dtype in (torch.float32, torch.float16, torch.bfloat16):
         units = normal(len(rows), width).to(dtype)
