@@ -5,6 +5,8 @@ factor a sample. The third, the centres' gradient, waits until the optimizer ask
 """
 
 import math
+from bisect import bisect_left
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -71,38 +73,46 @@ class Walk:
         self._operand = directions.to(product_dtype)
         first_places = self.target_places // sub_centers * sub_centers
         self._masked = first_places + torch.arange(sub_centers, device=rows.device)[:, None]
-        self._tile_peaks: list[Tensor] = []
+        # The peaks after each tile. Many small tensors would fragment a CPU's heap.
+        self.tile_peaks = directions.new_empty((-(-len(rows) // tile_rows), len(directions)))
 
     def run(self, with_slopes: bool) -> tuple[Tensor, Tensor, Tensor]:
         """The peaks and sums of `SoftmaxTerms`, and d sums / d directions (B, D) if asked for."""
         peaks = self.directions.new_full((len(self.directions),), NO_PEAK)
-        sums = torch.zeros_like(peaks, dtype=torch.float64)
+        tile_sums = torch.empty_like(self.tile_peaks)
         slopes = torch.zeros_like(self.directions)
         buffer = self._units_buffer(min(self.tile_rows, len(self.rows)))
-        for start in range(0, len(self.rows), self.tile_rows):
+        for tile, masks in enumerate(self._target_masks(0, len(self.rows))):
+            start = tile * self.tile_rows
             stop = min(start + self.tile_rows, len(self.rows))
             units = buffer[: stop - start]
-            kept = self._kept(start, stop)
-            weights, raised, tile_sums = self._exponentials(start, units, peaks, kept)
-            # What is summed so far is relative to the old peaks.
-            shrink = self.flushed(torch.exp(self.scale * (peaks - raised)))
-            sums = torch.addcmul(tile_sums.double(), sums, shrink)
+            weights, raised, tile_sums[tile] = self._exponentials(
+                start, units, masks, peaks, self._kept(start, stop)
+            )
             if with_slopes:
-                slopes = self.multiply(weights.T, units, len(units)).addcmul_(
+                # What is summed so far is relative to the old peaks.
+                shrink = self.flushed((peaks - raised).mul_(self.scale).exp_())
+                slopes = self.multiply(weights.T, units, stop - start).addcmul_(
                     slopes, shrink[:, None]
                 )
-            peaks = raised
-            self._tile_peaks.append(peaks)
+            self.tile_peaks[tile] = peaks = raised
+        sums = (tile_sums * self.to_final_peak()).sum(0, dtype=torch.float64)
         return peaks, sums / self.headroom, slopes.mul_(self.scale / self.headroom)
 
-    def weights(self, start: int, stop: int) -> tuple[Tensor, Tensor]:
-        """For a part of one tile: its exponentials, and each sample's factor to the final peak."""
-        peaks = self._tile_peaks[start // self.tile_rows]
-        weights = self._kept(start, stop)
-        if weights is None:
-            units = self._units_buffer(stop - start)
-            weights, peaks, _ = self._exponentials(start, units, peaks, None)
-        return weights, torch.exp(self.scale * (peaks - self._tile_peaks[-1]))
+    def to_final_peak(self) -> Tensor:
+        """(tiles, B): the factors that make all tiles' exponentials relative to one peak."""
+        return torch.exp(self.scale * (self.tile_peaks - self.tile_peaks[-1]))
+
+    def weights(self, start: int, stop: int) -> Tensor:
+        """The exponentials of a part of one tile, relative to that tile's peaks."""
+        if (kept := self._kept(start, stop)) is not None:
+            return kept
+        peaks, units = self.tile_peaks[start // self.tile_rows], self._units_buffer(stop - start)
+        (masks,) = self._target_masks(start, stop)
+        weights, raised, _ = self._exponentials(start, units, masks, peaks, None)
+        if stop - start < self.tile_rows:  # Another shape may round up, past a peak.
+            weights *= torch.exp(self.scale * (raised - peaks))
+        return weights
 
     def multiply(self, left: Tensor, right: Tensor, rows: int) -> Tensor:
         # With a whole tile before it, the last has the same size at nearly every step.
@@ -120,16 +130,26 @@ class Walk:
     def _units_buffer(self, rows: int) -> Tensor:
         return self._operand.new_empty((rows, self.centers.shape[1]))
 
+    def _target_masks(self, first: int, end: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """For each tile from row `first` to `end`: where to add −inf or 0 to hide the targets."""
+        starts = torch.arange(first, end, self.tile_rows, device=self.rows.device)[:, None, None]
+        places = self._masked - starts
+        inside = places.clamp(0, self.tile_rows - 1).minimum(end - 1 - starts)
+        masks = torch.where(inside == places, -torch.inf, 0.0).to(self.directions.dtype)
+        return zip(inside, masks, strict=True)
+
     def _exponentials(
-        self, start: int, units: Tensor, peaks: Tensor, out: Tensor | None
+        self,
+        start: int,
+        units: Tensor,
+        masks: tuple[Tensor, Tensor],
+        peaks: Tensor,
+        out: Tensor | None,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Fill `units` from row `start` on. Return exponentials × slopes, new peaks and sums."""
         self.kernels.unit_rows(self.centers, self.rows[start : start + len(units)], units)
         values, slopes = self._rules(self.multiply(units, self._operand.T, len(units)))
-        places = self._masked - start
-        inside = places.clamp(0, len(units) - 1)
-        masks = torch.where(inside == places, -torch.inf, 0.0).to(values.dtype)
-        values.scatter_add_(0, inside, masks)
+        values.scatter_add_(0, *masks)
         if out is None:
             same = values.dtype == self.product_dtype
             out = values if same else torch.empty_like(values, dtype=self.product_dtype)
@@ -156,8 +176,13 @@ class WalkGradient:
     def prepare(self, unit: Tensor) -> None:
         """Make `part` count in `unit`s. Factors near 1 suit fp16, and avoid denormals."""
         walk, dtype = self.walk, self.walk.directions.dtype
-        self._factors = (self._of_sums * (walk.headroom / unit)).to(dtype)
-        self._target_factors = walk.flushed((self._of_targets * walk.headroom**2 / unit).to(dtype))
+        factors = (self._of_sums * (walk.headroom / unit)).to(dtype)
+        self._tile_factors = walk.flushed(factors * walk.to_final_peak())[:, :, None]
+        self._places, order = walk.target_places.sort(stable=True)
+        factors = walk.flushed((self._of_targets * walk.headroom**2 / unit).to(dtype))
+        self._of_target_rows = walk.directions[order].mul_(factors[order, None])
+        # Reading them from a GPU would wait for it.
+        self._known_places = self._places.tolist() if self._places.is_cpu else None
 
     def part(self, start: int, stop: int) -> Tensor:
         """For `walk.rows[start:stop]`: (stop − start, D), in units of `unit` / headroom²."""
@@ -165,15 +190,14 @@ class WalkGradient:
         next_tile = start - start % walk.tile_rows + walk.tile_rows
         edges = [start, *range(next_tile, stop, walk.tile_rows), stop]
         for low, high in pairwise(edges):
-            weights, to_final_peak = walk.weights(low, high)
-            scaled = walk.directions * walk.flushed(self._factors * to_final_peak)[:, None]
+            scaled = walk.directions * self._tile_factors[low // walk.tile_rows]
+            weights = walk.weights(low, high)
             pieces.append(walk.multiply(weights, scaled.to(walk.product_dtype), high - low))
         gradient = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
 
-        places = walk.target_places - start
+        if self._known_places is not None:
+            hits = slice(*(bisect_left(self._known_places, edge) for edge in (start, stop)))
+            return gradient.index_add_(0, self._places[hits] - start, self._of_target_rows[hits])
+        places = self._places - start
         inside = places.clamp(0, stop - start - 1)
-        factors, directions = self._target_factors * (inside == places), walk.directions
-        if places.device.type == "cpu":  # On a GPU, selecting would wait for the device.
-            hits = factors.nonzero().squeeze(1)
-            inside, factors, directions = inside[hits], factors[hits], directions[hits]
-        return gradient.index_add_(0, inside, directions * factors[:, None])
+        return gradient.index_add_(0, inside, self._of_target_rows * (inside == places)[:, None])
