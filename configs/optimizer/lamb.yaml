@@ -3,4 +3,4 @@ defaults: [base_adam, _self_]
 name: lamb
 lr: 0.02
 eps: 1.0e-6
-weight_decay: 0.1
+weight_decay: 0.01

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from recognition.head.kernels import Kernels
+from recognition.head.kernels.plain import SMALLEST_NORM
 from recognition.head.negatives import NegativeRules
 from recognition.head.softmax import NO_PEAK
 
@@ -38,9 +39,10 @@ class Targets:
         samples = torch.arange(len(classes), device=classes.device)
         rows = classes.where(owned, 0)[:, None] * sub_centers
         rows = rows + torch.arange(sub_centers, device=classes.device)
-        units = functional.normalize(centers[rows].double(), dim=2)
-        cosines, nearest = torch.bmm(units, directions.double()[:, :, None]).squeeze(2).max(1)
-        units = units[samples, nearest].to(centers.dtype).masked_fill_(~owned[:, None], 0)
+        units = centers[rows].double()
+        units /= torch.linalg.vector_norm(units, dim=2, keepdim=True).clamp_(min=SMALLEST_NORM)
+        cosines, nearest = (directions.double()[:, None] @ units.mT).squeeze(1).max(1)
+        units = units.to(centers.dtype)[samples, nearest].masked_fill_(~owned[:, None], 0)
         return Targets(owned, rows[samples, nearest], units, cosines.where(owned, 0))
 
 
