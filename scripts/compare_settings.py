@@ -20,7 +20,7 @@ ROWS = [
     "optimizer=sgd",
     "optimizer=lamb",
     "optimizer=adamw",
-    "optimizer=sgd train.batch_size=1024 optimizer.lr=0.4",
+    "optimizer=sgd train.batch_size=1024",
     "optimizer=lamb train.batch_size=1024 optimizer.lr=0.05",
     "head.sample_rate=0.2",
     "head.sample_rate=0.1",
