@@ -20,7 +20,7 @@ class Floor:
 
     def __init__(self, sampled: int, batch_size: int, width: int, device: torch.device) -> None:
         dtype = torch.float16 if device.type == "cuda" else torch.float32
-        rows = min(sampled, Kernels(device).tile_rows(batch_size))
+        rows = min(sampled, 1024 if device.type == "cpu" else Kernels(device).tile_rows(batch_size))
         self._device, self._tiles = device, max(1, round(sampled / rows))
         # So that whole tiles add up to exactly the sampled classes.
         self.correction = sampled / (self._tiles * rows)

@@ -57,7 +57,8 @@ class Kernels:
     def tile_rows(self, batch_size: int) -> int:
         """A CPU's tile stays in its cache. A GPU's has up to 256 MiB of cosines."""
         if self.device.type == "cpu":
-            return 1024
+            # Each tile also makes two passes over the embeddings, which tell at a large batch.
+            return 1024 if batch_size < 512 else 2048
         return 1024 * min(max(2**16 // max(1, batch_size), 1), 64)
 
     def multiply(self, left: Tensor, right: Tensor, *, recurring: bool = True) -> Tensor:
