@@ -42,8 +42,9 @@ def main() -> None:
 def _run_head(arguments: argparse.Namespace, device: Any) -> list[Any]:
     from recognition.benchmark.head import Case, measure_head
     from recognition.distributed import rank, world_size
-    from recognition.training.memory import capacity
+    from recognition.training.memory import capacity, keep_freed_memory
 
+    keep_freed_memory()  # As the trainer does.
     limit = arguments.memory_gib * 2**30 if arguments.memory_gib else capacity(device) / 2
     results = []
     for classes, sample_rate, batch_size in arguments.case or _CASES:
