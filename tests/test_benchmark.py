@@ -47,6 +47,8 @@ def test_the_commands_report_every_contender(tmp_path):
     for own in heads:
         assert own["time_ratio"] == pytest.approx(own["milliseconds"] / own["floor_milliseconds"])
     assert Image.open(tmp_path / "plot.png").format == "PNG"
+    first, second = results("growth", "--classes", "200", "2000", "--sampled=150")
+    assert second["time_ratio"] == pytest.approx(second["milliseconds"] / first["milliseconds"])
     (step,) = results("step", *TINY_NET, "train.batch_size=8")
     bound = step["backbone_milliseconds"] + step["floor_milliseconds"]
     assert step["time_ratio"] == pytest.approx(step["milliseconds"] / bound)

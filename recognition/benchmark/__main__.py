@@ -1,4 +1,4 @@
-"""python -m recognition.benchmark head|step, alone or under torchrun."""
+"""python -m recognition.benchmark head|growth|step, alone or under torchrun."""
 
 import argparse
 import json
@@ -26,7 +26,9 @@ def main() -> None:
     from recognition.distributed import choose_device, process_group, rank, world_size
     from recognition.errors import check_range
     from recognition.training.failure import reporting_once
+    from recognition.training.memory import keep_freed_memory
 
+    keep_freed_memory()  # As the trainer does.
     with reporting_once():
         check_range("--repeats", arguments.repeats, at_least=1)
         check_range("--threads", arguments.threads, at_least=1)
@@ -42,9 +44,8 @@ def main() -> None:
 def _run_head(arguments: argparse.Namespace, device: Any) -> list[Any]:
     from recognition.benchmark.head import Case, measure_head
     from recognition.distributed import rank, world_size
-    from recognition.training.memory import capacity, keep_freed_memory
+    from recognition.training.memory import capacity
 
-    keep_freed_memory()  # As the trainer does.
     limit = arguments.memory_gib * 2**30 if arguments.memory_gib else capacity(device) / 2
     results = []
     for classes, sample_rate, batch_size in arguments.case or _CASES:
@@ -69,6 +70,17 @@ def _run_head(arguments: argparse.Namespace, device: Any) -> list[Any]:
         from recognition.benchmark.plot import save_plot
 
         save_plot(results, arguments.plot)
+    return results
+
+
+def _run_growth(arguments: argparse.Namespace, device: Any) -> list[Any]:
+    from recognition.benchmark.head import measure_growth
+
+    if not 1 <= arguments.sampled <= min(arguments.classes):
+        raise InputError("--sampled must be from 1 to the smallest of --classes.")
+    results = list(measure_growth(arguments.classes, arguments.sampled, arguments.repeats, device))
+    for found in results:
+        _say(f"{found.case}: {found.milliseconds:.1f} ms, {found.time_ratio:.2f} × the first")
     return results
 
 
@@ -135,6 +147,11 @@ def _parser() -> argparse.ArgumentParser:
     )
     head.add_argument("--memory-gib", type=float, help="skip larger heads (default: half of all)")
     head.add_argument("--plot", type=Path, metavar="FILE")
+
+    growth = commands.add_parser("growth", parents=[common], help="more classes, the same sample")
+    growth.set_defaults(run=_run_growth)
+    growth.add_argument("--classes", type=int, nargs="+", default=[200_000, 2_000_000])
+    growth.add_argument("--sampled", type=int, default=20_000, help="default: %(default)s")
 
     step = commands.add_parser("step", parents=[common], help="the trainer's whole step")
     step.set_defaults(run=_run_step)

@@ -1,8 +1,9 @@
 """The head's step, update included, against the floor and the baselines."""
 
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import cycle
 
 import torch
 from torch import Tensor, nn
@@ -53,6 +54,13 @@ class HeadResult:
     memory_ratio: float  # to this rank's centres and fp32 momentum
 
 
+@dataclass(frozen=True)
+class GrowthResult:
+    case: str
+    milliseconds: float
+    time_ratio: float  # to the first case
+
+
 def measure_head(
     case: Case, contender: str, kinds: Sequence[str], repeats: int, device: torch.device
 ) -> Iterator[HeadResult]:
@@ -67,12 +75,7 @@ def measure_head(
         if kind == "trained":
             # About 25 directions carry the variance, so cosines spread widely and peak sharply.
             centers *= 0.92 ** torch.arange(case.width, device=device) + 0.01
-        batches = [_batch(case, centers, kind, seed) for seed in range(4)]
-
-        def step(batches: list[tuple[Tensor, Tensor]] = batches) -> None:
-            batches.append(batches.pop(0))
-            _step(head, optimizer, *batches[0])
-
+        step = _stepping(case, kind, head, optimizer, centers)
         times = interleaved({"floor": floor, "head": step}, repeats, device)
         floors = [seconds * floor.correction for seconds in times["floor"]]
         yield HeadResult(
@@ -85,6 +88,25 @@ def measure_head(
             memory.bytes() / 2**20,
             memory.bytes() / (8 * len(shard) * case.width),
         )
+
+
+def measure_growth(
+    classes: Sequence[int], sampled: int, repeats: int, device: torch.device
+) -> Iterator[GrowthResult]:
+    """Heads of several sizes that all sample as many classes, in turns."""
+    cases = [Case(count, sampled / count, 128 * world_size(), 512) for count in classes]
+    steps = {str(case): _stepping(case, "random", *_build(case, "sgd", device)) for case in cases}
+    times = interleaved(steps, repeats, device)
+    for case in cases:
+        own, first = times[str(case)], times[str(cases[0])]
+        yield GrowthResult(str(case), 1000 * statistics.median(own), median_ratio(own, first))
+
+
+def _stepping(
+    case: Case, kind: str, head: nn.Module, optimizer: torch.optim.Optimizer, centers: Tensor
+) -> Callable[[], None]:
+    batches = cycle([_batch(case, centers, kind, seed) for seed in range(4)])
+    return lambda: _step(head, optimizer, *next(batches))
 
 
 def _build(
