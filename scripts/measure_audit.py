@@ -25,7 +25,7 @@ def main() -> None:
     arguments = parser.parse_args()
     dataset, chance = open_dataset(arguments.folder), np.random.default_rng(arguments.seed)
     (chosen,) = np.nonzero(np.bincount(dataset.labels)[dataset.labels] >= 5)
-    paths = [str(arguments.folder.resolve() / dataset.image_name(index)) for index in chosen]
+    paths = [str(arguments.folder.resolve() / dataset.image_name(i)) for i in chosen.tolist()]
     people, labels = np.unique(dataset.labels[chosen], return_inverse=True)
     changed = chance.choice(len(labels), round(0.05 * len(labels)), replace=False)
     labels[changed] += chance.integers(1, len(people), len(changed))
