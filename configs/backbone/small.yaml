@@ -8,4 +8,4 @@ activation_checkpointing: false
 # Channels of the stem. Each stage doubles them.
 width: 16
 # Residual blocks in each stage.
-blocks: [1, 1, 1]
+blocks: [2, 2]

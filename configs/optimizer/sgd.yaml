@@ -1,5 +1,5 @@
 defaults: [base_sgd, _self_]
 
-lr: 0.1
+lr: 0.04
 momentum: 0.9
 weight_decay: 5.0e-4

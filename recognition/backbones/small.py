@@ -49,7 +49,7 @@ class SmallNet(Backbone):
         dropout: float = 0.3,
         activation_checkpointing: bool = False,
         width: int = 16,
-        blocks: Sequence[int] = (1, 1, 1),
+        blocks: Sequence[int] = (2, 2),
     ) -> None:
         super().__init__(embedding_dim, image_size, activation_checkpointing)
         if len(blocks) > 5:

@@ -97,7 +97,7 @@ def test_the_default_folder_keeps_its_name():
         settings = settings_that_must_match(compose_config(overrides))
         return default_output_dir("default", settings).name
 
-    assert folder() == folder("log.every_steps=3", "data.workers=4") == "default-8bb631f2"
+    assert folder() == folder("log.every_steps=3", "data.workers=4") == "default-6f862857"
     assert folder("seed=1") != folder()
 
 

@@ -151,7 +151,7 @@ def test_other_settings_or_data_are_refused_with_the_difference(ranks, faces, tm
     folder, moved = tmp_path / "run", shutil.copytree(faces, tmp_path / "moved")
     run(settings(faces, folder, "train.stop_after_steps=2"))
     for message in ranks(2, refusal, settings(faces, folder, "optimizer.lr=0.3")):
-        assert "optimizer.lr: 0.1 in the checkpoint, 0.3 now" in message
+        assert "optimizer.lr: 0.04 in the checkpoint, 0.3 now" in message
 
     run(settings(moved, folder, "train.stop_after_steps=3", "train.accumulate=2"))
     assert checkpoint_steps(folder) == [2, 3]
