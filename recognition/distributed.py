@@ -149,6 +149,8 @@ def process_group(device: torch.device, timeout_seconds: float = 1800) -> Iterat
     )
     yield
     # Not after an error: closing a group can wait for ranks that are gone.
+    if device.type == "cpu":
+        dist.barrier()  # A gloo thread that still holds a tensor would abort Python as it exits.
     dist.destroy_process_group()
     _stores.clear()
 
