@@ -15,6 +15,8 @@ from pathlib import Path
 
 import psutil
 
+from recognition.training.checkpoint_format import list_checkpoints
+
 STEPS_PER_KILL = 12
 SETTINGS = [
     *("data=synthetic", "data.synthetic_classes=20000", "data.synthetic_images=500"),
@@ -49,7 +51,7 @@ class Run:
         }
 
     def saved_step(self) -> int:
-        return max((int(own.name[5:]) for own in self.folder.glob("checkpoints/step-*")), default=0)
+        return max(list_checkpoints(self.folder / "checkpoints"), default=0)
 
     def is_saving(self) -> bool:
         return any(self.folder.glob("checkpoints/.partial-*"))

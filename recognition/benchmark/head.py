@@ -163,5 +163,4 @@ def _step(
 def _warm_up(case: Case, contender: str, device: torch.device) -> None:
     """Load the libraries and kernels, whose code is not the head's memory."""
     small = Case(4096 * world_size(), case.sample_rate, 8 * world_size(), case.width)
-    head, optimizer, centers = _build(small, contender, device)
-    _step(head, optimizer, *_batch(small, centers, "random", 0))
+    _stepping(small, "random", *_build(small, contender, device))()

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from recognition.head.kernels import Kernels
-from recognition.head.kernels.plain import SMALLEST_NORM
+from recognition.head.kernels.plain import floored_norms
 from recognition.head.negatives import NegativeRules
 from recognition.head.softmax import NO_PEAK
 
@@ -40,7 +40,7 @@ class Targets:
         rows = classes.where(owned, 0)[:, None] * sub_centers
         rows = rows + torch.arange(sub_centers, device=classes.device)
         units = centers[rows].double()
-        units /= torch.linalg.vector_norm(units, dim=2, keepdim=True).clamp_(min=SMALLEST_NORM)
+        units /= floored_norms(units)
         cosines, nearest = (directions.double()[:, None] @ units.mT).squeeze(1).max(1)
         units = units.to(centers.dtype)[samples, nearest].masked_fill_(~owned[:, None], 0)
         return Targets(owned, rows[samples, nearest], units, cosines.where(owned, 0))

@@ -68,7 +68,7 @@ class Kernels:
     def unit_rows(self, centers: Tensor, rows: Tensor, out: Tensor) -> None:
         """Write the rows, normalised, into `out` (T, D)."""
         chosen = centers.index_select(0, rows)
-        torch.div(chosen, _norms(chosen), out=out)
+        torch.div(chosen, floored_norms(chosen), out=out)
 
     def exponentiate(
         self, cosines: Tensor, peaks: Tensor, scale: float, offset: float, out: Tensor
@@ -125,13 +125,13 @@ class Kernels:
         return torch.stack(norms, dim=1).square_()
 
 
-def _norms(weights: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(weights, dim=1, keepdim=True).clamp_(min=SMALLEST_NORM)
+def floored_norms(weights: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(weights, dim=-1, keepdim=True).clamp_(min=SMALLEST_NORM)
 
 
 def _through_norm(gradient: Tensor, factor: Tensor, weights: Tensor) -> Tensor:
     """From the gradient for w/‖w‖ to that for w: drop the part along w, and divide by ‖w‖."""
-    norms = _norms(weights)
+    norms = floored_norms(weights)
     along = torch.linalg.vecdot(gradient, weights)[:, None] / norms.square()
     return torch.addcmul(gradient, weights, along, value=-1).mul_(factor / norms)
 
