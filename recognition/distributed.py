@@ -148,9 +148,16 @@ def process_group(device: torch.device, timeout_seconds: float = 1800) -> Iterat
         timeout=timeout,
     )
     yield
-    # Not after an error: closing a group can wait for ranks that are gone.
-    if device.type == "cpu":
-        dist.barrier()  # A gloo thread that still holds a tensor would abort Python as it exits.
+    _close_process_group()  # Not after an error: it can wait for ranks that are gone.
+
+
+def _close_process_group() -> None:
+    # A gloo thread that still holds a tensor would abort Python as it exits. `dist.barrier`
+    # would not wait for it in a GPU job, where it goes to NCCL.
+    options = dist.BarrierOptions()
+    options.device = torch.device("cpu")
+    assert dist.group.WORLD is not None
+    dist.group.WORLD.barrier(options).wait()
     dist.destroy_process_group()
     _stores.clear()
 
