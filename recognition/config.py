@@ -75,8 +75,19 @@ class SgdConfig(OptimizerConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_choice("optimizer.name", self.name, ["sgd"])
+        check_choice("optimizer.name", self.name, [type(self).name])
         _check("optimizer", self, "momentum", at_least=0, below=1)
+
+
+@dataclass
+class MuonConfig(SgdConfig):
+    name: str = "muon"
+    filter_lr_factor: float = MISSING  # the convolution filters' rate, as a share of lr
+    filter_decay: float = MISSING  # their weight decay
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _check("optimizer", self, "filter_lr_factor", "filter_decay", at_least=0)
 
 
 @dataclass
@@ -240,6 +251,7 @@ SCHEMAS: dict[tuple[str | None, str], type] = {
     ("data", "base"): DataConfig,
     ("augmentation", "base"): Augmentation,
     ("optimizer", "base_sgd"): SgdConfig,
+    ("optimizer", "base_muon"): MuonConfig,
     ("optimizer", "base_adam"): AdamConfig,
     ("schedule", "base_cosine"): CosineConfig,
     ("schedule", "base_polynomial"): PolynomialConfig,

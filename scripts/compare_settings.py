@@ -19,12 +19,11 @@ OTHER_MARGINS = ("cosface", "sphereface", "adaface", "elasticface", "magface", "
 ROWS = [
     "optimizer=sgd",
     "optimizer=lamb",
-    "optimizer=adamw",
-    "optimizer=sgd train.batch_size=1024",
+    "optimizer=muon",
+    "optimizer=sgd train.batch_size=1024 optimizer.lr=0.1",
     "optimizer=lamb train.batch_size=1024 optimizer.lr=0.05",
     "head.sample_rate=0.2",
     "head.sample_rate=0.1",
-    "head.state_dtype=bf16",
     *(f"margin={name}" for name in OTHER_MARGINS),
 ]
 

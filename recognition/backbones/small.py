@@ -38,7 +38,7 @@ class SmallNet(Backbone):
     """A stem of `width` channels, then a stage for each number in `blocks`.
 
     The stem and each stage halve the size, and a stage doubles the channels. The defaults give
-    seven 3×3 convolutions.
+    nine 3×3 convolutions.
     """
 
     def __init__(

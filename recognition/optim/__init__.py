@@ -1,6 +1,7 @@
-"""The LAMB optimizer and learning-rate schedules."""
+"""The LAMB and Muon optimizers, and learning-rate schedules."""
 
 from recognition.optim.lamb import Lamb
+from recognition.optim.muon import Muon
 from recognition.optim.schedules import Schedule
 
-__all__ = ["Lamb", "Schedule"]
+__all__ = ["Lamb", "Muon", "Schedule"]

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from recognition.backbones import Backbone, build_backbone
-from recognition.config import Config, as_yaml, settings_that_must_match
+from recognition.config import Config, SgdConfig, as_yaml, settings_that_must_match
 from recognition.data import FaceDataset, TrainingBatches
 from recognition.data.demo import is_demo
 from recognition.distributed import (
@@ -68,7 +68,7 @@ def build_trainer(
     head, settings = config.head, parts.build_step_settings(config.train, config.seed, device)
     # fp16 even beside a bf16 backbone: cosines need its precision, and cannot overflow it.
     half_products = device.type == "cuda" and settings.dtype != torch.float32
-    moments = 1 if config.optimizer.name == "sgd" else 2
+    moments = 1 if isinstance(config.optimizer, SgdConfig) else 2
     with failing_together():
         backbone = _build_backbone(config, is_new).to(device)
         needs = memory.backbone_needs(backbone, settings, moments) + memory.head_needs(

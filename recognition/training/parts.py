@@ -15,6 +15,7 @@ from recognition.config import (
     CosineConfig,
     DataConfig,
     HeadConfig,
+    MuonConfig,
     OptimizerConfig,
     PolynomialConfig,
     ScheduleConfig,
@@ -27,7 +28,7 @@ from recognition.data.workers import available_cores
 from recognition.distributed import world_size
 from recognition.errors import InputError
 from recognition.head import CenterAdamW, CenterLamb, CenterOptimizer, CenterSGD, Margin, PartialFC
-from recognition.optim import Lamb, Schedule
+from recognition.optim import Lamb, Muon, Schedule
 from recognition.training.trainer import StepSettings
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -132,13 +133,18 @@ def build_step_settings(train: TrainConfig, seed: int, device: torch.device) -> 
 
 def build_optimizer(section: OptimizerConfig, backbone: Backbone) -> torch.optim.Optimizer:
     trained = [parameter for parameter in backbone.parameters() if parameter.requires_grad]
-    groups: list[dict[str, Any]] = [{"params": trained}]
-    if not section.decay_vectors:
-        groups = [
-            {"params": [parameter for parameter in trained if parameter.dim() > 1]},
-            {"params": [own for own in trained if own.dim() <= 1], "weight_decay": 0.0},
-        ]
     lr, decay = section.lr, section.weight_decay
+    if isinstance(section, MuonConfig):
+        return Muon(
+            _decay_groups(section, [own for own in trained if own.dim() != 4]),
+            [own for own in trained if own.dim() == 4],
+            lr=lr,
+            momentum=section.momentum,
+            weight_decay=decay,
+            filter_lr=lr * section.filter_lr_factor,
+            filter_decay=section.filter_decay,
+        )
+    groups = _decay_groups(section, trained)
     if isinstance(section, SgdConfig):
         return torch.optim.SGD(groups, lr, section.momentum, weight_decay=decay, fused=True)
     assert isinstance(section, AdamConfig)
@@ -146,6 +152,15 @@ def build_optimizer(section: OptimizerConfig, backbone: Backbone) -> torch.optim
     if section.name == "adamw":
         return torch.optim.AdamW(groups, lr, betas, section.eps, decay, fused=True)
     return Lamb(groups, lr, betas, section.eps, decay)
+
+
+def _decay_groups(section: OptimizerConfig, parameters: list[Any]) -> list[dict[str, Any]]:
+    if section.decay_vectors:
+        return [{"params": parameters}]
+    return [
+        {"params": [own for own in parameters if own.dim() > 1]},
+        {"params": [own for own in parameters if own.dim() <= 1], "weight_decay": 0.0},
+    ]
 
 
 def build_center_optimizer(

@@ -59,6 +59,7 @@ def test_every_margin_learns_the_demos_people(margin, tmp_path):
         ("optimizer.lr=fast", "optimizer.lr"),
         ("optimizer.lr=nan", "optimizer.lr is nan"),
         ("optimizer=adam", "adamw"),
+        ("optimizer.name=muon", "optimizer.name"),
         ("backbone=resnet50", "iresnet50"),
         ("backbone.width=0", "width"),
         ("+backbone.depth=3", "depth"),
@@ -125,7 +126,7 @@ def test_the_manual_names_every_key():
     manual = (ROOT / "docs" / "configuration.md").read_text()
     keys = {
         key
-        for options in (["optimizer=sgd"], ["optimizer=lamb", "schedule=step"])
+        for options in (["optimizer=muon"], ["optimizer=lamb", "schedule=step"])
         for key in flattened(asdict(compose_config(options)))
         if not key.startswith(("augmentation.", "margin."))
     }

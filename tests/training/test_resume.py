@@ -35,6 +35,7 @@ RANDOM = ["head.sample_rate=0.6", "augmentation=jitter", "backbone.dropout=0.3",
     ("size", "extra"),
     [
         (2, ["optimizer=sgd"]),
+        (2, ["optimizer=muon", "train.freeze_backbone_steps=2"]),
         (2, ["optimizer=lamb", "margin=adaface"]),
         (3, ["optimizer=adamw", "margin=curricularface", "train.accumulate=2"]),
         (1, ["optimizer=lamb", "margin=elasticface", "train.precision=fp16"]),
