@@ -20,9 +20,10 @@ from contextlib import suppress
 from pathlib import Path
 
 import atheris
-from PIL import Image
 
-with atheris.instrument_imports(include=["recognition"]):
+with atheris.instrument_imports(include=["recognition", "PIL"]):
+    from PIL import Image
+
     from recognition.data import (
         alignment,
         archives,
@@ -36,6 +37,8 @@ with atheris.instrument_imports(include=["recognition"]):
         tables,
     )
     from recognition.errors import InputError
+
+    Image.init()  # Its format readers would be imported later, without coverage.
 
 FORMATS = Path(__file__).parents[1] / "tests" / "fixtures" / "formats"
 LISTS = FORMATS.with_name("lists")

@@ -48,7 +48,8 @@ def decode_image(data: bytes, where: str, *, upright: bool = False) -> Image.Ima
         return to_rgb(_turned_upright(picture) if upright else picture)
     except Exception as error:  # Pillow raises a dozen kinds of error for damaged files.
         unknown = isinstance(error, UnidentifiedImageError)
-        cause = "it is not a JPEG, PNG, PGM, PPM, BMP or WebP image" if unknown else error
+        # Text, as the error in a local would form a cycle that keeps the pixels in memory.
+        cause = "it is not a JPEG, PNG, PGM, PPM, BMP or WebP image" if unknown else str(error)
         raise InputError(f"{where} cannot be read: {cause}. Replace or exclude it.") from error
 
 

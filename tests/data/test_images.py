@@ -1,3 +1,4 @@
+import gc
 import struct
 
 import numpy as np
@@ -79,6 +80,19 @@ def test_a_truncated_image_is_unreadable(kind):
     data = encoded(drawn(0), kind)
     with pytest.raises(InputError, match="here cannot be read"):
         decode_image(data[: len(data) * 2 // 3], "here")
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "BMP", "WEBP"])
+def test_a_damaged_image_is_freed_without_the_garbage_collector(kind):
+    data = encoded(drawn(1), kind)[:-200]
+    gc.collect()
+    gc.disable()
+    try:
+        with pytest.raises(InputError):
+            decode_image(data, "x")
+        assert gc.collect() == 0
+    finally:
+        gc.enable()
 
 
 def test_limits_are_checked_before_reading(tmp_path):
