@@ -19,7 +19,6 @@ OTHER_MARGINS = ("cosface", "sphereface", "adaface", "elasticface", "magface", "
 ROWS = [
     "optimizer=sgd",
     "optimizer=lamb",
-    "optimizer=muon",
     "optimizer=sgd train.batch_size=1024 optimizer.lr=0.1",
     "optimizer=lamb train.batch_size=1024 optimizer.lr=0.05",
     "head.sample_rate=0.2",
@@ -33,7 +32,7 @@ def accuracy(row: str, seed: int, arguments: argparse.Namespace) -> float:
     if not (folder / "model").is_dir():
         command = [
             *(sys.executable, "-m", "recognition.train", f"data.root={arguments.training_set}"),
-            *(f"eval.sets=[pairs={arguments.verification_set}]", "train.epochs=12"),
+            *(f"eval.sets=[pairs={arguments.verification_set}]", "train.epochs=10"),
             *("wandb.mode=disabled", f"output_dir={folder}", f"seed={seed}"),
             *(*row.split(), *arguments.overrides),
         ]

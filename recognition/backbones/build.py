@@ -8,7 +8,7 @@ from typing import Any
 from recognition.backbones.base import Backbone
 from recognition.backbones.iresnet import BLOCKS_PER_STAGE, IResNet
 from recognition.backbones.mobilefacenet import MobileFaceNet
-from recognition.backbones.small import SmallNet
+from recognition.backbones.small import ShallowNet, SmallNet
 from recognition.backbones.timm_adapter import TimmBackbone
 from recognition.backbones.vit import WIDTH_AND_DEPTH, VisionTransformer
 from recognition.errors import InputError
@@ -18,6 +18,7 @@ _BUILDERS: dict[str, Callable[..., Backbone]] = {
     "mobilefacenet": MobileFaceNet,
     **{name: partial(VisionTransformer, *shape) for name, shape in WIDTH_AND_DEPTH.items()},
     "small": SmallNet,
+    "shallow": partial(ShallowNet, dropout=0.1, blocks=(1, 1)),
     "timm": TimmBackbone,
 }
 BACKBONE_NAMES = tuple(_BUILDERS)

@@ -1,7 +1,7 @@
-"""A residual network that trains in minutes on a CPU.
+"""Residual networks that train in minutes on a CPU.
 
-It works at half the image's size, in channels-last and with ReLU, whose backward pass is far
-cheaper on a CPU than PReLU's.
+They work on a shrunken image, in channels-last and with ReLU, whose backward pass is far cheaper
+on a CPU than PReLU's.
 """
 
 from collections.abc import Sequence
@@ -53,7 +53,7 @@ class SmallNet(Backbone):
     ) -> None:
         super().__init__(embedding_dim, image_size, activation_checkpointing)
         if len(blocks) > 5:
-            raise InputError(f"backbone.blocks is {list(blocks)}; small has at most 5 stages.")
+            raise InputError(f"backbone.blocks is {list(blocks)}; give at most 5 stages.")
         self.stem = _conv_norm(3, width, 3, stride=2)
         self.blocks = nn.ModuleList()
         for count in blocks:
@@ -62,15 +62,33 @@ class SmallNet(Backbone):
             self.blocks.extend(_Block(width, width, stride=1) for _ in range(count - 1))
         self.norm = nn.BatchNorm2d(width)
         self.dropout = nn.Dropout(dropout)
-        side = halved(image_size // 2, 1 + len(blocks))
+        side = halved(self.working_side, 1 + len(blocks))
         self.projection = nn.Linear(width * side**2, embedding_dim, bias=False)
         self.embedding_norm = fixed_scale_batch_norm(embedding_dim)
 
+    @property
+    def working_side(self) -> int:
+        return self.image_size // 2
+
+    def shrink(self, images: Tensor) -> Tensor:
+        return functional.avg_pool2d(images, 2)
+
     def extract(self, images: Tensor) -> Tensor:
-        pooled = functional.avg_pool2d(images, 2).contiguous(memory_format=torch.channels_last)
-        features = self.run_blocks(self.blocks, self.stem(pooled).relu_())
+        shrunken = self.shrink(images).contiguous(memory_format=torch.channels_last)
+        features = self.run_blocks(self.blocks, self.stem(shrunken).relu_())
         # Flattened in memory order: a gradient in another layout slows every layer before it.
         return self.dropout(self.norm(features).permute(0, 2, 3, 1).flatten(1))
 
     def project(self, features: Tensor) -> Tensor:
         return self.embedding_norm(self.projection(features))
+
+
+class ShallowNet(SmallNet):
+    """The same design at 88 pixels of 112. On a small set, detail helps more than depth does."""
+
+    @property
+    def working_side(self) -> int:
+        return self.image_size * 88 // 112
+
+    def shrink(self, images: Tensor) -> Tensor:
+        return functional.interpolate(images, self.working_side, mode="bilinear")

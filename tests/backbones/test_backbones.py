@@ -18,6 +18,7 @@ FAMILIES = {
     "vit": {"name": "vit_t"},
     "masked_vit": {"name": "vit_t", "mask_ratio": 0.3, "drop_path": 0.5},
     "small": {"name": "small", "blocks": [1, 2]},
+    "shallow": {"name": "shallow"},
     "timm": {"name": "timm", "model": "test_vit"},
 }
 
@@ -108,7 +109,7 @@ def test_an_untrained_deep_iresnet_stays_in_the_range_of_fp16_in_eval_mode():
 
 
 @pytest.mark.parametrize("size", [16, 50, 113])
-@pytest.mark.parametrize("name", ["iresnet18", "mobilefacenet", "vit_t", "small"])
+@pytest.mark.parametrize("name", ["iresnet18", "mobilefacenet", "vit_t", "small", "shallow"])
 def test_any_image_size_fits(name, size):
     with torch.device("meta"):
         backbone = build_backbone(name, image_size=size, embedding_dim=6)

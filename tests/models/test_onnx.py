@@ -17,6 +17,7 @@ from tests.drawn_faces import TINY, settled_backbone, smooth_images, unit, write
         {"name": "mobilefacenet", "blocks": [1, 1, 1, 1]},
         {"name": "vit_t", "mask_ratio": 0.1},
         {"name": "small"},
+        {"name": "shallow"},
         {"name": "timm", "model": "test_resnet"},
     ],
     ids=lambda spec: spec["name"],

@@ -100,6 +100,13 @@ def test_the_default_folder_keeps_its_name():
 
     assert folder() == folder("log.every_steps=3", "data.workers=4") == "default-6f862857"
     assert folder("seed=1") != folder()
+    # What experiment=small meant before it took Muon, so that those runs can be resumed.
+    assert folder("experiment=small_sgd", "data.root=faces") == "default-a07e65dd"
+
+
+@pytest.mark.parametrize("option", [own for own in OPTIONS if own not in EXPERIMENTS])
+def test_the_small_recipe_takes_any_other_option(option):
+    parts.build_margin(compose_config(["experiment=small", option, "data.root=faces"]).margin)
 
 
 def test_the_head_follows_the_optimizer_unless_told_otherwise():
