@@ -113,9 +113,9 @@ def test_torchrun_prints_and_saves_what_one_process_does(tmp_path):
         timeout=300,
     )
     assert shared.returncode == 0, shared.stderr
-    assert [line for line in shared.stdout.splitlines() if "[Gloo]" not in line] == (
-        printed.splitlines()
-    )
+    # Under PyTorch 2.9, gloo greets from every rank first, and the lines may interleave.
+    assert shared.stdout.endswith(printed)
+    assert all(shared.stdout.count(word) == printed.count(word) for word in ("people", "probes"))
     one, two = (json.loads((tmp_path / f"{n}.json").read_text()) for n in ("one", "two"))
     assert one["people"] == two["people"]
     assert one["probes"]["thresholds"] == pytest.approx(two["probes"]["thresholds"], abs=1e-6)
