@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -115,7 +116,10 @@ def test_torchrun_prints_and_saves_what_one_process_does(tmp_path):
     assert shared.returncode == 0, shared.stderr
     # Under PyTorch 2.9, gloo greets from every rank first, and the lines may interleave.
     assert shared.stdout.endswith(printed)
-    assert all(shared.stdout.count(word) == printed.count(word) for word in ("people", "probes"))
+    greeting = (
+        r"\[Gloo\] Rank| is connected to| peer ranks\.|Expected number of connected peer ranks is :"
+    )
+    assert re.fullmatch(rf"({greeting}|[\d\s])*", shared.stdout.removesuffix(printed))
     one, two = (json.loads((tmp_path / f"{n}.json").read_text()) for n in ("one", "two"))
     assert one["people"] == two["people"]
     assert one["probes"]["thresholds"] == pytest.approx(two["probes"]["thresholds"], abs=1e-6)
