@@ -265,14 +265,20 @@ _FREE_TO_CHANGE = (
     *("train.stop_after_steps", "train.accumulate", "train.device", "train.channels_last"),
     *("train.compile", "train.sync_batchnorm", "train.max_skipped_steps", "train.timeout_seconds"),
 )
+# Must-match keys that the first release lacked, each with the value that its runs in effect had.
+KEYS_ADDED_LATER: dict[str, Any] = {}
 
 
 def settings_that_must_match(config: Config) -> dict[str, Any]:
-    """By dotted key: what a resumed run must share with its checkpoint."""
+    """By dotted key: what a resumed run must share with its checkpoint.
+
+    A later key at its old value is left out, so that older runs keep their default folder.
+    """
     return {
         key: value
         for key, value in flattened(asdict(config)).items()
         if key not in _FREE_TO_CHANGE and key.partition(".")[0] not in _FREE_TO_CHANGE
+        if (key, value) not in KEYS_ADDED_LATER.items()
     }
 
 

@@ -32,6 +32,15 @@ def write_people(folder, people, shots, noise=0.4):
     return folder
 
 
+def write_bitmaps(folder):
+    """The set that the stored runs trained on. No encoder's version changes a bitmap's bytes."""
+    for person in range(5):
+        (folder / f"p{person}").mkdir(parents=True)
+        for shot in range(2):
+            draw(person, shot, size=16).save(folder / f"p{person}" / f"{shot}.bmp")
+    return folder
+
+
 def smooth_images(count, size, seed=0):
     coarse = torch.randn(count, 3, 6, 6, generator=torch.Generator().manual_seed(seed))
     return functional.interpolate(0.35 * coarse, size, mode="bilinear").clamp(-1, 1)

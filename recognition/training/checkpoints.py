@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from recognition.config import KEYS_ADDED_LATER
 from recognition.distributed import failing_together, gather_json, rank, world_size
 from recognition.errors import InputError
 from recognition.files import flush_to_disk, remove
@@ -125,7 +126,8 @@ class Checkpoints:
 
     def _open(self, folder: Path) -> CheckpointReader:
         reader = CheckpointReader(folder)
-        saved, own = reader.manifest["settings"], self._settings
+        saved = KEYS_ADDED_LATER | reader.manifest["settings"]
+        own = KEYS_ADDED_LATER | self._settings
         differences = [
             f"  {key}: {_shown(saved, key)} in the checkpoint, {_shown(own, key)} now"
             for key in sorted(saved.keys() | own.keys())

@@ -14,7 +14,7 @@ from recognition.training.parts import build_dataset
 from recognition.training.run_folder import RunFolder
 from recognition.training.trainer import Trainer
 from recognition.training.trainer_state import read_state
-from tests.drawn_faces import draw, write_people
+from tests.drawn_faces import write_bitmaps, write_people
 from tests.training.runs import (
     TINY_NET,
     assert_identical,
@@ -219,17 +219,9 @@ VERSION_1 = [
 ]
 
 
-def version_1_faces(folder):
-    for person in range(5):
-        (folder / f"p{person}").mkdir(parents=True)
-        for shot in range(2):
-            draw(person, shot, size=16).save(folder / f"p{person}" / f"{shot}.bmp")
-    return folder
-
-
 def test_a_version_1_checkpoint_opens_whole_and_resumes(fixtures, tmp_path, capsys):
     stored, folder = fixtures / "checkpoint_v1", tmp_path / "run"
-    command = [*VERSION_1, f"data.root={version_1_faces(tmp_path / 'f')}", f"output_dir={folder}"]
+    command = [*VERSION_1, f"data.root={write_bitmaps(tmp_path / 'f')}", f"output_dir={folder}"]
     config, saved = compose_config(command), saved_tensors(stored)
     trainer = build_trainer(config, build_dataset(config.data, 16), torch.device("cpu"))
     read_state(CheckpointReader(stored), trainer)

@@ -1,0 +1,69 @@
+"""A run that release 0d1e592 stopped goes on by the same command, whatever keys are added."""
+
+import shutil
+from dataclasses import dataclass, field
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from recognition import config, load_model
+from recognition.train import main
+from tests.drawn_faces import write_bitmaps
+from tests.training.runs import TINY_NET, checkpoint_steps, metrics, refusal
+
+# That release ran this with train.stop_after_steps=3, and then to the end for final.safetensors.
+COMMAND = [
+    *TINY_NET,
+    *("backbone.width=2", "backbone.image_size=16", "backbone.embedding_dim=4", "data.root=faces"),
+    *("optimizer.lr=0.002", "train.batch_size=8", "train.max_steps=6", "log.every_steps=2"),
+]
+
+
+@pytest.fixture
+def stopped(fixtures, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_bitmaps(tmp_path / "faces")
+    (folder,) = shutil.copytree(fixtures / "run_0d1e592" / "stopped", tmp_path / "runs").iterdir()
+    return folder
+
+
+@dataclass
+class LaterHead(config.HeadConfig):
+    later: float | None = 1.0
+
+
+@dataclass
+class LaterConfig(config.Config):
+    head: LaterHead = field(default_factory=LaterHead)
+
+
+@pytest.fixture
+def later_key(monkeypatch):
+    monkeypatch.setitem(config.SCHEMAS, (None, "schema"), LaterConfig)
+    monkeypatch.setitem(config.KEYS_ADDED_LATER, "head.later", 1.0)
+
+
+@pytest.mark.usefixtures("later_key")
+def test_it_resumes_in_its_default_folder_and_ends_as_it_would_have(stopped, fixtures, capsys):
+    assert main(COMMAND) == 0
+    assert "Resuming from step 3." in capsys.readouterr().out
+    assert list(stopped.parent.iterdir()) == [stopped]
+    assert "later: 1.0" in (stopped / "config.yaml").read_text()
+    assert checkpoint_steps(stopped) == [3, 6]
+    assert [line["step"] for line in metrics(stopped)] == [2, 4, 6]
+    expected = load_file(fixtures / "run_0d1e592" / "final.safetensors")
+    # Another CPU rounds otherwise.
+    torch.testing.assert_close(
+        dict(load_model(stopped).state_dict()), expected, rtol=1e-3, atol=1e-5
+    )
+
+
+@pytest.mark.usefixtures("later_key")
+@pytest.mark.parametrize("value", ["2.0", "null"])
+def test_another_value_of_a_later_key_is_another_run(stopped, value):
+    message = refusal([*COMMAND, f"head.later={value}", f"output_dir={stopped}"])
+    assert f"head.later: 1.0 in the checkpoint, {value} now" in message
+    assert main([*COMMAND, f"head.later={value}"]) == 0
+    assert len(list(stopped.parent.iterdir())) == 2
+    assert checkpoint_steps(stopped) == [3]
