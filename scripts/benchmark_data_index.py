@@ -21,8 +21,9 @@ import numpy as np
 import psutil
 from PIL import Image
 
-from recognition.data import Augmentation, RecordIODataset, TrainingBatches, records
-from recognition.data.cache import cache_folder
+from recognition.data import Augmentation, RecordIODataset, TrainingBatches
+from recognition.data.formats import records
+from recognition.data.index.cache import cache_folder
 
 IMAGES_PER_IDENTITY = 20
 WORKERS = 4

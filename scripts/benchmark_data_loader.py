@@ -23,7 +23,7 @@ from torchvision import datasets, transforms
 
 from recognition.data import Augmentation, TrainingBatches, normalize_images, open_dataset
 from recognition.data.images import decode_image
-from recognition.data.pack import pack
+from recognition.data.tools.pack import pack
 
 BATCH = 128
 PRESETS = Path(__file__).parents[1] / "configs" / "augmentation"

@@ -24,18 +24,10 @@ import atheris
 with atheris.instrument_imports(include=["recognition", "PIL"]):
     from PIL import Image
 
-    from recognition.data import (
-        alignment,
-        archives,
-        exclusions,
-        image_lists,
-        images,
-        pair_bins,
-        pair_lists,
-        record_index,
-        records,
-        tables,
-    )
+    from recognition.data import alignment, images
+    from recognition.data.formats import archives, record_index, records
+    from recognition.data.pairs import bins as pair_bins
+    from recognition.data.text import exclusions, image_lists, pair_lists, tables
     from recognition.errors import InputError
 
     Image.init()  # Its format readers would be imported later, without coverage.

@@ -73,8 +73,9 @@ def _show(line: str) -> None:
 
 
 def _check(args: argparse.Namespace) -> int:
-    from recognition.data import check, open_dataset, open_pair_set, write_exclusions
-    from recognition.data.contact_sheet import SHEET_SUFFIXES, save_contact_sheet
+    from recognition.data import open_dataset, open_pair_set, write_exclusions
+    from recognition.data.tools import check
+    from recognition.data.tools.contact_sheet import SHEET_SUFFIXES, save_contact_sheet
 
     if args.contact_sheet and args.contact_sheet.suffix.lower() not in SHEET_SUFFIXES:
         raise InputError(f"--contact-sheet {args.contact_sheet} must end in .png or .jpg.")
@@ -152,8 +153,8 @@ def _first_few(lines: Sequence[str]) -> Iterator[str]:
 
 def _pack(args: argparse.Namespace) -> None:
     from recognition.data import open_dataset, read_landmarks
-    from recognition.data.pack import pack
     from recognition.data.sources import resolve_source
+    from recognition.data.tools.pack import pack
 
     packed = pack(
         open_dataset(args.source, exclude=args.exclude, sequential=True),
@@ -169,7 +170,7 @@ def _pack(args: argparse.Namespace) -> None:
 
 def _pairs(args: argparse.Namespace) -> None:
     from recognition.data import open_dataset
-    from recognition.data.pair_export import save_drawn_pairs
+    from recognition.data.pairs.saving import save_drawn_pairs
 
     dataset = open_dataset(args.source, exclude=args.exclude)
     pair_set = save_drawn_pairs(dataset, args.destination, count=args.pairs, seed=args.seed)

@@ -10,7 +10,7 @@ from PIL import Image
 from torch import Tensor
 
 from recognition.data.images import ALIGNED_SIZE, is_image_name, to_rgb, to_tensor
-from recognition.data.tables import Table, is_number, portable_path
+from recognition.data.text.tables import Table, is_number, portable_path
 from recognition.errors import InputError
 
 # (x, y) of the eyes, the nose and the mouth's corners, each from the left of the picture.

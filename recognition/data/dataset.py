@@ -11,8 +11,8 @@ from PIL import Image
 from torch import Tensor
 
 from recognition.data.images import ALIGNED_SIZE, decode_image, resize, to_tensor
+from recognition.data.index.names import composed
 from recognition.data.messages import logger
-from recognition.data.names import composed
 from recognition.errors import InputError
 
 _FINGERPRINTED_IMAGES = 256

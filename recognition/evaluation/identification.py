@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from recognition.data import ImageSet, open_dataset
-from recognition.data.names import spelling_doubt
+from recognition.data.index.names import spelling_doubt
 from recognition.distributed import balanced_shard, gather_rows, rank, world_size
 from recognition.errors import InputError
 from recognition.evaluation.embedding import Embedder

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from recognition.data.folders import ImageFiles
+from recognition.data.formats.folders import ImageFiles
 from recognition.data.images import find_file
-from recognition.data.tables import Row, Table, is_number, portable_path, whole_number
+from recognition.data.text.tables import Row, Table, is_number, portable_path, whole_number
 from recognition.errors import InputError
 from recognition.evaluation.aligned import AlignedImages
 from recognition.evaluation.metrics import check_both_kinds

@@ -11,7 +11,7 @@ import torch
 from recognition.backbones import Backbone, build_backbone
 from recognition.config import Config, SgdConfig, as_yaml, settings_that_must_match
 from recognition.data import FaceDataset, TrainingBatches
-from recognition.data.demo import is_demo
+from recognition.data.formats.demo import is_demo
 from recognition.distributed import (
     choose_device,
     failing_together,

@@ -24,7 +24,7 @@ from recognition.config import (
     TrainConfig,
 )
 from recognition.data import FaceDataset, SyntheticDataset, open_dataset
-from recognition.data.workers import available_cores
+from recognition.data.loading.workers import available_cores
 from recognition.distributed import world_size
 from recognition.errors import InputError
 from recognition.head import CenterAdamW, CenterLamb, CenterOptimizer, CenterSGD, Margin, PartialFC

@@ -16,7 +16,7 @@ from recognition.data import (
     read_exclusions,
     write_exclusions,
 )
-from recognition.data.combined import FilteredDataset
+from recognition.data.views import FilteredDataset
 from recognition.errors import InputError
 from tests.data.makers import chw, identities, names, people, write_files, write_rec
 

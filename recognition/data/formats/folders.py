@@ -1,0 +1,185 @@
+"""Images that are loose files: folders of identities, and any folder of images."""
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from recognition.data.dataset import FaceDataset, ImageSet
+from recognition.data.images import (
+    IMAGE_SUFFIXES,
+    UNSUPPORTED_SUFFIXES,
+    is_image_name,
+    read_image_file,
+)
+from recognition.data.index.cache import Index, Watch, cached_index
+from recognition.data.index.names import LabelCollector, NamePacker, PackedNames, in_class_order
+from recognition.data.messages import progress
+from recognition.errors import InputError
+
+_STRAY_FOLDERS = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "lost+found", "System Volume Information"}
+_NOT_PEOPLE = {
+    *("train", "training", "val", "valid", "validation", "dev", "test", "testing"),
+    *("images", "imgs", "img", "data", "faces", "photos"),
+}
+
+
+class ImageFiles(ImageSet):
+    """Files named relative to `root`, or absolutely."""
+
+    format = "image files"
+    applies_exif = True
+
+    def __init__(self, root: Path, names: Sequence[str], source: Path | None = None) -> None:
+        self.root = root
+        self.source = str(source or root)
+        self._names = names
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def image_name(self, index: int) -> str:
+        return self._names[index]
+
+    def describe(self, index: int) -> str:
+        return str(self.root / self._names[index])
+
+    def encoded(self, index: int) -> bytes:
+        return read_image_file(self.root / self._names[index])
+
+
+class LabelledFiles(ImageFiles, FaceDataset):
+    """Files with the `images`, `labels` and `classes` of an index."""
+
+    def __init__(self, root: Path, index: Index, source: Path, format: str) -> None:
+        super().__init__(root, PackedNames(index.arrays, "images"), source)
+        self.format = format
+        self.labels = index.arrays["labels"]
+        self.class_names = PackedNames(index.arrays, "classes")
+        self._digest = index.digest
+
+    def _layout_digest(self) -> str:
+        return self._digest
+
+
+def open_identity_folders(root: Path) -> LabelledFiles:
+    """Each folder directly in `root` is one identity, with all the images below it."""
+    index = cached_index("folders", root, lambda watch: _index_identities(root, watch))
+    return LabelledFiles(root, index, root, "folders of identities")
+
+
+def open_image_folder(root: Path) -> ImageFiles:
+    """All the images in and below `root`."""
+
+    def build(watch: Watch) -> Index:
+        names, walk = NamePacker(), _Walk(watch)
+        with progress(f"Listing {root.name}") as bar:
+            for name in walk.images_below(str(root), "", frozenset()):
+                names.append(name)
+                bar.update()
+        if not names:
+            raise _no_images(root, walk.notes())
+        return Index(names.arrays("images"), walk.notes())
+
+    return ImageFiles(root, PackedNames(cached_index("images", root, build).arrays, "images"))
+
+
+def _index_identities(root: Path, watch: Watch) -> Index:
+    walk = _Walk(watch)
+    loose, folders = walk.entries(str(root))
+    names, labels = NamePacker(), LabelCollector()
+    identities, any_direct = [], False
+    with progress(f"Listing {root.name}", len(folders), " folders") as bar:
+        for folder in in_class_order(folders):
+            found = list(
+                walk.images_below(f"{root}/{folder}", f"{folder}/", frozenset([str(root)]))
+            )
+            for name in found:
+                names.append(name)
+                labels.append(folder)
+            if found:
+                identities.append(folder)
+                any_direct |= found[0].count("/") == 1
+            bar.update()
+    if not identities and loose:
+        raise InputError(
+            f"{root} holds images but no folders of identities. Put each person's images in a "
+            "folder of their own, or name a list file with a path and a label on each line."
+        )
+    if not identities:
+        raise _no_images(root, walk.notes())
+    notes = walk.notes()
+    generic = {name.lower() for name in identities} <= _NOT_PEOPLE
+    if generic and any_direct:
+        raise InputError(
+            f"The folders in {root}, such as {identities[0]}, are not people. Name the list file "
+            "that labels their images, or put each person's images in a folder of their own."
+        )
+    if not any_direct:
+        if len(identities) == 1 or generic:
+            raise InputError(
+                f"{root} seems to be one level above the folders of identities. "
+                f"Try {root / identities[0]}."
+            )
+        notes.append(
+            f"All images in {root} lie two or more folders deep. Its {len(identities):,} top "
+            f"folders, such as {identities[0]}, are taken as the identities. If they are not, use "
+            "a list file."
+        )
+    if loose:
+        notes.append(
+            f"{len(loose):,} image(s) directly in {root}, such as {loose[0]}, are in no "
+            "identity's folder and are not used."
+        )
+    return Index(names.arrays("images") | labels.arrays(), notes)
+
+
+def _no_images(root: Path, notes: list[str]) -> InputError:
+    advice = " ".join(notes) or "Check the path."
+    return InputError(f"{root} holds no images ({', '.join(IMAGE_SUFFIXES)}). {advice}")
+
+
+class _Walk:
+    """Lists folders, watching each, and counts the images that it must pass over."""
+
+    def __init__(self, watch: Watch) -> None:
+        self._watch = watch
+        self._unsupported, self._example = 0, ""
+
+    def entries(self, folder: str) -> tuple[list[str], list[str]]:
+        """The names of the images and of the folders directly in `folder`, sorted."""
+        self._watch.add(folder)
+        images, folders = [], []
+        try:
+            with os.scandir(folder) as entries:
+                for entry in entries:
+                    if entry.name.startswith(".") or entry.name in _STRAY_FOLDERS:
+                        continue
+                    if entry.is_dir():
+                        folders.append(entry.name)
+                    elif is_image_name(entry.name):
+                        images.append(entry.name)
+                    elif entry.name.lower().endswith(UNSUPPORTED_SUFFIXES):
+                        self._unsupported += 1
+                        self._example = self._example or entry.path
+        except OSError as error:
+            raise InputError(f"{error.filename} cannot be listed: {error.strerror}.") from error
+        return sorted(images), sorted(folders)
+
+    def images_below(self, folder: str, prefix: str, above: frozenset[str]) -> Iterator[str]:
+        images, folders = self.entries(folder)
+        if folders:
+            real = os.path.realpath(folder)
+            if real in above:  # a link back up the tree
+                return
+            above |= {real}
+        yield from (prefix + name for name in images)
+        for name in folders:
+            yield from self.images_below(f"{folder}/{name}", f"{prefix}{name}/", above)
+
+    def notes(self) -> list[str]:
+        if not self._unsupported:
+            return []
+        return [
+            f"{self._unsupported:,} image(s), such as {self._example}, are of a type that is not "
+            "read. Convert them to JPEG or PNG."
+        ]

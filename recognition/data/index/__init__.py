@@ -1,0 +1,1 @@
+"""What is worked out once about a set, and kept: names, labels and offsets."""

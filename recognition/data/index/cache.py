@@ -1,0 +1,144 @@
+"""Indexes of data sets: built once, kept in the user's cache folder, and memory-mapped.
+
+An entry is a folder of .npy files and `index.json`. Nothing is written beside the data.
+"""
+
+import fcntl
+import hashlib
+import json
+import os
+import sys
+import time
+from array import array
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from tokenize import TokenError
+
+import numpy as np
+
+from recognition.data.index.names import NamePacker, PackedNames
+from recognition.data.messages import logger
+from recognition.files import atomic_path, cache_home, remove
+
+CACHE_VERSION = 1
+_CLOCK_TICK_SECONDS = 0.02
+
+
+@dataclass
+class Index:
+    arrays: dict[str, np.ndarray]
+    warnings: list[str] = field(default_factory=list)  # given again at every open
+    digest: str = ""  # of the arrays
+
+
+class Watch:
+    """The files and folders that an index was built from. A change to one makes it stale."""
+
+    def __init__(self) -> None:
+        self._paths = NamePacker()
+        self._stamps = array("q")
+
+    def add(self, path: Path | str) -> None:
+        """Call this before reading `path`, which need not exist."""
+        stamp = _stamp(path)
+        # A second change within one tick of the file system's clock would leave no trace.
+        if 0 <= time.time() - stamp[-1] / 1e9 < _CLOCK_TICK_SECONDS:
+            time.sleep(_CLOCK_TICK_SECONDS)
+        self._paths.append(str(path))
+        self._stamps.extend(stamp)
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        stamps = np.frombuffer(self._stamps, np.int64).reshape(-1, 3)
+        return {"watched_stamps": stamps, **self._paths.arrays("watched")}
+
+
+def _stamp(path: Path | str) -> list[int]:
+    try:
+        status = os.stat(path)  # noqa: PTH116 (a Path for each of millions of folders is slow)
+    except OSError:
+        return [-1, -1, -1]
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+
+def cache_folder() -> Path:
+    return cache_home() / f"indexes-v{CACHE_VERSION}"
+
+
+def cached_index(kind: str, source: Path, build: Callable[[Watch], Index]) -> Index:
+    """The stored index of `source` if it is up to date, else the one that `build` makes."""
+    # Stored file names hold only for the locale that decoded them.
+    key = os.fsencode(f"{sys.getfilesystemencoding()}:{source}")
+    entry = cache_folder() / f"{kind}-{hashlib.sha256(key).hexdigest()[:24]}"
+    index = _load_if_fresh(entry)
+    if index is None:
+        with _one_builder(entry):
+            index = _load_if_fresh(entry) or _build_and_store(entry, source, build)
+    for warning in index.warnings:
+        logger.warning(warning)
+    return index
+
+
+@contextmanager
+def _one_builder(entry: Path) -> Iterator[None]:
+    with ExitStack() as stack:
+        # Without locks the work is merely done twice.
+        with suppress(OSError):
+            entry.parent.mkdir(parents=True, exist_ok=True)
+            fcntl.flock(stack.enter_context(entry.with_suffix(".lock").open("w")), fcntl.LOCK_EX)
+        yield
+
+
+def _build_and_store(entry: Path, source: Path, build: Callable[[Watch], Index]) -> Index:
+    watch = Watch()
+    index = build(watch)
+    digest = hashlib.sha256()
+    for _, values in sorted(index.arrays.items()):
+        digest.update(np.ascontiguousarray(values).data)
+    index.digest = digest.hexdigest()
+    arrays = index.arrays | watch.arrays()
+    manifest = {
+        "version": CACHE_VERSION,
+        "source": str(source),
+        "arrays": list(arrays),
+        "warnings": index.warnings,
+        "digest": index.digest,
+    }
+    try:
+        with atomic_path(entry) as partial:
+            partial.mkdir()
+            for name, values in arrays.items():
+                np.save(partial / f"{name}.npy", values)
+            (partial / "index.json").write_text(json.dumps(manifest))
+            remove(entry)
+    except OSError as error:
+        logger.warning(
+            f"The index of {source} cannot be cached in {entry.parent} ({error.strerror}), so "
+            "every process builds its own. Set XDG_CACHE_HOME to a folder that can be written."
+        )
+        return index
+    return load_entry(entry) or index
+
+
+def load_entry(entry: Path) -> Index | None:
+    """None if the entry is absent, damaged or of another version."""
+    try:
+        manifest = json.loads((entry / "index.json").read_bytes())
+        if manifest["version"] != CACHE_VERSION:
+            return None
+        arrays = {
+            name: np.asarray(np.load(entry / f"{name}.npy", mmap_mode="r"))
+            for name in manifest["arrays"]
+        }
+        return Index(arrays, manifest["warnings"], manifest["digest"])
+    except (OSError, EOFError, ValueError, KeyError, TypeError, TokenError):
+        return None
+
+
+def _load_if_fresh(entry: Path) -> Index | None:
+    index = load_entry(entry)
+    if index is None:
+        return None
+    watched = zip(PackedNames(index.arrays, "watched"), index.arrays["watched_stamps"], strict=True)
+    return index if all(_stamp(path) == stamp.tolist() for path, stamp in watched) else None

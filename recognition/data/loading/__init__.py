@@ -1,0 +1,1 @@
+"""From a set to batches: order, augmentation and worker processes."""

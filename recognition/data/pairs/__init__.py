@@ -1,0 +1,1 @@
+"""Verification sets: opening, drawing and saving them."""

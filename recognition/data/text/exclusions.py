@@ -1,0 +1,105 @@
+"""Exclusion lists: `image<TAB>name`, `identity<TAB>name` or an image's path on each line."""
+
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from recognition.data.dataset import FaceDataset, find_names
+from recognition.data.images import is_image_name
+from recognition.data.index.names import composed
+from recognition.data.messages import logger
+from recognition.data.text.tables import Table, format_rows, is_number, portable_path
+from recognition.data.views import FilteredDataset
+from recognition.errors import InputError
+from recognition.files import write_text_atomically
+
+_KINDS = ("image", "identity")
+_EXPECTED = "expected 'image' or 'identity' and then a name, or only the path of an image."
+# A spreadsheet would run such a name as a formula, so it is written after an apostrophe.
+_FORMULA = re.compile(r"'*[=+\-@]")
+
+
+def read_exclusions(path: Path | str) -> tuple[set[str], set[str]]:
+    """The names of the images and of the identities to leave out."""
+    table = Table(path, _is_entry)
+    images: set[str] = set()
+    identities: set[str] = set()
+    for row in [*(title for title in table.titles if _names_something(title.fields)), *table]:
+        fields = row.fields
+        if (
+            not _has_kind(fields)
+            and _is_path(fields)
+            and (table.separator == " " or not fields[1:])
+        ):
+            fields = ["image", *fields]
+        if not _has_kind(fields) or len(fields) < 2 or not fields[1]:
+            raise table.error(row, _EXPECTED)
+        kind, name = fields[0].lower(), fields[1]
+        if table.separator == " ":
+            name = " ".join(fields[1:]).split(" #")[0]
+        if name.startswith("'") and _FORMULA.match(name):
+            name = name[1:]
+        if kind == "image":
+            images.add(portable_path(composed(name)))
+        else:
+            identities.add(composed(name))
+    if table.titles and not table.sample and table.column("name") is None:
+        raise table.error(table.titles[0], _EXPECTED)
+    return images, identities
+
+
+def _is_entry(fields: Sequence[str]) -> bool:
+    return (_has_kind(fields) and len(fields) > 1) or _is_path(fields)
+
+
+def _has_kind(fields: Sequence[str]) -> bool:
+    return bool(fields) and fields[0].lower() in _KINDS
+
+
+def _is_path(fields: Sequence[str]) -> bool:
+    """Whether a row may be one image's path, perhaps cut at its spaces."""
+    return sum(map(is_image_name, fields)) == 1 and is_image_name(fields[-1])
+
+
+def _names_something(fields: Sequence[str]) -> bool:
+    """Whether a row above the first entry is a mistyped entry rather than a title."""
+    return len(fields) <= 2 and any(is_image_name(field) or is_number(field) for field in fields)
+
+
+def write_exclusions(path: Path | str, images: Iterable[str], identities: Iterable[str]) -> None:
+    rows = [
+        (kind, f"'{name}" if _FORMULA.match(name) else name)
+        for kind, names in (("identity", identities), ("image", images))
+        for name in names
+    ]
+    title = "# Images and identities to leave out. Delete a line to keep its entry.\n"
+    write_text_atomically(Path(path), title + format_rows(rows))
+
+
+def without_excluded(dataset: FaceDataset, path: Path) -> FaceDataset:
+    images, identities = read_exclusions(path)
+    if not images and not identities:
+        return dataset
+    found_images = dataset.find_images(images)
+    found_classes = find_names(dataset.class_names, identities)
+    unknown = sorted(images - found_images.keys()) + sorted(identities - found_classes.keys())
+    if not found_images and not found_classes:
+        raise InputError(
+            f"{path} names nothing in {dataset.source}. It has {unknown[0]!r}, while images there "
+            f"are named like {dataset.image_name(0)!r} and identities like "
+            f"{dataset.class_names[0]!r}. The list may belong to another set."
+        )
+    if unknown:
+        logger.warning(
+            f"{len(unknown):,} name(s) in {path}, such as {unknown[0]!r}, are not in "
+            f"{dataset.source}."
+        )
+    keep_class = np.ones(dataset.num_classes, bool)
+    keep_class[[label for labels in found_classes.values() for label in labels]] = False
+    keep = keep_class[dataset.labels]
+    keep[[index for indices in found_images.values() for index in indices]] = False
+    if not keep.any():
+        raise InputError(f"{path} excludes every image of {dataset.source}. Shorten the list.")
+    return FilteredDataset(dataset, keep)

@@ -1,0 +1,68 @@
+"""A picture of a data set, on which wrong labels, colours and alignment show at a glance."""
+
+import random
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from recognition.data.dataset import FaceDataset, ImageSet
+from recognition.data.images import ALIGNED_SIZE, resize
+from recognition.data.pairs.pair_set import PairSet
+from recognition.errors import InputError
+from recognition.files import atomic_path
+
+SHEET_SUFFIXES = (".png", ".jpg", ".jpeg")
+_ROWS, _COLUMNS, _CAPTION_HEIGHT = 10, 10, 16
+_Cell = tuple[int, str]  # an image and its caption
+
+
+def save_contact_sheet(data: FaceDataset | PairSet, path: Path) -> None:
+    """A row for each of ten identities; or rows of genuine and of impostor pairs."""
+    if isinstance(data, PairSet):
+        sheet = _draw(data.images, _pair_rows(data))
+    else:
+        sheet = _draw(data, _identity_rows(data))
+    with atomic_path(path) as partial:
+        sheet.save(partial)
+
+
+def _some(values: np.ndarray, count: int) -> list[int]:
+    chosen = random.Random(0).sample(range(len(values)), min(count, len(values)))
+    return values[sorted(chosen)].tolist()
+
+
+def _identity_rows(dataset: FaceDataset) -> list[list[_Cell]]:
+    return [
+        [
+            (index, dataset.class_names[label])
+            for index in _some(np.flatnonzero(dataset.labels == label), _COLUMNS)
+        ]
+        for label in _some(np.arange(dataset.num_classes), _ROWS)
+    ]
+
+
+def _pair_rows(pair_set: PairSet) -> list[list[_Cell]]:
+    rows = []
+    for same, caption in ((True, "same"), (False, "different")):
+        chosen = _some(np.flatnonzero(pair_set.same == same), _ROWS * _COLUMNS // 4)
+        cells = [(int(i), f"{n}: {caption}") for n in chosen for i in pair_set.pairs[n]]
+        rows += [cells[start : start + _COLUMNS] for start in range(0, len(cells), _COLUMNS)]
+    return rows
+
+
+def _draw(images: ImageSet, rows: list[list[_Cell]]) -> Image.Image:
+    width, height = ALIGNED_SIZE, ALIGNED_SIZE + _CAPTION_HEIGHT
+    sheet = Image.new("RGB", (max(map(len, rows)) * width, len(rows) * height), "white")
+    for row, cells in enumerate(rows):
+        for column, (index, caption) in enumerate(cells):
+            tile = Image.new("RGB", (width, height), "white")
+            pen = ImageDraw.Draw(tile)
+            try:
+                tile.paste(resize(images.picture(index), ALIGNED_SIZE))
+            except InputError:
+                pen.text((28, 50), "unreadable", "red")
+            # The built-in font has few letters beyond ASCII.
+            pen.text((2, width + 1), caption[:40].encode("ascii", "replace").decode(), "black")
+            sheet.paste(tile, (column * width, row * height))
+    return sheet

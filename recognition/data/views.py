@@ -1,0 +1,113 @@
+"""Data sets made of others: several mixed, or one without some of its images."""
+
+import bisect
+import hashlib
+import itertools
+from abc import abstractmethod
+from collections.abc import Collection, Sequence
+from functools import cached_property
+
+import numpy as np
+from PIL import Image
+
+from recognition.data.dataset import FaceDataset
+from recognition.data.index.names import LazyNames
+
+
+class _View(FaceDataset):
+    @abstractmethod
+    def _locate(self, index: int) -> tuple[FaceDataset, int]:
+        """The set that holds an image, and its position there."""
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def image_name(self, index: int) -> str:
+        part, position = self._locate(index)
+        return part.image_name(position)
+
+    def describe(self, index: int) -> str:
+        part, position = self._locate(index)
+        return part.describe(position)
+
+    def encoded(self, index: int) -> bytes:
+        part, position = self._locate(index)
+        return part.encoded(position)
+
+    def picture(self, index: int) -> Image.Image:
+        part, position = self._locate(index)
+        return part.picture(position)
+
+    def may_be_unaligned(self, index: int, found: tuple[int, int], wanted: int) -> bool:
+        part, position = self._locate(index)
+        return part.may_be_unaligned(position, found, wanted)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return hashlib.sha256(self._layout_digest().encode()).hexdigest()[:32]
+
+
+class MixedDataset(_View):
+    """Sets one after another, sharing no class. Names get their set's number: "1:", "2:", ..."""
+
+    def __init__(self, parts: Sequence[FaceDataset]) -> None:
+        self._parts = parts
+        self.source = " + ".join(part.source for part in parts)
+        self.format = " + ".join(part.format for part in parts)
+        self.applies_exif = any(part.applies_exif for part in parts)
+        self._starts = [0, *itertools.accumulate(len(part) for part in parts)]
+        self._class_starts = [0, *itertools.accumulate(part.num_classes for part in parts)]
+        self.labels = np.concatenate([part.labels for part in parts], dtype=np.int32)
+        for number in range(1, len(parts)):
+            start, stop = self._starts[number : number + 2]
+            self.labels[start:stop] += self._class_starts[number]
+        self.class_names = LazyNames(self._class_starts[-1], self._class_name)
+
+    def _locate(self, index: int) -> tuple[FaceDataset, int]:
+        number = bisect.bisect_right(self._starts, index) - 1
+        return self._parts[number], index - self._starts[number]
+
+    def _class_name(self, label: int) -> str:
+        number = bisect.bisect_right(self._class_starts, label) - 1
+        return f"{number + 1}:{self._parts[number].class_names[label - self._class_starts[number]]}"
+
+    def image_name(self, index: int) -> str:
+        return f"{bisect.bisect_right(self._starts, index)}:{super().image_name(index)}"
+
+    def find_images(self, names: Collection[str]) -> dict[str, list[int]]:
+        found = {}
+        for number, part in enumerate(self._parts):
+            prefix = f"{number + 1}:"
+            own = {name.removeprefix(prefix) for name in names if name.startswith(prefix)}
+            for name, positions in part.find_images(own).items():
+                found[prefix + name] = [self._starts[number] + i for i in positions]
+        return found
+
+    def _layout_digest(self) -> str:
+        return "+".join(part.fingerprint for part in self._parts)
+
+
+class FilteredDataset(_View):
+    """The images of `whole` where `keep` is true. Classes that lose all their images vanish."""
+
+    def __init__(self, whole: FaceDataset, keep: np.ndarray) -> None:
+        self.whole = whole
+        self.source, self.format, self.applies_exif = whole.source, whole.format, whole.applies_exif
+        dropped = np.flatnonzero(~keep)
+        self._kept_before_dropped = dropped - np.arange(len(dropped))
+        labels = whole.labels[keep]
+        alive = np.zeros(whole.num_classes, bool)
+        alive[labels] = True
+        self.labels = (np.cumsum(alive, dtype=np.int32) - 1)[labels]
+        self._classes = np.flatnonzero(alive)
+        self.class_names = LazyNames(len(self._classes), self._class_name)
+
+    def _locate(self, index: int) -> tuple[FaceDataset, int]:
+        return self.whole, index + int(self._kept_before_dropped.searchsorted(index, "right"))
+
+    def _class_name(self, label: int) -> str:
+        return self.whole.class_names[int(self._classes[label])]
+
+    def _layout_digest(self) -> str:
+        dropped = hashlib.sha256(self._kept_before_dropped.tobytes()).hexdigest()
+        return f"{self.whole.fingerprint}-{dropped}"
