@@ -20,9 +20,13 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from recognition.evaluation.comparison import compare
-from recognition.evaluation.ijb import read_template_pairs
-from recognition.evaluation.templates import Templates, score_template_pairs, template_outcome
+from recognition.evaluation.protocols.ijb import read_template_pairs
+from recognition.evaluation.protocols.templates import (
+    Templates,
+    score_template_pairs,
+    template_outcome,
+)
+from recognition.evaluation.report.comparison import compare
 
 IMAGES, GALLERY, PROBES, PAIRS, DIMENSION = 469_375, 3_531, 19_593, 15_658_489, 512
 LEAST_SPEED_UP, MOST_BYTES = 3, 3e9

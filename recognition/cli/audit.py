@@ -68,15 +68,15 @@ def _number_within(limit: float) -> Any:
 def run(arguments: argparse.Namespace) -> None:
     from recognition.data import open_dataset
     from recognition.distributed import failing_together, rank
-    from recognition.evaluation.audit import audit
-    from recognition.evaluation.findings import (
+    from recognition.evaluation.audit.findings import (
         EXCLUSIONS_FILE,
         cell_text,
         rank_findings,
         write_findings,
     )
-    from recognition.evaluation.names import name_sets
-    from recognition.evaluation.people import open_people
+    from recognition.evaluation.audit.people import open_people
+    from recognition.evaluation.audit.scores import audit
+    from recognition.evaluation.naming import name_sets
 
     out = arguments.out.resolve()
     with inference(arguments) as open_model:

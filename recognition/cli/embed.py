@@ -37,9 +37,9 @@ def register(commands: Any) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from recognition.data import open_images
+    from recognition.data.aligned import with_landmarks
     from recognition.distributed import failing_together, rank
-    from recognition.evaluation.aligned import with_landmarks
-    from recognition.evaluation.embedding_files import write_embeddings
+    from recognition.inference.embedding_files import write_embeddings
 
     with inference(arguments) as open_model:
         with failing_together():

@@ -18,7 +18,7 @@ from recognition.errors import InputError
 from recognition.files import write_text_atomically
 
 if TYPE_CHECKING:
-    from recognition.evaluation.outcome import Benchmark
+    from recognition.evaluation.metrics.outcome import Benchmark
 
 
 def register(commands: Any) -> None:
@@ -50,10 +50,10 @@ def register(commands: Any) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from recognition.distributed import failing_together, rank
-    from recognition.evaluation.comparison import compare
-    from recognition.evaluation.history import training_curves
-    from recognition.evaluation.names import name_models
-    from recognition.evaluation.report import report_page
+    from recognition.evaluation.naming import name_models
+    from recognition.evaluation.report.comparison import compare
+    from recognition.evaluation.report.history import training_curves
+    from recognition.evaluation.report.page import report_page
 
     with inference(arguments) as open_model:
         with failing_together():
@@ -84,7 +84,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _check_outputs(arguments: argparse.Namespace, models: list[str]) -> None:
     from recognition.distributed import rank
-    from recognition.evaluation.names import name_sets
+    from recognition.evaluation.naming import name_sets
 
     taken = [*models, *name_sets(arguments.sets).values(), arguments.gallery, arguments.probes]
     for path in (arguments.json, arguments.report):
@@ -94,8 +94,8 @@ def _check_outputs(arguments: argparse.Namespace, models: list[str]) -> None:
 
 
 def _open_benchmarks(arguments: argparse.Namespace) -> dict[str, "Benchmark"]:
-    from recognition.evaluation.identification import open_identification
-    from recognition.evaluation.names import name_sets
+    from recognition.evaluation.naming import name_sets
+    from recognition.evaluation.protocols.identification import open_identification
 
     if bool(arguments.gallery) != bool(arguments.probes):
         raise InputError("Identification needs both --gallery and --probes.")
@@ -112,7 +112,7 @@ def _open_benchmarks(arguments: argparse.Namespace) -> dict[str, "Benchmark"]:
 
 
 def _open_set(path: str, images: str | None) -> "Benchmark":
-    from recognition.evaluation.benchmarks import open_benchmark
+    from recognition.evaluation.protocols.sets import open_benchmark
     from recognition.models import find_model_folder
 
     try:
@@ -126,7 +126,7 @@ def _open_set(path: str, images: str | None) -> "Benchmark":
 
 
 def _print_comparison(name: str, comparison: dict[str, Any]) -> None:
-    from recognition.evaluation.comparison import tables
+    from recognition.evaluation.report.comparison import tables
 
     print(textwrap.fill(printable(f"{name}: {comparison['protocol']}"), 100))
     for table in tables(comparison):

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from recognition.errors import InputError
 
 if TYPE_CHECKING:
-    from recognition.evaluation.embedding import Embedder
+    from recognition.inference.embedder import Embedder
 
 MODEL_HELP = "a run's folder, a checkpoint, an arcface_torch model.pt or an .onnx file"
 
@@ -41,7 +41,7 @@ def add_inference_options(parser: argparse.ArgumentParser) -> None:
 def inference(arguments: argparse.Namespace) -> Iterator[Callable[[str], "Embedder"]]:
     """Join torchrun's processes, if any, and yield a function that opens a model on the device."""
     from recognition.distributed import choose_device, process_group
-    from recognition.evaluation.embedding import Embedder
+    from recognition.inference.embedder import Embedder
     from recognition.models import load_model
 
     device = choose_device(arguments.device)

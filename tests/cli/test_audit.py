@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from recognition.data import open_dataset, read_exclusions
-from recognition.evaluation import audit
+from recognition.evaluation.audit import scores as audit
 from tests.cli.commands import refusal, succeed
 from tests.drawn_faces import draw, naive_features, unit, write_model, write_people
 

@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 
 from recognition.data import ALIGNMENT_TEMPLATE, RecordIODataset, open_images
-from recognition.evaluation.embedding_files import write_embeddings
+from recognition.inference.embedding_files import write_embeddings
 from tests.cli.commands import refusal, succeed
 from tests.drawn_faces import SIZE, draw, naive_features, unit, write_model, write_people
 

@@ -11,9 +11,9 @@ from recognition.evaluation import (
     verification_plots,
     verify,
 )
-from recognition.evaluation.names import name_models, name_sets
-from recognition.evaluation.pairs import hardest_pairs, pair_outcome
-from recognition.evaluation.plots import face
+from recognition.evaluation.naming import name_models, name_sets
+from recognition.evaluation.protocols.pair_verification import hardest_pairs, pair_outcome
+from recognition.evaluation.report.plots import face
 from recognition.models import load_model
 from tests.drawn_faces import naive_features, unit, write_model, write_people
 

@@ -10,15 +10,15 @@ from torch import nn
 from recognition.data import PairSet, open_pair_set
 from recognition.distributed import Group
 from recognition.errors import InputError
-from recognition.evaluation.embedding import Embedder
-from recognition.evaluation.metrics import (
+from recognition.evaluation.metrics.outcome import Outcome
+from recognition.evaluation.metrics.roc import FARS
+from recognition.evaluation.metrics.verification import (
     VerificationMetrics,
     check_pair_labels,
     verification_metrics,
 )
-from recognition.evaluation.names import name_sets
-from recognition.evaluation.outcome import Outcome
-from recognition.evaluation.roc import FARS
+from recognition.evaluation.naming import name_sets
+from recognition.inference.embedder import Embedder
 
 _PAIRS_AT_ONCE = 4096
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from recognition.data import FaceDataset, write_exclusions
-from recognition.evaluation.audit import Audit
-from recognition.evaluation.people import People
+from recognition.evaluation.audit.people import People
+from recognition.evaluation.audit.scores import Audit
 from recognition.files import atomic_path
 
 EXCLUSIONS_FILE = "exclusions.txt"

@@ -11,8 +11,8 @@ import numpy as np
 from recognition.data import ImageSet
 from recognition.distributed import failing_together, rank
 from recognition.errors import InputError
-from recognition.evaluation.embedding import Embedder
 from recognition.files import atomic_path
+from recognition.inference.embedder import Embedder
 
 _NAMES_AT_ONCE = 4096
 

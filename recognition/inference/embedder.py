@@ -12,7 +12,7 @@ from torch.nn import functional
 from recognition.data import ImageSet, normalize_images
 from recognition.distributed import Group, Shard, failing_together, gather_rows, rank, world_size
 from recognition.errors import InputError
-from recognition.evaluation.progress import progress_bar
+from recognition.progress import progress_bar
 
 # Ranks exchange their results after about this many images each, which bounds the memory held.
 _IMAGES_PER_ROUND = 512

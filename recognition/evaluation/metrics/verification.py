@@ -8,7 +8,7 @@ import torch
 
 from recognition.distributed import balanced_shard
 from recognition.errors import InputError
-from recognition.evaluation.roc import FARS, Roc, rate_label
+from recognition.evaluation.metrics.roc import FARS, Roc, rate_label
 
 FOLDS = 10
 # InsightFace's candidate thresholds on the squared distance 2 - 2·cos.

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from recognition.evaluation.bootstrap import bootstrap, interval
-from recognition.evaluation.outcome import Outcome
+from recognition.evaluation.metrics.bootstrap import bootstrap, interval
+from recognition.evaluation.metrics.outcome import Outcome
 
 FORMAT_VERSION = 1
 UNMEASURABLE = "set too small"

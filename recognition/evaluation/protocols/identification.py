@@ -12,9 +12,9 @@ from recognition.data import ImageSet, open_dataset
 from recognition.data.index.names import spelling_doubt
 from recognition.distributed import balanced_shard, gather_rows, rank, world_size
 from recognition.errors import InputError
-from recognition.evaluation.embedding import Embedder
-from recognition.evaluation.outcome import Outcome
-from recognition.evaluation.roc import Roc
+from recognition.evaluation.metrics.outcome import Outcome
+from recognition.evaluation.metrics.roc import Roc
+from recognition.inference.embedder import Embedder
 
 RANKS = (1, 5, 10, 20)
 FPIRS = (1e-1, 1e-2, 1e-3)

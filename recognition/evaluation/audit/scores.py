@@ -18,9 +18,9 @@ from torch.nn import functional
 from recognition.data import FaceDataset
 from recognition.distributed import failing_together, gather_rows, rank, world_size
 from recognition.errors import InputError
-from recognition.evaluation.embedding import Embedder
-from recognition.evaluation.people import People
-from recognition.evaluation.progress import progress_bar
+from recognition.evaluation.audit.people import People
+from recognition.inference.embedder import Embedder
+from recognition.progress import progress_bar
 
 _ROWS_AT_ONCE = 1024
 _COLUMNS_AT_ONCE = 16384

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from recognition.evaluation.ijb import is_ijb, open_ijb
-from recognition.evaluation.outcome import Benchmark
-from recognition.evaluation.pairs import PairBenchmark, open_checked_pairs
+from recognition.evaluation.metrics.outcome import Benchmark
+from recognition.evaluation.protocols.ijb import is_ijb, open_ijb
+from recognition.evaluation.protocols.pair_verification import PairBenchmark, open_checked_pairs
 
 
 def open_benchmark(source: str, images: str | None = None) -> Benchmark:

@@ -9,7 +9,7 @@ import numpy as np
 from recognition.data import ImageSet, PairSet, open_dataset, open_pair_set
 from recognition.data.formats.recordio import find_rec
 from recognition.data.text.pair_lists import is_cfp_split
-from recognition.evaluation.ijb import is_ijb, open_ijb_images
+from recognition.evaluation.protocols.ijb import is_ijb, open_ijb_images
 
 
 @dataclass(frozen=True)

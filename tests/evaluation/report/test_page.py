@@ -6,7 +6,7 @@ from urllib.parse import unquote
 
 import pytest
 
-from recognition.evaluation.history import training_curves
+from recognition.evaluation.report.history import training_curves
 from tests.cli.commands import succeed
 from tests.drawn_faces import write_model, write_people
 

@@ -11,9 +11,9 @@ from torch.nn import functional
 
 from recognition.data import ImageSet
 from recognition.distributed import Group, all_reduce, collective_device, rank, world_size
-from recognition.evaluation.embedding import Embedder
-from recognition.evaluation.outcome import Outcome
-from recognition.evaluation.roc import FARS, Roc, rate_label
+from recognition.evaluation.metrics.outcome import Outcome
+from recognition.evaluation.metrics.roc import FARS, Roc, rate_label
+from recognition.inference.embedder import Embedder
 
 _SCORES_PER_BLOCK = 2**23
 _GATHERED_AT_ONCE = 4096

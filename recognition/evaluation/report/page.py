@@ -9,13 +9,13 @@ from typing import Any
 from PIL import Image
 
 from recognition.data import PairSet
-from recognition.evaluation.comparison import Table, tables
-from recognition.evaluation.history import Curve
-from recognition.evaluation.identification import IdentificationBenchmark
-from recognition.evaluation.metrics import VerificationMetrics
-from recognition.evaluation.outcome import Benchmark, Outcome
-from recognition.evaluation.pairs import PairBenchmark, hardest_pairs
-from recognition.evaluation.plots import curve_plot, face, roc_plot, score_histogram
+from recognition.evaluation.metrics.outcome import Benchmark, Outcome
+from recognition.evaluation.metrics.verification import VerificationMetrics
+from recognition.evaluation.protocols.identification import IdentificationBenchmark
+from recognition.evaluation.protocols.pair_verification import PairBenchmark, hardest_pairs
+from recognition.evaluation.report.comparison import Table, tables
+from recognition.evaluation.report.history import Curve
+from recognition.evaluation.report.plots import curve_plot, face, roc_plot, score_histogram
 
 _HARDEST_PAIRS = 8
 _HEAD = """<!doctype html>

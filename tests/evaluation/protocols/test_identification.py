@@ -4,10 +4,11 @@ import torch
 from PIL import Image
 
 from recognition.errors import InputError
-from recognition.evaluation import embedding, identification
-from recognition.evaluation.comparison import compare
-from recognition.evaluation.embedding import Embedder
-from recognition.evaluation.identification import open_identification
+from recognition.evaluation.protocols import identification
+from recognition.evaluation.protocols.identification import open_identification
+from recognition.evaluation.report.comparison import compare
+from recognition.inference import embedder as embedding
+from recognition.inference.embedder import Embedder
 from recognition.models import load_model
 from tests.drawn_faces import naive_features, unit, write_model, write_people
 

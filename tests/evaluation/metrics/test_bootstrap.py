@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
 
-from recognition.evaluation import bootstrap as module
 from recognition.evaluation import verification_metrics
-from recognition.evaluation.bootstrap import bootstrap, interval
-from recognition.evaluation.comparison import compare
-from recognition.evaluation.pairs import pair_outcome
+from recognition.evaluation.metrics import bootstrap as module
+from recognition.evaluation.metrics.bootstrap import bootstrap, interval
+from recognition.evaluation.protocols.pair_verification import pair_outcome
+from recognition.evaluation.report.comparison import compare
 
 SAME = np.arange(2000) % 2 == 0
 

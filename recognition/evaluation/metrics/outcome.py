@@ -5,9 +5,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from recognition.evaluation.embedding import Embedder
-from recognition.evaluation.metrics import VerificationMetrics
-from recognition.evaluation.roc import Roc, rate_label
+from recognition.evaluation.metrics.roc import Roc, rate_label
+from recognition.evaluation.metrics.verification import VerificationMetrics
+from recognition.inference.embedder import Embedder
 
 
 @dataclass(eq=False)

@@ -8,9 +8,9 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from recognition.data import ImageSet, PairSet
-from recognition.evaluation.metrics import VerificationMetrics
-from recognition.evaluation.pairs import hardest_pairs
-from recognition.evaluation.roc import Roc
+from recognition.evaluation.metrics.roc import Roc
+from recognition.evaluation.metrics.verification import VerificationMetrics
+from recognition.evaluation.protocols.pair_verification import hardest_pairs
 
 FACE_SIZE = 112
 _LONGEST_LABEL = 36

@@ -10,10 +10,11 @@ from sklearn.metrics import roc_auc_score, roc_curve
 
 from recognition.data import ALIGNMENT_TEMPLATE
 from recognition.errors import InputError
-from recognition.evaluation import embedding, templates
-from recognition.evaluation.benchmarks import open_benchmark
-from recognition.evaluation.embedding import Embedder
-from recognition.evaluation.ijb import read_template_pairs
+from recognition.evaluation.protocols import templates
+from recognition.evaluation.protocols.ijb import read_template_pairs
+from recognition.evaluation.protocols.sets import open_benchmark
+from recognition.inference import embedder as embedding
+from recognition.inference.embedder import Embedder
 from recognition.models import load_model
 from tests.cli.commands import succeed
 from tests.drawn_faces import SIZE, draw, naive_features, unit, write_model, write_people

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from recognition.evaluation.outcome import Outcome
-from recognition.evaluation.roc import allowed_false_accepts, equal_error_rate
+from recognition.evaluation.metrics.outcome import Outcome
+from recognition.evaluation.metrics.roc import allowed_false_accepts, equal_error_rate
 
 ROUNDS = 1000
 # Only this many of a model's highest impostor scores are resampled for its ROC. A count of false

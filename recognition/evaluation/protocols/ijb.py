@@ -8,13 +8,13 @@ from pathlib import Path
 
 import numpy as np
 
+from recognition.data.aligned import AlignedImages
 from recognition.data.formats.folders import ImageFiles
 from recognition.data.images import find_file
 from recognition.data.text.tables import Row, Table, is_number, portable_path, whole_number
 from recognition.errors import InputError
-from recognition.evaluation.aligned import AlignedImages
-from recognition.evaluation.metrics import check_both_kinds
-from recognition.evaluation.templates import TemplateBenchmark, TemplatePairs, Templates
+from recognition.evaluation.metrics.verification import check_both_kinds
+from recognition.evaluation.protocols.templates import TemplateBenchmark, TemplatePairs, Templates
 
 _FACES, _LANDMARKS, _PAIRS = "face_tid_mid.txt", "name_5pts_score.txt", "template_pair_label.txt"
 _LARGEST_ID = 2**31 - 1

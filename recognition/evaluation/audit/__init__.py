@@ -1,0 +1,1 @@
+"""Finding faults in a training set with a model."""
