@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from recognition.errors import InputError
-from recognition.training.signals import follow_launcher
+from recognition.training.stopping import follow_launcher
 
 if TYPE_CHECKING:
     from recognition.config import Config

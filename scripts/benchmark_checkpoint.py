@@ -15,7 +15,7 @@ from recognition.benchmark.measure import PeakMemory
 from recognition.distributed import gather_json, process_group, rank, world_size
 from recognition.train import compose_config
 from recognition.training.build import build_trainer
-from recognition.training.checkpoints import Checkpoints
+from recognition.training.checkpoint.store import Checkpoints
 from recognition.training.failure import reporting_once
 from recognition.training.parts import build_dataset
 from recognition.training.run_folder import RunFolder

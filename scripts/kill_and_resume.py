@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psutil
 
-from recognition.training.checkpoint_format import list_checkpoints
+from recognition.training.checkpoint.format import list_checkpoints
 
 STEPS_PER_KILL = 12
 SETTINGS = [

@@ -12,7 +12,7 @@ from recognition.config import Config
 from recognition.distributed import rank
 from recognition.training.build import build_batches, build_trainer
 from recognition.training.parts import build_dataset
-from recognition.training.signals import StopRequest
+from recognition.training.stopping import StopRequest
 
 
 @dataclass(frozen=True)

@@ -27,15 +27,15 @@ from recognition.head import PartialFC
 from recognition.models import load_weights, save_model
 from recognition.seeding import derive_seed
 from recognition.training import memory, parts
-from recognition.training.checkpoints import Checkpoints
-from recognition.training.console import printing_messages
+from recognition.training.checkpoint.store import Checkpoints
 from recognition.training.finetune import start_centers
-from recognition.training.log import Log
+from recognition.training.logs.console import printing_messages
+from recognition.training.logs.log import Log
+from recognition.training.logs.wandb import Tracker, resolve_mode
 from recognition.training.loop import Intervals, Loop, Progress
 from recognition.training.run_folder import RunFolder, default_output_dir
-from recognition.training.signals import catching_stop_signals
-from recognition.training.tracker import Tracker, resolve_mode
-from recognition.training.trainer import Trainer
+from recognition.training.step.trainer import Trainer
+from recognition.training.stopping import catching_stop_signals
 from recognition.training.verification import Verification
 
 logger = logging.getLogger(__name__)

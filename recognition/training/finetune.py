@@ -15,13 +15,13 @@ from recognition.distributed import all_reduce, failing_together
 from recognition.errors import InputError
 from recognition.head import PartialFC
 from recognition.models import find_model_folder
-from recognition.training.checkpoint_format import (
+from recognition.training.checkpoint.format import (
     MANIFEST,
     CheckpointReader,
     DamagedCheckpoint,
     list_checkpoints,
 )
-from recognition.training.trainer import Trainer
+from recognition.training.step.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 

@@ -8,11 +8,11 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from recognition.data import TrainingBatches
-from recognition.training.checkpoints import Checkpoints
-from recognition.training.log import Log
-from recognition.training.metrics import Window
-from recognition.training.signals import StopRequest
-from recognition.training.trainer import Trainer
+from recognition.training.checkpoint.store import Checkpoints
+from recognition.training.logs.jsonl import Window
+from recognition.training.logs.log import Log
+from recognition.training.step.trainer import Trainer
+from recognition.training.stopping import StopRequest
 from recognition.training.verification import Verification
 
 logger = logging.getLogger(__name__)

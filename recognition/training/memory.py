@@ -16,7 +16,7 @@ from recognition.backbones import Backbone
 from recognition.distributed import world_size
 from recognition.errors import InputError
 from recognition.head.kernels import Kernels
-from recognition.training.trainer import StepSettings
+from recognition.training.step.trainer import StepSettings
 
 logger = logging.getLogger(__name__)
 

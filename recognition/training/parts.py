@@ -29,7 +29,7 @@ from recognition.distributed import world_size
 from recognition.errors import InputError
 from recognition.head import CenterAdamW, CenterLamb, CenterOptimizer, CenterSGD, Margin, PartialFC
 from recognition.optim import Lamb, Muon, Schedule
-from recognition.training.trainer import StepSettings
+from recognition.training.step.trainer import StepSettings
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 

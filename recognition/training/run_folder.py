@@ -15,7 +15,7 @@ from typing import Any, TextIO
 from recognition.distributed import failing_together, gather_json, rank, world_size
 from recognition.errors import InputError
 from recognition.files import atomic_path, remove, write_text_atomically
-from recognition.training.checkpoint_format import CLASSES_FILE, write_class_names
+from recognition.training.checkpoint.format import CLASSES_FILE, write_class_names
 
 logger = logging.getLogger(__name__)
 

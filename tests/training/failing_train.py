@@ -4,7 +4,7 @@ import sys
 
 from recognition.distributed import rank
 from recognition.train import main
-from recognition.training.trainer import Trainer
+from recognition.training.step.trainer import Trainer
 
 step = Trainer.step
 

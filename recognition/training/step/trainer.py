@@ -18,9 +18,9 @@ from recognition.distributed import all_reduce, balanced_shard, rank, world_size
 from recognition.head import CenterOptimizer, PartialFC
 from recognition.optim import Schedule
 from recognition.seeding import derive_seed
-from recognition.training.scaling import StepGuard
-from recognition.training.signals import StopRequest
-from recognition.training.stopwatch import Stopwatch
+from recognition.training.step.guard import StepGuard
+from recognition.training.step.stopwatch import Stopwatch
+from recognition.training.stopping import StopRequest
 
 logger = logging.getLogger(__name__)
 

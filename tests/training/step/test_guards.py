@@ -11,7 +11,7 @@ from recognition.distributed import rank
 from recognition.train import compose_config
 from recognition.training.build import build_batches, build_trainer
 from recognition.training.parts import build_dataset
-from recognition.training.signals import StopRequest
+from recognition.training.stopping import StopRequest
 from tests.drawn_faces import write_people
 from tests.training.runs import (
     assert_identical,
@@ -78,7 +78,7 @@ def test_one_ranks_non_finite_step_is_skipped_by_all(ranks, faces, tmp_path, whe
 
 
 def test_fp16_finds_its_scale_without_counting_failures(faces, tmp_path):
-    with mock.patch("recognition.training.scaling._FIRST_SCALE", 2.0**20):
+    with mock.patch("recognition.training.step.guard._FIRST_SCALE", 2.0**20):
         extra = ["train.precision=fp16", "train.max_skipped_steps=1", "train.max_steps=24"]
         run(settings(faces, tmp_path, *extra))
     lines = metrics(tmp_path)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from recognition.files import atomic_path
-from recognition.training.trainer import StepResult
+from recognition.training.step.trainer import StepResult
 
 
 @dataclass

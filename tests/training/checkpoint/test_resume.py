@@ -7,13 +7,14 @@ import torch
 
 from recognition import load_model
 from recognition.train import compose_config
-from recognition.training import checkpoint_format, run_folder
+from recognition.training import run_folder
 from recognition.training.build import build_trainer
-from recognition.training.checkpoint_format import CheckpointReader
+from recognition.training.checkpoint import format as checkpoint_format
+from recognition.training.checkpoint.format import CheckpointReader
+from recognition.training.checkpoint.state import read_state
 from recognition.training.parts import build_dataset
 from recognition.training.run_folder import RunFolder
-from recognition.training.trainer import Trainer
-from recognition.training.trainer_state import read_state
+from recognition.training.step.trainer import Trainer
 from tests.drawn_faces import write_bitmaps, write_people
 from tests.training.runs import (
     TINY_NET,

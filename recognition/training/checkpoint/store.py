@@ -12,15 +12,15 @@ from recognition.config import KEYS_ADDED_LATER
 from recognition.distributed import failing_together, gather_json, rank, world_size
 from recognition.errors import InputError
 from recognition.files import flush_to_disk, remove
-from recognition.training.checkpoint_format import (
+from recognition.training.checkpoint.format import (
     CheckpointReader,
     DamagedCheckpoint,
     list_checkpoints,
     write_manifest,
 )
+from recognition.training.checkpoint.state import read_state, scalars_of, write_state
 from recognition.training.run_folder import RunFolder
-from recognition.training.trainer import Trainer
-from recognition.training.trainer_state import read_state, scalars_of, write_state
+from recognition.training.step.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 

@@ -8,10 +8,10 @@ from PIL import Image
 
 from recognition.data import read_exclusions, write_exclusions
 from recognition.distributed import gather_json, rank
-from recognition.training.console import Console
-from recognition.training.metrics import MetricsFile
+from recognition.training.logs.console import Console
+from recognition.training.logs.jsonl import MetricsFile
+from recognition.training.logs.wandb import Tracker
 from recognition.training.run_folder import RunFolder
-from recognition.training.tracker import Tracker
 
 logger = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from recognition.distributed import rank
 from recognition.errors import InputError
 from recognition.models import save_model
 from recognition.models.folder import DESCRIPTION_FILE, WEIGHTS_FILE
-from recognition.training.checkpoint_format import (
+from recognition.training.checkpoint.format import (
     CLASSES_FILE,
     TRAINER_FILE,
     CheckpointReader,
@@ -22,8 +22,8 @@ from recognition.training.checkpoint_format import (
     write_rows,
     write_tensors,
 )
-from recognition.training.scaling import StepGuard
-from recognition.training.trainer import Trainer
+from recognition.training.step.guard import StepGuard
+from recognition.training.step.trainer import Trainer
 
 
 def scalars_of(trainer: Trainer) -> dict[str, Any]:

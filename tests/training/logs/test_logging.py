@@ -7,7 +7,7 @@ import wandb
 from PIL import Image
 from wandb.proto.wandb_internal_pb2 import Record
 
-from recognition.training.tracker import Tracker, resolve_mode
+from recognition.training.logs.wandb import Tracker, resolve_mode
 from tests.training.runs import metrics, run, settings
 
 

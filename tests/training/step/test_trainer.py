@@ -12,7 +12,7 @@ from recognition.distributed import gather_rows
 from recognition.train import compose_config
 from recognition.training.build import build_batches, build_trainer
 from recognition.training.parts import build_dataset
-from recognition.training.signals import StopRequest
+from recognition.training.stopping import StopRequest
 from tests.training.runs import assert_identical, settings
 
 CPU = torch.device("cpu")
