@@ -100,7 +100,12 @@ def test_a_missing_set_is_named_once_by_its_full_path(tmp_path):
 
 
 def test_sigkill_at_random_moments_changes_nothing(tmp_path):
-    script = [sys.executable, ROOT / "scripts" / "kill_and_resume.py", tmp_path, "--kills=3"]
+    script = [
+        sys.executable,
+        ROOT / "scripts" / "checks" / "kill_and_resume.py",
+        tmp_path,
+        "--kills=3",
+    ]
     result = subprocess.run(script, capture_output=True, text=True, timeout=600)
     assert result.returncode == 0, result.stdout + result.stderr
     assert "3 kills" in result.stdout

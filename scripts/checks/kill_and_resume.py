@@ -1,6 +1,6 @@
 """Kill a two-process run with SIGKILL again and again, and compare it with one never killed.
 
-python scripts/kill_and_resume.py FOLDER [--kills 50] [--seed 0]
+python scripts/checks/kill_and_resume.py FOLDER [--kills 50] [--seed 0]
 """
 
 import argparse

@@ -1,7 +1,7 @@
 """Coverage-guided fuzzing of the data parsers. Anything but a result or an InputError is a find.
 
     pip install atheris
-    python scripts/fuzz_parsers.py pair-list CORPUS_FOLDER -max_total_time=600
+    python scripts/checks/fuzz_parsers.py pair-list CORPUS_FOLDER -max_total_time=600
 
 Arguments after the folder go to libFuzzer. A file in place of the folder is replayed.
 """
@@ -32,7 +32,7 @@ with atheris.instrument_imports(include=["recognition", "PIL"]):
 
     Image.init()  # Its format readers would be imported later, without coverage.
 
-FORMATS = Path(__file__).parents[1] / "tests" / "fixtures" / "formats"
+FORMATS = Path(__file__).parents[2] / "tests" / "fixtures" / "formats"
 LISTS = FORMATS.with_name("lists")
 NEXT_FILE = b"<next>"
 CFP_FILES = ("Pair_list_F.txt", "Pair_list_P.txt", "Split/FP/01/same.txt", "Split/FP/01/diff.txt")

@@ -1,6 +1,6 @@
 """Train with each optimizer, sample rate and margin, and print a table of the accuracies.
 
-python scripts/compare_settings.py TRAINING_SET VERIFICATION_SET FOLDER [overrides]
+python scripts/studies/compare_settings.py TRAINING_SET VERIFICATION_SET FOLDER [overrides]
 
 Each run takes one core. The same command again resumes, and skips the runs that have finished.
 """

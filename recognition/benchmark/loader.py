@@ -26,7 +26,7 @@ from recognition.data.images import decode_image
 from recognition.data.tools.pack import pack
 
 BATCH = 128
-PRESETS = Path(__file__).parents[1] / "configs" / "augmentation"
+PRESETS = Path(__file__).parents[2] / "configs" / "augmentation"
 BASELINE = "ImageFolder with flip, ToTensor and Normalize"
 
 

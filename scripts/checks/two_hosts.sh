@@ -2,7 +2,7 @@
 # Two network namespaces train as two hosts of one job. One is killed and started again, and the
 # model must equal that of a job never killed. It needs root, iproute2 and torchrun on PATH.
 #
-# scripts/two_hosts.sh FOLDER
+# scripts/checks/two_hosts.sh FOLDER
 set -euo pipefail
 
 folder=$(realpath -m "${1:?Name a new folder for the runs.}")

@@ -1,6 +1,6 @@
 """Change 5% of a set's labels at random, and count how many the audit's top 10% holds.
 
-python scripts/measure_audit.py MODEL FOLDER_OF_IDENTITIES [--seed 0]
+python scripts/studies/measure_audit.py MODEL FOLDER_OF_IDENTITIES [--seed 0]
 
 Only people with five or more images take part. The model should not have been trained on them.
 """
