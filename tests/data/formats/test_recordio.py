@@ -15,7 +15,7 @@ from recognition.data.formats import records
 from recognition.errors import InputError
 from tests.data.makers import identities, names, record, write_files, write_rec
 
-FORMATS = Path(__file__).parents[1] / "fixtures" / "formats"
+FORMATS = Path(__file__).parents[2] / "fixtures" / "formats"
 ERRORS = {
     "empty": r"train\.rec is empty",
     "foreign_idx": r"train\.idx, line 3: offset 668 is not the start",

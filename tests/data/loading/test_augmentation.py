@@ -17,7 +17,7 @@ from recognition.errors import InputError
 from tests.data.makers import drawn
 
 PICTURE = drawn(0)
-PRESETS = Path(__file__).parents[2] / "configs" / "augmentation"
+PRESETS = Path(__file__).parents[3] / "configs" / "augmentation"
 
 
 def applied(draws=(0.5,) * 4, picture=PICTURE, **options):

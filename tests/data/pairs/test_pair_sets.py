@@ -16,7 +16,7 @@ from recognition.data.tools.check import kind_of
 from recognition.errors import InputError
 from tests.data.makers import drawn, encoded, write_files
 
-FORMATS = Path(__file__).parents[1] / "fixtures" / "formats"
+FORMATS = Path(__file__).parents[2] / "fixtures" / "formats"
 IMAGE = encoded(drawn(0, (8, 8)))
 ERRORS = {
     "bin_truncated": r"pairs\.bin ends at offset 1775",

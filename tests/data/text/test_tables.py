@@ -14,7 +14,7 @@ from recognition.data.text.pair_lists import read_pair_list
 from recognition.data.text.tables import Table, format_rows, whole_number
 from recognition.errors import InputError
 
-LISTS = Path(__file__).parents[1] / "fixtures" / "lists"
+LISTS = Path(__file__).parents[2] / "fixtures" / "lists"
 PATHS = ["ann/1.jpg", "ann/2.jpg", "bob/1.jpg", "Zoë/1.jpg"]
 NUMBERED = list(zip(PATHS, ["0", "0", "7", "12"], strict=True))
 PAIRS = [(*PATHS[:2], True), (PATHS[0], PATHS[2], False), (*PATHS[2:], False)]
