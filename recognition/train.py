@@ -25,8 +25,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     follow_launcher()
     # After the arguments, so that --help does not wait for PyTorch.
     from recognition.config import as_yaml
-    from recognition.training.build import train
     from recognition.training.failure import reporting_once
+    from recognition.training.run import train
 
     with reporting_once():
         config = compose_config(arguments.overrides, arguments.config_dir)

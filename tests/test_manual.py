@@ -8,7 +8,7 @@ import pytest
 
 import recognition
 from recognition.train import compose_config
-from recognition.training.build import train
+from recognition.training.run import train
 from tests.training.runs import ROOT, TINY_NET, metrics, torchrun
 
 LIBRARY = (ROOT / "docs" / "library.md").read_text()

@@ -49,6 +49,15 @@ class CenterOptimizer(torch.optim.Optimizer):
         """Tensors with one row for each row of `head.centers`."""
         return self.state[self._proxy]
 
+    def set_rate(self, lr: float) -> None:
+        self.param_groups[0]["lr"] = lr
+
+    def unscale(self, scale: float) -> Tensor:
+        """Undo loss scaling after backward. Returns a scalar that is finite if the gradient is."""
+        return (
+            self._proxy.new_zeros(()) if self._proxy.grad is None else self._proxy.grad.div_(scale)
+        )
+
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Apply what backward has recorded since the last step, and forget it."""
         loss = None

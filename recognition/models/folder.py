@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ from torch import Tensor, nn
 from recognition.errors import InputError
 from recognition.files import sha256_of
 from recognition.models.description import describe, parse_description
+from recognition.run_layout import RunLayout
 
 WEIGHTS_FILE = "model.safetensors"
 DESCRIPTION_FILE = "model.json"
@@ -51,12 +51,8 @@ def find_model_folder(path: str | os.PathLike[str]) -> Path | None:
     path = Path(path).expanduser()
     if path.name in (WEIGHTS_FILE, DESCRIPTION_FILE) and path.is_file():
         path = path.parent
-    steps = {
-        int(match[1]): checkpoint
-        for checkpoint in path.glob("checkpoints/step-*")
-        if (match := re.fullmatch(r"step-(\d+)", checkpoint.name))
-    }
-    candidates = [path, path / "model", *(steps[step] for step in sorted(steps, reverse=True))]
+    run = RunLayout(path)
+    candidates = [path, run.model, *run.saved_checkpoints().values()]
     return next((folder for folder in candidates if (folder / DESCRIPTION_FILE).is_file()), None)
 
 

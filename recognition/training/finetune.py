@@ -15,11 +15,11 @@ from recognition.distributed import all_reduce, failing_together
 from recognition.errors import InputError
 from recognition.head import PartialFC
 from recognition.models import find_model_folder
+from recognition.run_layout import RunLayout
 from recognition.training.checkpoint.format import (
     MANIFEST,
     CheckpointReader,
     DamagedCheckpoint,
-    list_checkpoints,
 )
 from recognition.training.step.trainer import Trainer
 
@@ -59,8 +59,8 @@ def _checkpoint_of(source: Path | None) -> Path | None:
     folder = None if source is None else find_model_folder(source)
     if folder is None or (folder / MANIFEST).is_file():
         return folder
-    beside = list_checkpoints(folder.parent / "checkpoints") if folder.name == "model" else {}
-    return next(iter(beside.values()), None)
+    run = RunLayout.around(folder)
+    return next(iter(run.saved_checkpoints().values()), None) if folder == run.model else None
 
 
 def _copy_known(head: PartialFC, names: Sequence[str], reader: CheckpointReader) -> Tensor:

@@ -8,9 +8,10 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from recognition.data import TrainingBatches
+from recognition.training.checkpoint.state import RunState
 from recognition.training.checkpoint.store import Checkpoints
-from recognition.training.logs.jsonl import Window
 from recognition.training.logs.log import Log
+from recognition.training.logs.window import Window
 from recognition.training.step.trainer import Trainer
 from recognition.training.stopping import StopRequest
 from recognition.training.verification import Verification
@@ -41,9 +42,11 @@ class Progress:
     best_merit: float | None = None
     best_step: int | None = None
 
-    @staticmethod
-    def restored(saved: Mapping[str, Any]) -> "Progress":
-        return Progress(**{**saved, "window": Window(**saved["window"])})
+    def state_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        vars(self).update(state, window=Window(**state["window"]))
 
 
 @dataclass
@@ -52,6 +55,7 @@ class Loop:
     batches: TrainingBatches
     verification: Verification
     checkpoints: Checkpoints
+    state: RunState
     log: Log
     intervals: Intervals
     progress: Progress
@@ -86,7 +90,7 @@ class Loop:
     def _save(self) -> None:
         if self.progress.window.unreadable:
             self.log.list_unreadable()
-        self.checkpoints.save(self.trainer, asdict(self.progress))
+        self.checkpoints.save(self.state)
         self.checkpoints.prune(self.progress.best_step)
 
     def _report(self) -> None:
@@ -115,7 +119,7 @@ class Loop:
         progress, metric = self.progress, self.verification.best_metric
         best = progress.best_merit if progress.best_metric == metric else None
         if merit is not None and (best is None or merit > best):
-            self.checkpoints.save(self.trainer, asdict(progress))
+            self.checkpoints.save(self.state)
             progress.best_metric, progress.best_merit = metric, merit
             progress.best_step = self.trainer.steps_done
             self.checkpoints.prune(progress.best_step)

@@ -1,6 +1,5 @@
 """A run's folder: its layout, and the checks that it is this job's alone and seen by all hosts."""
 
-import fcntl
 import hashlib
 import json
 import logging
@@ -10,12 +9,15 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
+
+from filelock import FileLock, Timeout
 
 from recognition.distributed import failing_together, gather_json, rank, world_size
 from recognition.errors import InputError
 from recognition.files import atomic_path, remove, write_text_atomically
-from recognition.training.checkpoint.format import CLASSES_FILE, write_class_names
+from recognition.run_layout import RunLayout
+from recognition.training.checkpoint.format import write_class_names
 
 logger = logging.getLogger(__name__)
 
@@ -29,15 +31,13 @@ def default_output_dir(name: str, settings: Mapping[str, Any]) -> Path:
     return Path("runs", f"{name}-{digest[:8]}")
 
 
-class RunFolder:
+def _sign(lock: int) -> None:
+    os.write(lock, f"process {os.getpid()} on {socket.gethostname()}".encode())
+
+
+class RunFolder(RunLayout):
     def __init__(self, path: Path) -> None:
-        self.path = path.expanduser().resolve()
-        self.config = self.path / "config.yaml"
-        self.metrics = self.path / "metrics.jsonl"
-        self.class_names = self.path / CLASSES_FILE
-        self.unreadable = self.path / "unreadable.txt"
-        self.checkpoints = self.path / "checkpoints"
-        self.model = self.path / "model"
+        super().__init__(path.expanduser().resolve())
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
@@ -45,15 +45,7 @@ class RunFolder:
         with ExitStack() as stack:
             with failing_together():
                 if rank() == 0:
-                    try:
-                        self.path.mkdir(parents=True, exist_ok=True)
-                        lock = stack.enter_context((self.path / ".lock").open("a+"))
-                    except OSError as error:
-                        raise InputError(
-                            f"output_dir {self.path} cannot be written ({error.strerror}). "
-                            "Choose another folder."
-                        ) from error
-                    self._take(lock)
+                    self._lock(stack)
                     for folder in (self.path, self.checkpoints):
                         for leftover in folder.glob(".partial-*"):
                             remove(leftover)
@@ -82,29 +74,31 @@ class RunFolder:
                 with atomic_path(self.class_names) as partial:
                     write_class_names(partial, class_names)
 
-    def _take(self, lock: TextIO) -> None:
-        deadline = time.monotonic() + _PATIENCE_SECONDS
-        while True:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            except BlockingIOError:
-                if time.monotonic() > deadline:
-                    lock.seek(0)
-                    raise InputError(
-                        f"Another job ({lock.read()}) is already running in {self.path}. "
-                        "Wait for it, or choose another output_dir."
-                    ) from None
-                time.sleep(0.1)
-            except OSError as error:
-                logger.warning(
-                    f"{self.path} cannot be locked ({error.strerror}), so a second job in it "
-                    "would go unnoticed."
-                )
-                return
-        lock.truncate(0)
-        lock.write(f"process {os.getpid()} on {socket.gethostname()}")
-        lock.flush()
+    def _lock(self, stack: ExitStack) -> None:
+        file = self.path / ".lock"
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            file.open("a").close()
+        except OSError as error:
+            raise InputError(
+                f"output_dir {self.path} cannot be written ({error.strerror}). "
+                "Choose another folder."
+            ) from error
+        try:
+            # A soft lock would outlive a killed job, and bar its restart.
+            stack.enter_context(
+                FileLock(file, _PATIENCE_SECONDS, fallback_to_soft=False, on_acquired=_sign)
+            )
+        except Timeout:
+            raise InputError(
+                f"Another job ({file.read_text()}) is already running in {self.path}. "
+                "Wait for it, or choose another output_dir."
+            ) from None
+        except OSError as error:
+            logger.warning(
+                f"{self.path} cannot be locked ({error.strerror}), so a second job in it "
+                "would go unnoticed."
+            )
 
     def _check_all_ranks_see_it(self) -> None:
         token = f".partial-seen-{os.urandom(8).hex()}"

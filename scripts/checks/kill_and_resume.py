@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psutil
 
-from recognition.training.checkpoint.format import list_checkpoints
+from recognition.run_layout import RunLayout
 
 STEPS_PER_KILL = 12
 SETTINGS = [
@@ -26,15 +26,16 @@ SETTINGS = [
 ]
 
 
-class Run:
+class Run(RunLayout):
     def __init__(self, folder: Path, steps: int) -> None:
         folder.mkdir(parents=True)
-        self.folder, self.steps, self.log = folder, steps, folder / "job.log"
+        super().__init__(folder)
+        self.steps, self.log = steps, folder / "job.log"
 
     def start(self) -> "subprocess.Popen[bytes]":
         launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
         launcher += ["--local-addr=127.0.0.1", "--nproc-per-node=2", "-m", "recognition.train"]
-        own = [f"output_dir={self.folder}", f"train.max_steps={self.steps}"]
+        own = [f"output_dir={self.path}", f"train.max_steps={self.steps}"]
         with self.log.open("w") as log:
             return subprocess.Popen([*launcher, *SETTINGS, *own], stdout=log, stderr=log)
 
@@ -42,19 +43,19 @@ class Run:
         """The checksums of the last checkpoint and the model, and the logged losses."""
         if self.start().wait():
             sys.exit(f"The run failed:\n{self.log.read_text()}")
-        manifest = self.folder / f"checkpoints/step-{self.steps:08d}/manifest.json"
-        lines = map(json.loads, (self.folder / "metrics.jsonl").read_text().splitlines())
+        manifest = self.checkpoint(self.steps) / "manifest.json"
+        lines = map(json.loads, self.metrics.read_text().splitlines())
         return {
             "checkpoint": json.loads(manifest.read_text())["files"],
-            "model": (self.folder / "model/model.safetensors").read_bytes(),
+            "model": (self.model / "model.safetensors").read_bytes(),
             "losses": [(line["step"], line["train/loss"]) for line in lines],
         }
 
     def saved_step(self) -> int:
-        return max(list_checkpoints(self.folder / "checkpoints"), default=0)
+        return max(self.saved_checkpoints(), default=0)
 
     def is_saving(self) -> bool:
-        return any(self.folder.glob("checkpoints/.partial-*"))
+        return any(self.checkpoints.glob(".partial-*"))
 
     def kill_at_random(self, step: int, chance: random.Random) -> None:
         """Soon after `step` is saved, or one time in eight while the job loads its checkpoint."""

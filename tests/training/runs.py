@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 
 from recognition import InputError
 from recognition.train import compose_config
-from recognition.training.build import train
+from recognition.training.run import train
 
 ROOT = Path(__file__).parents[2]
 TINY_NET = [

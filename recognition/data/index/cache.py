@@ -3,20 +3,20 @@
 An entry is a folder of .npy files and `index.json`. Nothing is written beside the data.
 """
 
-import fcntl
 import hashlib
 import json
 import os
 import sys
 import time
 from array import array
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from tokenize import TokenError
 
 import numpy as np
+from filelock import FileLock
 
 from recognition.data.index.names import NamePacker, PackedNames
 from recognition.data.messages import logger
@@ -73,21 +73,13 @@ def cached_index(kind: str, source: Path, build: Callable[[Watch], Index]) -> In
     entry = cache_folder() / f"{kind}-{hashlib.sha256(key).hexdigest()[:24]}"
     index = _load_if_fresh(entry)
     if index is None:
-        with _one_builder(entry):
+        with ExitStack() as stack:
+            with suppress(OSError):  # Without locks the work is merely done twice.
+                stack.enter_context(FileLock(entry.with_suffix(".lock"), fallback_to_soft=False))
             index = _load_if_fresh(entry) or _build_and_store(entry, source, build)
     for warning in index.warnings:
         logger.warning(warning)
     return index
-
-
-@contextmanager
-def _one_builder(entry: Path) -> Iterator[None]:
-    with ExitStack() as stack:
-        # Without locks the work is merely done twice.
-        with suppress(OSError):
-            entry.parent.mkdir(parents=True, exist_ok=True)
-            fcntl.flock(stack.enter_context(entry.with_suffix(".lock").open("w")), fcntl.LOCK_EX)
-        yield
 
 
 def _build_and_store(entry: Path, source: Path, build: Callable[[Watch], Index]) -> Index:

@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from recognition.run_layout import RunLayout
+
 Curve = list[tuple[float, float]]
 
 _TRAINING_WORDS = ("loss", "accuracy", "lr", "learning_rate", "target_cosine", "embedding_norm")
@@ -21,13 +23,11 @@ logger = logging.getLogger(__name__)
 def training_curves(model_path: Path) -> dict[str, Curve]:
     """(step, value) points by key, for the run that a model lies in; empty if it lies in none."""
     path = model_path.expanduser().resolve()
-    folder = path if path.is_dir() else path.parent
-    run = folder.parent if folder.name == "model" else folder
-    run = folder.parents[1] if folder.parent.name == "checkpoints" else run
-    if not (run / "metrics.jsonl").is_file():
+    metrics = RunLayout.around(path if path.is_dir() else path.parent).metrics
+    if not metrics.is_file():
         return {}
     curves: dict[str, Curve] = defaultdict(list)
-    for record in _records(run / "metrics.jsonl"):
+    for record in _records(metrics):
         for key, value in record.items():
             if _is_plotted(key) and isinstance(value, int | float) and math.isfinite(value):
                 curves[key].append((record["step"], value))

@@ -34,16 +34,6 @@ class DamagedCheckpoint(InputError):
     """A file is missing, or is not what the manifest says."""
 
 
-def list_checkpoints(folder: Path) -> dict[int, Path]:
-    """By step, the newest first."""
-    steps = {
-        int(match[1]): path
-        for path in folder.glob("step-*")
-        if (match := re.fullmatch(r"step-([0-9]+)", path.name))
-    }
-    return dict(sorted(steps.items(), reverse=True))
-
-
 def record_file(path: Path) -> FileRecords:
     flush_to_disk(path)
     return {path.name: {"bytes": path.stat().st_size, "sha256": sha256_of(path)}}

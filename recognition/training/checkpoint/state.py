@@ -1,13 +1,12 @@
-"""A trainer's state to and from a checkpoint's files. None of it holds a collective."""
+"""A run's state to and from a checkpoint's files. None of it holds a collective."""
 
 import shutil
 from collections.abc import Mapping
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from recognition.distributed import rank
 from recognition.errors import InputError
@@ -22,76 +21,97 @@ from recognition.training.checkpoint.format import (
     write_rows,
     write_tensors,
 )
-from recognition.training.step.guard import StepGuard
 from recognition.training.step.trainer import Trainer
 
 
-def scalars_of(trainer: Trainer) -> dict[str, Any]:
-    """The step is also the data's position, and all randomness derives from it."""
-    return {"step": trainer.steps_done, "guard": asdict(trainer.guard)}
+class Stateful(Protocol):
+    def state_dict(self) -> Mapping[str, Any]: ...
+
+    def load_state_dict(self, state: Mapping[str, Any], /) -> object: ...
 
 
-def write_state(
-    folder: Path, trainer: Trainer, backbone_spec: Mapping[str, Any], class_names: Path
-) -> FileRecords:
-    """This rank's centres. Rank 0 adds what all ranks share, with its own BatchNorm statistics."""
-    records = write_rows(folder, _first_row(trainer), _rows_of(trainer))
-    if rank() != 0:
-        return records
-    if not all(tensor.isfinite().all() for tensor in trainer.backbone.state_dict().values()):
-        raise InputError(
-            f"The backbone's weights are not finite at step {trainer.steps_done}, so they are not "
-            "saved. Start a new run with a lower optimizer.lr; init_from can name a checkpoint."
-        )
-    save_model(folder, trainer.backbone, backbone_spec)
-    shutil.copyfile(class_names, folder / CLASSES_FILE)
-    for name in (WEIGHTS_FILE, DESCRIPTION_FILE, CLASSES_FILE):
-        records |= record_file(folder / name)
-    tensors = {f"margin/{key}": value for key, value in trainer.head.margin.state_dict().items()}
-    for name, parameter in trainer.backbone.named_parameters():
-        for key, value in trainer.optimizer.state.get(parameter, {}).items():
-            if value is not None:
-                tensors[f"optimizer/{name}/{key}"] = value
-    return records | write_tensors(folder / TRAINER_FILE, tensors)
+class RunState:
+    """The backbone, the centres, and any number of named objects.
+
+    An object's tensors go to trainer.safetensors as `name/key`, and its other values to the
+    manifest under `name`. Rank 0's copy is saved. The step is also the position in the data, and
+    all randomness derives from it.
+    """
+
+    def __init__(
+        self, trainer: Trainer, backbone_spec: Mapping[str, Any], **more: Stateful
+    ) -> None:
+        self.trainer, self._backbone_spec = trainer, backbone_spec
+        self._first_row = trainer.head.shard.start * trainer.head.sub_centers
+        self._rows = {"centers": trainer.head.centers, **trainer.center_optimizer.row_state}
+        self._objects: dict[str, Stateful] = {
+            "guard": trainer.guard,
+            "margin": trainer.head.margin,
+            "optimizer": _ByParameterName(trainer.optimizer, trainer.backbone),
+            **more,
+        }
+
+    def write(self, folder: Path, class_names: Path) -> tuple[FileRecords, dict[str, Any]]:
+        """This rank's files, and the manifest's values. All but the centres is left to rank 0."""
+        records, backbone = write_rows(folder, self._first_row, self._rows), self.trainer.backbone
+        values: dict[str, Any] = {"step": self.trainer.steps_done}
+        if rank() != 0:
+            return records, values
+        if not all(tensor.isfinite().all() for tensor in backbone.state_dict().values()):
+            raise InputError(
+                f"The backbone's weights are not finite at step {values['step']}, so they are not "
+                "saved. Start a new run with a lower optimizer.lr; init_from can name a checkpoint."
+            )
+        save_model(folder, backbone, self._backbone_spec)
+        shutil.copyfile(class_names, folder / CLASSES_FILE)
+        for name in (WEIGHTS_FILE, DESCRIPTION_FILE, CLASSES_FILE):
+            records |= record_file(folder / name)
+        tensors = {}
+        for name, owner in self._objects.items():
+            for key, value in owner.state_dict().items():
+                if isinstance(value, Tensor):
+                    tensors[f"{name}/{key}"] = value
+                else:
+                    values.setdefault(name, {})[key] = value
+        return records | write_tensors(folder / TRAINER_FILE, tensors), values
+
+    def read(self, reader: CheckpointReader) -> None:
+        """Overwrites the whole state, so a failed attempt can be followed by another."""
+        if rank() == 0:
+            reader.verify(CLASSES_FILE)
+            reader.verify(DESCRIPTION_FILE)
+        self.trainer.backbone.load_state_dict(reader.tensors(WEIGHTS_FILE))
+        reader.read_rows(self._first_row, self._rows)
+        tensors = [(*path.split("/", 1), own) for path, own in reader.tensors(TRAINER_FILE).items()]
+        for name, owner in self._objects.items():
+            own = {key: tensor for of, key, tensor in tensors if of == name}
+            owner.load_state_dict(reader.manifest.get(name, {}) | own)
+        self.trainer.steps_done = reader.manifest["step"]
 
 
-def read_state(reader: CheckpointReader, trainer: Trainer) -> None:
-    """Overwrites the whole state, so a failed attempt can be followed by another."""
-    if rank() == 0:
-        reader.verify(CLASSES_FILE)
-        reader.verify(DESCRIPTION_FILE)
-    trainer.backbone.load_state_dict(reader.tensors(WEIGHTS_FILE))
-    reader.read_rows(_first_row(trainer), _rows_of(trainer))
+class _ByParameterName:
+    """An optimizer's state as `parameter/key`, which does not depend on its groups' order."""
 
-    margin: dict[str, Tensor] = {}
-    states: dict[int, dict[str, Tensor]] = {}
-    parameters = dict(trainer.backbone.named_parameters())
-    in_order = [own for group in trainer.optimizer.param_groups for own in group["params"]]
-    numbers = {parameter: number for number, parameter in enumerate(in_order)}
-    for path, value in reader.tensors(TRAINER_FILE).items():
-        owner, _, rest = path.partition("/")
-        if owner == "margin":
-            margin[rest] = value
-            continue
-        name, _, key = rest.rpartition("/")
-        parameter = parameters[name]
-        if value.dim() and value.shape == parameter.shape:
-            # Fused optimizers take the state to be laid out like its parameter.
-            value = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
-        states.setdefault(numbers[parameter], {})[key] = value
-    trainer.head.margin.load_state_dict(margin)
-    trainer.optimizer.load_state_dict({**trainer.optimizer.state_dict(), "state": states})
+    def __init__(self, optimizer: torch.optim.Optimizer, network: nn.Module) -> None:
+        self._optimizer, self._parameters = optimizer, dict(network.named_parameters())
 
-    trainer.steps_done = reader.manifest["step"]
-    guard = StepGuard(**reader.manifest["guard"])
-    # With train.precision=auto, another device may need loss scaling, or no longer need it.
-    if guard.is_dynamic == trainer.guard.is_dynamic:
-        trainer.guard = guard
+    def state_dict(self) -> dict[str, Tensor]:
+        return {
+            f"{name}/{key}": value
+            for name, parameter in self._parameters.items()
+            for key, value in self._optimizer.state.get(parameter, {}).items()
+            if value is not None
+        }
 
-
-def _first_row(trainer: Trainer) -> int:
-    return trainer.head.shard.start * trainer.head.sub_centers
-
-
-def _rows_of(trainer: Trainer) -> dict[str, Tensor]:
-    return {"centers": trainer.head.centers, **trainer.center_optimizer.row_state}
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        in_order = [own for group in self._optimizer.param_groups for own in group["params"]]
+        numbers = {parameter: number for number, parameter in enumerate(in_order)}
+        states: dict[int, dict[str, Tensor]] = {}
+        for path, value in state.items():
+            name, _, key = path.rpartition("/")
+            parameter = self._parameters[name]
+            if value.dim() and value.shape == parameter.shape:
+                # Fused optimizers take the state to be laid out like its parameter.
+                value = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+            states.setdefault(numbers[parameter], {})[key] = value
+        self._optimizer.load_state_dict({**self._optimizer.state_dict(), "state": states})

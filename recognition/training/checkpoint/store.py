@@ -12,15 +12,13 @@ from recognition.config import KEYS_ADDED_LATER
 from recognition.distributed import failing_together, gather_json, rank, world_size
 from recognition.errors import InputError
 from recognition.files import flush_to_disk, remove
+from recognition.run_layout import RunLayout
 from recognition.training.checkpoint.format import (
     CheckpointReader,
     DamagedCheckpoint,
-    list_checkpoints,
     write_manifest,
 )
-from recognition.training.checkpoint.state import read_state, scalars_of, write_state
-from recognition.training.run_folder import RunFolder
-from recognition.training.step.trainer import Trainer
+from recognition.training.checkpoint.state import RunState
 
 logger = logging.getLogger(__name__)
 
@@ -28,17 +26,11 @@ logger = logging.getLogger(__name__)
 class Checkpoints:
     """All ranks call each method together. `settings` is what a checkpoint must agree with."""
 
-    def __init__(
-        self,
-        run: RunFolder,
-        settings: Mapping[str, Any],
-        backbone_spec: Mapping[str, Any],
-        keep: int,
-    ) -> None:
-        self._run, self._backbone_spec, self._keep = run, backbone_spec, keep
+    def __init__(self, run: RunLayout, settings: Mapping[str, Any], keep: int) -> None:
+        self._run, self._keep = run, keep
         self._settings = json.loads(json.dumps(settings))
         self._saved_step: int | None = None
-        names = [path.name for path in list_checkpoints(run.checkpoints).values()]
+        names = [path.name for path in run.saved_checkpoints().values()]
         self._candidates = [run.checkpoints / name for name in gather_json(names)[0]]
 
     def newest_step(self) -> int | None:
@@ -52,49 +44,44 @@ class Checkpoints:
         # If every manifest is damaged, `resume` says so.
         return (gather_json(step)[0] or 0) if self._candidates else None
 
-    def resume(self, trainer: Trainer) -> dict[str, Any]:
-        """Load the newest whole checkpoint, and return the `progress` that was saved with it."""
+    def resume(self, state: RunState) -> None:
+        """Load the newest whole checkpoint."""
         damaged: dict[Path, str] = {}
         for folder in self._candidates:
             fault = None
             with failing_together():
                 try:
-                    reader = self._open(folder)
-                    read_state(reader, trainer)
+                    state.read(self._open(folder))
                 except DamagedCheckpoint as error:
                     fault = str(error)
             if faults := [found for found in gather_json(fault) if found]:
                 damaged[folder] = faults[0]
                 continue
             self._set_aside(damaged)
-            self._saved_step = trainer.steps_done
-            logger.info(f"Resuming from step {trainer.steps_done:,}.")
-            return reader.manifest["progress"]
+            self._saved_step = state.trainer.steps_done
+            logger.info(f"Resuming from step {self._saved_step:,}.")
+            return
         raise InputError(
             f"Every checkpoint in {self._run.checkpoints} is damaged: "
             f"{'; '.join(damaged.values())}. Restore one from a copy, or choose another "
             "output_dir to start again."
         )
 
-    def save(self, trainer: Trainer, progress: Mapping[str, Any]) -> None:
+    def save(self, state: RunState) -> None:
         """The checkpoint appears whole or not at all. A step is saved only once."""
-        if self._saved_step == trainer.steps_done:
+        if self._saved_step == (step := state.trainer.steps_done):
             return
-        final = self._folder_of(trainer.steps_done)
+        final = self._run.checkpoint(step)
         partial = final.with_name(f".partial-{final.name}")
         try:
             with failing_together():
                 partial.mkdir(parents=True, exist_ok=True)
-                own_files = write_state(
-                    partial, trainer, self._backbone_spec, self._run.class_names
-                )
+                own_files, values = state.write(partial, self._run.class_names)
             files = {name: record for own in gather_json(own_files) for name, record in own.items()}
             with failing_together():
                 if rank() == 0:
                     content = {"settings": self._settings, "ranks": world_size(), "files": files}
-                    write_manifest(
-                        partial, {**scalars_of(trainer), "progress": progress, **content}
-                    )
+                    write_manifest(partial, values | content)
                     partial.rename(final)
                     flush_to_disk(final.parent)
         except InputError as error:
@@ -103,26 +90,23 @@ class Checkpoints:
                 f"{final} could not be written: {error}\nThe earlier checkpoints are whole. If the "
                 "disk is full, free some space and run the same command again."
             ) from error
-        self._saved_step = trainer.steps_done
+        self._saved_step = step
 
     def prune(self, best_step: int | None) -> None:
         """Keep the newest ones and the best, and point the run's `best` at that one."""
         if rank() != 0:
             return
-        found = list_checkpoints(self._run.checkpoints)
+        found = self._run.saved_checkpoints()
         if best_step in found:
             link = self._run.path / ".partial-best"
             with suppress(OSError):  # Not every file system has links.
                 link.unlink(missing_ok=True)
                 link.symlink_to(found[best_step].relative_to(self._run.path))
-                link.replace(self._run.path / "best")
+                link.replace(self._run.best)
         for step in list(found)[self._keep :]:
             if step != best_step:
                 # Renamed first, so that a half-deleted one is never taken for a checkpoint.
                 remove(found[step].rename(found[step].with_name(f".partial-old-{step}")))
-
-    def _folder_of(self, step: int) -> Path:
-        return self._run.checkpoints / f"step-{step:08d}"
 
     def _open(self, folder: Path) -> CheckpointReader:
         reader = CheckpointReader(folder)

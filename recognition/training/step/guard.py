@@ -1,6 +1,8 @@
 """Loss scaling for fp16, and the limit on non-finite steps."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
 
 from recognition.errors import InputError
 
@@ -24,6 +26,14 @@ class StepGuard:
     @staticmethod
     def for_fp16() -> "StepGuard":
         return StepGuard(_FIRST_SCALE, is_dynamic=True)
+
+    def state_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        # With train.precision=auto, another device may need loss scaling, or no longer need it.
+        if state["is_dynamic"] == self.is_dynamic:
+            vars(self).update(state)
 
     def after_update(self) -> None:
         self.failures_in_a_row = 0

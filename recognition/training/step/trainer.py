@@ -15,10 +15,11 @@ from torch.nn.parallel import DistributedDataParallel
 from recognition.backbones import Backbone
 from recognition.data import Batch, normalize_images
 from recognition.distributed import all_reduce, balanced_shard, rank, world_size
-from recognition.head import CenterOptimizer, PartialFC
+from recognition.head import CenterOptimizer
 from recognition.optim import Schedule
 from recognition.seeding import derive_seed
 from recognition.training.step.guard import StepGuard
+from recognition.training.step.losses import Losses
 from recognition.training.step.stopwatch import Stopwatch
 from recognition.training.stopping import StopRequest
 
@@ -59,21 +60,22 @@ class Trainer:
     def __init__(
         self,
         backbone: Backbone,
-        head: PartialFC,
+        losses: Losses,
         optimizer: torch.optim.Optimizer,
         center_optimizer: CenterOptimizer,
         schedule: Schedule,
         settings: StepSettings,
     ) -> None:
-        self.backbone, self.head, self.schedule, self.settings = backbone, head, schedule, settings
+        self.backbone, self.losses, self.head = backbone, losses, losses.head
+        self.schedule, self.settings = schedule, settings
         self.optimizer, self.center_optimizer = optimizer, center_optimizer
-        self.device = head.centers.device
+        self.device = self.head.centers.device
         self.steps_done = 0
         self.guard = StepGuard.for_fp16() if settings.dtype == torch.float16 else StepGuard()
         self.stopwatch = Stopwatch(self.device)
         self._sizes = settings.micro_batch_sizes()
-        self._peak_rates = [group["lr"] for group in self._parameter_groups()]
-        self._statistics = [*backbone.buffers(), *head.margin.buffers()]
+        self._peak_rates = [group["lr"] for group in optimizer.param_groups]
+        self._statistics = [*backbone.buffers(), *self.head.margin.buffers()]
         self._saved_statistics = [buffer.clone() for buffer in self._statistics]
         self._ddp = _under_ddp(backbone, self.device) if world_size() > 1 else None
         network = self._ddp or backbone
@@ -85,14 +87,17 @@ class Trainer:
         step = self.steps_done
         self._seed_dropout(step)
         self.head.calls = step * self.settings.accumulate
-        groups = self._parameter_groups()
-        for group, peak in zip(groups, self._peak_rates, strict=True):
+        for group, peak in zip(self.optimizer.param_groups, self._peak_rates, strict=True):
             group["lr"] = peak * self.schedule(step)
+        self.center_optimizer.set_rate(self.center_optimizer.defaults["lr"] * self.schedule(step))
         _copy(self._saved_statistics, self._statistics)
 
         values = self._accumulate_gradients(batch, frozen=step < self.settings.frozen_steps)
         values["gradient_norm"] = self._unscale_and_clip()
-        numbers, failed, unreadable, stop_signal = self._agree(values, len(batch.unreadable), stop)
+        checked = [self.center_optimizer.unscale(self.guard.scale), self._largest_statistic()]
+        numbers, failed, unreadable, stop_signal = _agree(
+            values, checked, len(batch.unreadable), stop
+        )
         self.stopwatch.lap("backbone")
 
         self.steps_done += 1
@@ -106,7 +111,7 @@ class Trainer:
             self.guard.after_update()
         self.optimizer.zero_grad()
         self.center_optimizer.zero_grad()
-        seconds, lr = self.stopwatch.collect(), groups[0]["lr"]
+        seconds, lr = self.stopwatch.collect(), self.optimizer.param_groups[0]["lr"]
         return StepResult({} if failed else numbers, lr, seconds, unreadable, stop_signal)
 
     def embed(self, images: Tensor, network: Any) -> Tensor:
@@ -129,11 +134,8 @@ class Trainer:
         size = self.backbone.image_size
         return torch.zeros((count, 3, size, size), dtype=torch.uint8, device=self.device)
 
-    def _parameter_groups(self) -> list[dict[str, Any]]:
-        return [*self.optimizer.param_groups, *self.center_optimizer.param_groups]
-
     def _accumulate_gradients(self, batch: Batch, frozen: bool) -> dict[str, Tensor]:
-        """The means of the loss and of the head's statistics over the global batch."""
+        """The means of the losses' values over the micro-batches."""
         own_sizes = [sizes[rank()] for sizes in self._sizes]
         images = batch.images.to(self.device, non_blocking=True).split(own_sizes)
         labels = batch.labels.to(self.device, non_blocking=True).split(own_sizes)
@@ -151,20 +153,19 @@ class Trainer:
                 self.stopwatch.lap("backbone")
                 # Two backward passes, so that the head's time can be told from the backbone's.
                 cut = embeddings.detach().requires_grad_(not frozen)
-                loss = self.head(cut, labels[index], batch_sizes=sizes)
-                (loss * (share * self.guard.scale)).backward()
+                values = self.losses(images[index], cut, labels[index], sizes)
+                (values["loss"] * (share * self.guard.scale)).backward()
                 self.stopwatch.lap("head")
                 if not frozen:
                     embeddings.backward(cut.grad)
-            for name, value in {"loss": loss.detach(), **self.head.statistics}.items():
-                means[name] = means.get(name, 0) + share * value.double()
+            for name, value in values.items():
+                means[name] = means.get(name, 0) + share * value.detach().double()
         return means
 
     def _unscale_and_clip(self) -> Tensor:
         """The backbone's gradient norm before clipping."""
         gradients = [p.grad for p in self.backbone.parameters() if p.grad is not None]
         scale, limit = self.guard.scale, self.settings.clip_norm
-        self.center_optimizer.param_groups[0]["params"][0].grad /= scale
         if not gradients:
             return self.head.centers.new_zeros(())
         norm = nn.utils.get_total_norm(gradients) / scale
@@ -173,32 +174,9 @@ class Trainer:
             torch._foreach_mul_(gradients, factor / scale)
         return norm
 
-    def _agree(
-        self, values: dict[str, Tensor], unreadable: int, stop: StopRequest
-    ) -> tuple[dict[str, float], bool, int, int]:
-        """The step's one wait for the device: (values, failed, unreadable images, stop signal)."""
-        checked = [
-            *values.values(),
-            self.center_optimizer.param_groups[0]["params"][0].grad,
-            nn.utils.get_total_norm(
-                [s for s in self._statistics if s.is_floating_point()], math.inf
-            ),
-        ]
-        numbers = torch.stack([value.to(self.device, torch.float64) for value in checked])
-        own_signal = stop.number
-        counts = [numbers.new_full((), count) for count in (unreadable, own_signal > 0, own_signal)]
-        flags = torch.stack([(~numbers.isfinite()).sum().double(), *counts])
-        *found, failed, unreadable_in_all, stopping, signals = torch.cat(
-            [numbers[: len(values)], all_reduce(flags)]
-        ).tolist()
-        # If ranks got different signals, any will do for the exit status.
-        stop_signal = round(signals / stopping) if stopping else 0
-        return (
-            dict(zip(values, found, strict=True)),
-            failed > 0,
-            int(unreadable_in_all),
-            stop_signal,
-        )
+    def _largest_statistic(self) -> Tensor:
+        floats = [buffer for buffer in self._statistics if buffer.is_floating_point()]
+        return nn.utils.get_total_norm(floats, math.inf).to(self.device)
 
     def _skip(self, loss_is_finite: bool) -> None:
         _copy(self._statistics, self._saved_statistics)
@@ -223,6 +201,25 @@ class Trainer:
         """
         with self.trial():
             self.embed(self.blank_images(self._sizes[0][rank()]), self._network).sum().backward()
+
+
+def _agree(
+    values: dict[str, Tensor], checked: list[Tensor], unreadable: int, stop: StopRequest
+) -> tuple[dict[str, float], bool, int, int]:
+    """The step's one wait for the device: (means, failed, unreadable images, stop signal).
+
+    The step has failed if any rank has a value or a `checked` scalar that is not finite.
+    """
+    numbers = torch.stack([value.double() for value in (*checked, *values.values())])
+    own_signal = stop.number
+    counts = [numbers.new_full((1,), count) for count in (unreadable, own_signal > 0, own_signal)]
+    *sums, unreadable_in_all, stopping, signals = all_reduce(torch.cat([numbers, *counts])).tolist()
+    means = {
+        name: own / world_size() for name, own in zip(values, sums[len(checked) :], strict=True)
+    }
+    # If ranks got different signals, any will do for the exit status.
+    stop_signal = round(signals / stopping) if stopping else 0
+    return means, not all(map(math.isfinite, sums)), int(unreadable_in_all), stop_signal
 
 
 def _under_ddp(backbone: nn.Module, device: torch.device) -> DistributedDataParallel:

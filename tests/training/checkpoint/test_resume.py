@@ -11,7 +11,7 @@ from recognition.training import run_folder
 from recognition.training.build import build_trainer
 from recognition.training.checkpoint import format as checkpoint_format
 from recognition.training.checkpoint.format import CheckpointReader
-from recognition.training.checkpoint.state import read_state
+from recognition.training.checkpoint.state import RunState
 from recognition.training.parts import build_dataset
 from recognition.training.run_folder import RunFolder
 from recognition.training.step.trainer import Trainer
@@ -225,7 +225,7 @@ def test_a_version_1_checkpoint_opens_whole_and_resumes(fixtures, tmp_path, caps
     command = [*VERSION_1, f"data.root={write_bitmaps(tmp_path / 'f')}", f"output_dir={folder}"]
     config, saved = compose_config(command), saved_tensors(stored)
     trainer = build_trainer(config, build_dataset(config.data, 16), torch.device("cpu"))
-    read_state(CheckpointReader(stored), trainer)
+    RunState(trainer, config.backbone).read(CheckpointReader(stored))
     loaded = trainer.backbone.state_dict() | {"rows/centers": trainer.head.centers}
     loaded |= {f"rows/{key}": rows for key, rows in trainer.center_optimizer.row_state.items()}
     loaded |= {f"margin/{key}": own for key, own in trainer.head.margin.state_dict().items()}
