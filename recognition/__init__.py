@@ -28,30 +28,17 @@ if TYPE_CHECKING:
     from recognition.optim import Lamb as Lamb
 
 # Imported on first use, so that `recognition --help` does not wait for PyTorch.
-_MODULE_OF = {
-    "RecordIODataset": "data",
-    "InputError": "errors",
-    "verification_metrics": "evaluation",
-    "AdaFace": "head",
-    "ArcFace": "head",
-    "CenterAdamW": "head",
-    "CenterLamb": "head",
-    "CenterSGD": "head",
-    "CombinedMargin": "head",
-    "CosFace": "head",
-    "CurricularFace": "head",
-    "ElasticFace": "head",
-    "MagFace": "head",
-    "Margin": "head",
-    "PartialFC": "head",
-    "SphereFace": "head",
-    "class_center_sample": "head",
-    "margin_cross_entropy": "head",
-    "shard_index": "head",
-    "sharded_one_hot": "head",
-    "load_model": "models",
-    "Lamb": "optim",
+_NAMES = {
+    "data": "RecordIODataset",
+    "errors": "InputError",
+    "evaluation": "verification_metrics",
+    "head": """PartialFC CenterAdamW CenterLamb CenterSGD Margin AdaFace ArcFace CombinedMargin
+        CosFace CurricularFace ElasticFace MagFace SphereFace class_center_sample
+        margin_cross_entropy shard_index sharded_one_hot""",
+    "models": "load_model",
+    "optim": "Lamb",
 }
+_MODULE_OF = {name: module for module, names in _NAMES.items() for name in names.split()}
 __all__ = list(_MODULE_OF)
 
 

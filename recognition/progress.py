@@ -1,33 +1,24 @@
-"""Progress on standard error: a bar on a terminal, a line now and then in a log."""
+"""Progress on standard error: a bar on a terminal, a line now and then in a job's log."""
 
+import io
 import sys
+from typing import Any
 
 from tqdm import tqdm
 
-_SECONDS_BETWEEN_LINES = 30
+
+def progress(
+    title: str, total: int | None = None, unit: str = " images", shown: bool = True
+) -> tqdm:
+    """It appears only for work that takes a while."""
+    style: dict[str, Any] = {"delay": 1, "leave": False, "dynamic_ncols": True}
+    if not sys.stderr.isatty():
+        style = {"delay": 10, "mininterval": 30, "maxinterval": 60, "ncols": 0, "file": _Lines()}
+    return tqdm(desc=title, total=total, unit=unit, unit_scale=True, disable=not shown, **style)
 
 
-def progress_bar(title: str, total: int, enabled: bool, unit: str = "image") -> tqdm:
-    if sys.stderr.isatty():
-        return tqdm(desc=title, total=total, unit=unit, disable=not enabled, leave=False)
-    return tqdm(
-        desc=title,
-        total=total,
-        unit=unit,
-        disable=not enabled,
-        file=_Lines(),
-        mininterval=_SECONDS_BETWEEN_LINES,
-        maxinterval=float("inf"),
-        bar_format="{desc}: {n_fmt}/{total_fmt} [{elapsed}<{remaining}, {rate_fmt}]",
-    )
-
-
-class _Lines:
+class _Lines(io.StringIO):
     """Turns each redrawing of a bar into a line."""
 
-    def write(self, text: str) -> None:
-        if text.strip():
-            print(text.strip(), file=sys.stderr, flush=True)
-
-    def flush(self) -> None:
-        pass
+    def write(self, text: str) -> int:
+        return sys.stderr.write(f"{text.strip()}\n") if text.strip() else 0

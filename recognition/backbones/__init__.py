@@ -2,5 +2,3 @@
 
 from recognition.backbones.base import Backbone
 from recognition.backbones.build import BACKBONE_NAMES, build_backbone, complete_spec
-
-__all__ = ["BACKBONE_NAMES", "Backbone", "build_backbone", "complete_spec"]

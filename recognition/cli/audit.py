@@ -5,24 +5,25 @@ from typing import Any
 
 from recognition.cli.options import (
     MODEL_HELP,
+    add_command,
     add_inference_options,
     check_writable,
     inference,
     positive_integer,
     user_path,
 )
-from recognition.cli.printing import print_table, printable
 from recognition.errors import InputError
+from recognition.printing import ResultTable, print_table, say
 
 _PRINTED_ROWS = 5
 
 
 def register(commands: Any) -> None:
     summary = "rank likely wrong labels, duplicate identities and overlap with test sets"
-    parser = commands.add_parser("audit", help=summary, description=summary)
-    parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
-    parser.add_argument("source", metavar="SOURCE", help="a training set")
-    parser.add_argument(
+    add = add_command(commands, "audit", run, summary)
+    add("model", metavar="MODEL", help=MODEL_HELP)
+    add("source", metavar="SOURCE", help="a training set")
+    add(
         "--against",
         nargs="+",
         action="extend",
@@ -30,30 +31,27 @@ def register(commands: Any) -> None:
         metavar="SET",
         help="verification sets whose people should not be trained on",
     )
-    parser.add_argument(
-        "--out", type=user_path, default="audit", metavar="FOLDER", help="new; default: audit"
-    )
-    parser.add_argument(
+    add("--out", type=user_path, default="audit", metavar="FOLDER", help="new; default: audit")
+    add(
         "--margin",
         type=_number_within(2),
         help="exclude an image whose cosine to another identity exceeds that to its own by this "
         "much; default: estimated",
     )
-    parser.add_argument(
+    add(
         "--same-person",
         type=_number_within(1),
         metavar="COSINE",
         help="take two identities above this cosine for one person; default: estimated",
     )
-    parser.add_argument(
+    add(
         "--top",
         type=positive_integer,
         default=10_000,
         metavar="N",
         help="rows in each list, unless more are excluded; default: %(default)s",
     )
-    add_inference_options(parser)
-    parser.set_defaults(run=run)
+    add_inference_options(add)
 
 
 def _number_within(limit: float) -> Any:
@@ -103,7 +101,7 @@ def run(arguments: argparse.Namespace) -> None:
     )
     for finding in findings:
         rows = [list(map(cell_text, row)) for row in finding.rows[:_PRINTED_ROWS]]
-        print_table(f"{finding.name}.csv: {finding.excluded:,} excluded", finding.header, rows)
-    print(
-        "\n" + printable(f"Review the lists, then train with data.exclude={out / EXCLUSIONS_FILE}")
-    )
+        title = f"{finding.name}.csv: {finding.excluded:,} excluded"
+        print_table(ResultTable(title, finding.header, rows))
+    print()
+    say(f"Review the lists, then train with data.exclude={out / EXCLUSIONS_FILE}")

@@ -2,27 +2,23 @@
 
 import argparse
 import json
-import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from recognition.cli.options import add_command
 from recognition.errors import InputError
 from recognition.files import write_text_atomically
+from recognition.printing import say
 
 _SHOWN = 10
 _SOURCES = "RecordIO, folders of identities, a list file, or tar or Parquet shards"
 
 
-def register(subparsers: Any) -> None:
-    def command(name: str, run: Any, summary: str) -> argparse.ArgumentParser:
-        parser = subparsers.add_parser(name, help=summary, description=summary)
-        parser.set_defaults(run=run)
-        return parser
-
-    check = command("check", _check, "say what a set is and what is wrong with it")
-    check.epilog = "The exit status is 1 if an image is unreadable."
-    add = check.add_argument
+def register(commands: Any) -> None:
+    summary = "say what a set is and what is wrong with it"
+    status = "The exit status is 1 if an image is unreadable."
+    add = check = add_command(commands, "check", _check, summary, status)
     add("path", metavar="PATH", help=f"{_SOURCES}; or a .bin or a pair list")
     add("--json", type=_path, metavar="FILE", help="save the full report")
     add("--contact-sheet", type=_path, metavar="FILE", help="save sample faces as .png or .jpg")
@@ -35,8 +31,8 @@ def register(subparsers: Any) -> None:
     add("--kind", choices=("training", "pairs"), help="what PATH is (default: detected)")
     add("--images", metavar="FOLDER", help="a pair list's images, if they are not near it")
 
-    pack = command("pack", _pack, "write a set as InsightFace RecordIO, aligning it if asked")
-    add = pack.add_argument
+    summary = "write a set as InsightFace RecordIO, aligning it if asked"
+    add = pack = add_command(commands, "pack", _pack, summary)
     add("source", metavar="SOURCE", help=_SOURCES)
     add("destination", type=_path, metavar="DEST", help="a new folder")
     add("--landmarks", metavar="FILE", help="align faces from lines `image x1 y1 ... x5 y5`")
@@ -50,10 +46,10 @@ def register(subparsers: Any) -> None:
         metavar="SHARE",
         help="skip and list unreadable images up to this share (default: %(default)s)",
     )
-    for parser in (check, pack):
-        parser.add_argument("--workers", type=int, metavar="N", help="default: one for each core")
+    for add in (check, pack):
+        add("--workers", type=int, metavar="N", help="default: one for each core")
 
-    add = command("pairs", _pairs, "draw a balanced ten-fold verification set").add_argument
+    add = add_command(commands, "pairs", _pairs, "draw a balanced ten-fold verification set")
     add("source", metavar="SOURCE", help="folders of identities, a list file or RecordIO")
     add("destination", type=_path, metavar="DEST", help="a new .bin, or else a pair list")
     add("--pairs", type=int, metavar="N", help="a multiple of 20 (default: up to 6000)")
@@ -63,13 +59,6 @@ def register(subparsers: Any) -> None:
 
 def _path(text: str) -> Path:
     return Path(text).expanduser().resolve()
-
-
-def _show(line: str) -> None:
-    """File names may hold control characters, bytes that are not text, or any alphabet."""
-    text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding))
 
 
 def _check(args: argparse.Namespace) -> int:
@@ -92,7 +81,7 @@ def _check(args: argparse.Namespace) -> int:
         data = open_dataset(args.path, sequential=True)
         report = check.check_dataset(data, args.workers)
     for line in _report_lines(report):
-        _show(line)
+        say(line)
     if args.json:
         write_text_atomically(args.json, json.dumps(report, indent=1) + "\n")
     if args.contact_sheet:
@@ -165,7 +154,7 @@ def _pack(args: argparse.Namespace) -> None:
         workers=args.workers,
         max_unreadable_share=args.max_unreadable_share,
     )
-    _show(f"Packed {packed.images:,} images of {packed.classes:,} identities in {args.destination}")
+    say(f"Packed {packed.images:,} images of {packed.classes:,} identities in {args.destination}")
 
 
 def _pairs(args: argparse.Namespace) -> None:
@@ -174,4 +163,4 @@ def _pairs(args: argparse.Namespace) -> None:
 
     dataset = open_dataset(args.source, exclude=args.exclude)
     pair_set = save_drawn_pairs(dataset, args.destination, count=args.pairs, seed=args.seed)
-    _show(f"Wrote {len(pair_set):,} pairs of {len(pair_set.images):,} images to {args.destination}")
+    say(f"Wrote {len(pair_set):,} pairs of {len(pair_set.images):,} images to {args.destination}")

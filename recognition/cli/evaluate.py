@@ -8,44 +8,44 @@ from typing import TYPE_CHECKING, Any
 
 from recognition.cli.options import (
     MODEL_HELP,
+    add_command,
     add_inference_options,
     check_output_file,
     inference,
     user_path,
 )
-from recognition.cli.printing import print_table, printable
 from recognition.errors import InputError
 from recognition.files import write_text_atomically
+from recognition.printing import print_table, printable, say
 
 if TYPE_CHECKING:
-    from recognition.evaluation.metrics.outcome import Benchmark
+    from recognition.evaluation.protocols.sets import EvaluationSet
 
 
 def register(commands: Any) -> None:
     summary = "measure a model on verification and identification sets"
-    parser = commands.add_parser("evaluate", help=summary, description=summary)
-    parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
-    parser.add_argument(
+    add = add_command(commands, "evaluate", run, summary)
+    add("model", metavar="MODEL", help=MODEL_HELP)
+    add(
         "sets",
         metavar="SET",
         nargs="*",
         help="a .bin file, a pair list, folders of identities or an IJB folder; or name=path",
     )
-    parser.add_argument(
+    add(
         "--compare",
         action="append",
         default=[],
         metavar="MODEL",
         help="another model, as path or name=path, to set against the first; may be repeated",
     )
-    parser.add_argument("--gallery", metavar="LIST", help="labelled images to search")
-    parser.add_argument("--probes", metavar="LIST", help="labelled images to search for")
-    parser.add_argument("--images", metavar="FOLDER", help="where the images of pair lists are")
-    parser.add_argument("--json", type=user_path, metavar="FILE", help="write every figure")
-    parser.add_argument("--report", type=user_path, metavar="FILE", help="write an HTML page")
-    parser.add_argument("--no-faces", action="store_true", help="leave faces out of the report")
-    add_inference_options(parser)
-    parser.set_defaults(run=run)
+    add("--gallery", metavar="LIST", help="labelled images to search")
+    add("--probes", metavar="LIST", help="labelled images to search for")
+    add("--images", metavar="FOLDER", help="where the images of pair lists are")
+    add("--json", type=user_path, metavar="FILE", help="write every figure")
+    add("--report", type=user_path, metavar="FILE", help="write an HTML page")
+    add("--no-faces", action="store_true", help="leave faces out of the report")
+    add_inference_options(add)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -60,12 +60,12 @@ def run(arguments: argparse.Namespace) -> None:
             paths = name_models([arguments.model, *arguments.compare])
             _check_outputs(arguments, list(paths.values()))
             embedders = {name: open_model(path) for name, path in paths.items()}
-            benchmarks = _open_benchmarks(arguments)
+            sets = _open_sets(arguments)
         is_first = rank() == 0
         outcomes, comparisons = {}, {}
-        for name, benchmark in benchmarks.items():
+        for name, evaluation_set in sets.items():
             outcomes[name] = {
-                model: benchmark.run(embedder, printable(f"{model} on {name}"))
+                model: evaluation_set.run(embedder, printable(f"{model} on {name}"))
                 for model, embedder in embedders.items()
             }
             for outcome in outcomes[name].values():
@@ -77,9 +77,9 @@ def run(arguments: argparse.Namespace) -> None:
         write_text_atomically(arguments.json, json.dumps(comparisons, indent=2) + "\n")
     if is_first and arguments.report:
         curves = {name: training_curves(Path(path)) for name, path in paths.items()}
-        page = report_page(benchmarks, outcomes, comparisons, curves, faces=not arguments.no_faces)
+        page = report_page(sets, outcomes, comparisons, curves, faces=not arguments.no_faces)
         write_text_atomically(arguments.report, page)
-        print(printable(f"Wrote {arguments.report}"))
+        say(f"Wrote {arguments.report}")
 
 
 def _check_outputs(arguments: argparse.Namespace, models: list[str]) -> None:
@@ -93,7 +93,7 @@ def _check_outputs(arguments: argparse.Namespace, models: list[str]) -> None:
             taken.append(path)
 
 
-def _open_benchmarks(arguments: argparse.Namespace) -> dict[str, "Benchmark"]:
+def _open_sets(arguments: argparse.Namespace) -> dict[str, "EvaluationSet"]:
     from recognition.evaluation.naming import name_sets
     from recognition.evaluation.protocols.identification import open_identification
 
@@ -111,12 +111,12 @@ def _open_benchmarks(arguments: argparse.Namespace) -> dict[str, "Benchmark"]:
     }
 
 
-def _open_set(path: str, images: str | None) -> "Benchmark":
-    from recognition.evaluation.protocols.sets import open_benchmark
+def _open_set(path: str, images: str | None) -> "EvaluationSet":
+    from recognition.evaluation.protocols.sets import open_evaluation_set
     from recognition.models import find_model_folder
 
     try:
-        return open_benchmark(path, images)
+        return open_evaluation_set(path, images)
     except InputError as error:
         if path and (find_model_folder(path) or path.lower().endswith((".onnx", ".pt", ".pth"))):
             raise InputError(
@@ -130,5 +130,5 @@ def _print_comparison(name: str, comparison: dict[str, Any]) -> None:
 
     print(textwrap.fill(printable(f"{name}: {comparison['protocol']}"), 100))
     for table in tables(comparison):
-        print_table(table.title, table.header, table.rows)
+        print_table(table)
     print(flush=True)

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from recognition.errors import InputError
 
@@ -13,6 +13,13 @@ if TYPE_CHECKING:
     from recognition.inference.embedder import Embedder
 
 MODEL_HELP = "a run's folder, a checkpoint, an arcface_torch model.pt or an .onnx file"
+
+
+def add_command(commands: Any, name: str, run: Any, summary: str, epilog: str = "") -> Any:
+    """Returns the new command's `add_argument`."""
+    parser = commands.add_parser(name, help=summary, description=summary, epilog=epilog)
+    parser.set_defaults(run=run)
+    return parser.add_argument
 
 
 def positive_integer(text: str) -> int:
@@ -27,14 +34,10 @@ def user_path(text: str) -> Path:
     return Path(text).expanduser()
 
 
-def add_inference_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto")
-    parser.add_argument(
-        "--batch-size", type=positive_integer, default=64, metavar="N", help="default: 64"
-    )
-    parser.add_argument(
-        "--no-flip", action="store_true", help="do not add the mirror image's embedding"
-    )
+def add_inference_options(add: Any) -> None:
+    add("--device", choices=("auto", "cpu", "cuda"), default="auto")
+    add("--batch-size", type=positive_integer, default=64, metavar="N", help="default: 64")
+    add("--no-flip", action="store_true", help="do not add the mirror image's embedding")
 
 
 @contextmanager

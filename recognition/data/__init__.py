@@ -1,6 +1,6 @@
 """Reading face data sets, and turning them into training batches and verification pairs."""
 
-from recognition.data.alignment import ALIGNMENT_TEMPLATE, align_face, read_landmarks
+from recognition.data.alignment import ALIGNMENT_TEMPLATE, align_face
 from recognition.data.dataset import FaceDataset, ImageSet
 from recognition.data.formats.recordio import RecordIODataset
 from recognition.data.formats.synthetic import SyntheticDataset
@@ -10,23 +10,4 @@ from recognition.data.loading.loader import Batch, TrainingBatches
 from recognition.data.pairs.pair_set import PairSet, open_pair_set
 from recognition.data.sources import open_dataset, open_images
 from recognition.data.text.exclusions import read_exclusions, write_exclusions
-
-__all__ = [
-    "ALIGNMENT_TEMPLATE",
-    "Augmentation",
-    "Batch",
-    "FaceDataset",
-    "ImageSet",
-    "PairSet",
-    "RecordIODataset",
-    "SyntheticDataset",
-    "TrainingBatches",
-    "align_face",
-    "normalize_images",
-    "open_dataset",
-    "open_images",
-    "open_pair_set",
-    "read_exclusions",
-    "read_landmarks",
-    "write_exclusions",
-]
+from recognition.data.text.landmarks import read_landmarks

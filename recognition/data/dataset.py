@@ -1,6 +1,7 @@
 """What every source of images offers, with or without identities."""
 
 import hashlib
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
@@ -12,10 +13,9 @@ from torch import Tensor
 
 from recognition.data.images import ALIGNED_SIZE, decode_image, resize, to_tensor
 from recognition.data.index.names import composed
-from recognition.data.messages import logger
 from recognition.errors import InputError
 
-_FINGERPRINTED_IMAGES = 256
+logger = logging.getLogger(__name__)
 
 
 class ImageSet(ABC):
@@ -76,6 +76,10 @@ class FaceDataset(ImageSet):
 
     labels: np.ndarray  # the class of each image
     class_names: Sequence[str]  # each class's name or raw label
+    _fingerprinted_images = 256  # 0 where the layout's digest already stands for the pixels
+
+    def __len__(self) -> int:
+        return len(self.labels)
 
     @property
     def num_classes(self) -> int:
@@ -92,7 +96,7 @@ class FaceDataset(ImageSet):
     def fingerprint(self) -> str:
         """Covers all names, labels and their order, and the bytes of 256 evenly spaced images."""
         digest = hashlib.sha256(self._layout_digest().encode())
-        count = min(len(self), _FINGERPRINTED_IMAGES)
+        count = min(len(self), self._fingerprinted_images)
         for index in np.linspace(0, len(self) - 1, count).round().astype(np.int64).tolist():
             with suppress(InputError):
                 digest.update(self.encoded(index))

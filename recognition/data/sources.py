@@ -8,10 +8,10 @@ from recognition.data.dataset import FaceDataset, ImageSet
 from recognition.data.formats.archives import find_shards, open_shards
 from recognition.data.formats.demo import DemoDataset, is_demo
 from recognition.data.formats.folders import ImageFiles, open_identity_folders, open_image_folder
+from recognition.data.formats.listed_files import open_image_list, open_path_list
 from recognition.data.formats.recordio import RecordImages, RecordIODataset, find_rec
 from recognition.data.images import is_image_name
 from recognition.data.text.exclusions import without_excluded
-from recognition.data.text.image_lists import open_image_list, open_path_list
 from recognition.data.views import MixedDataset
 from recognition.errors import InputError
 

@@ -1,26 +1,25 @@
-"""Data sets made of others: several mixed, or one without some of its images."""
+"""Sets made of others: a choice of images, aligned images, several sets mixed, or one filtered."""
 
 import bisect
 import hashlib
 import itertools
 from abc import abstractmethod
 from collections.abc import Collection, Sequence
-from functools import cached_property
 
 import numpy as np
 from PIL import Image
+from torch import Tensor
 
-from recognition.data.dataset import FaceDataset
+from recognition.data.alignment import align_face
+from recognition.data.dataset import FaceDataset, ImageSet
 from recognition.data.index.names import LazyNames
+from recognition.errors import InputError
 
 
-class _View(FaceDataset):
+class _View(ImageSet):
     @abstractmethod
-    def _locate(self, index: int) -> tuple[FaceDataset, int]:
+    def _locate(self, index: int) -> tuple[ImageSet, int]:
         """The set that holds an image, and its position there."""
-
-    def __len__(self) -> int:
-        return len(self.labels)
 
     def image_name(self, index: int) -> str:
         part, position = self._locate(index)
@@ -42,13 +41,38 @@ class _View(FaceDataset):
         part, position = self._locate(index)
         return part.may_be_unaligned(position, found, wanted)
 
-    @cached_property
-    def fingerprint(self) -> str:
-        return hashlib.sha256(self._layout_digest().encode()).hexdigest()[:32]
+
+class ChosenImages(_View):
+    def __init__(self, whole: ImageSet, indices: Sequence[int]) -> None:
+        self.source, self.format, self.applies_exif = whole.source, whole.format, whole.applies_exif
+        self._whole, self._indices = whole, indices
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def _locate(self, index: int) -> tuple[ImageSet, int]:
+        return self._whole, self._indices[index]
 
 
-class MixedDataset(_View):
+class AlignedImages(ChosenImages):
+    """Images that are aligned as they are read. `landmarks` holds (5, 2) points for each."""
+
+    def __init__(self, images: ImageSet, landmarks: Sequence[np.ndarray] | np.ndarray) -> None:
+        super().__init__(images, range(len(images)))
+        self._landmarks = landmarks
+
+    def image(self, index: int, size: int | None = None) -> Tensor:
+        picture = self.picture(index)
+        try:
+            return align_face(picture, self._landmarks[index], size or 112)
+        except InputError as error:
+            raise InputError(f"{self.describe(index)}: {error}") from error
+
+
+class MixedDataset(_View, FaceDataset):
     """Sets one after another, sharing no class. Names get their set's number: "1:", "2:", ..."""
+
+    _fingerprinted_images = 0
 
     def __init__(self, parts: Sequence[FaceDataset]) -> None:
         self._parts = parts
@@ -87,8 +111,10 @@ class MixedDataset(_View):
         return "+".join(part.fingerprint for part in self._parts)
 
 
-class FilteredDataset(_View):
+class FilteredDataset(_View, FaceDataset):
     """The images of `whole` where `keep` is true. Classes that lose all their images vanish."""
+
+    _fingerprinted_images = 0
 
     def __init__(self, whole: FaceDataset, keep: np.ndarray) -> None:
         self.whole = whole

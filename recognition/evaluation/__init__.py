@@ -3,12 +3,3 @@
 from recognition.evaluation.metrics.verification import VerificationMetrics, verification_metrics
 from recognition.evaluation.protocols.pair_verification import open_verification_sets, verify
 from recognition.evaluation.report.plots import hardest_pairs_picture, verification_plots
-
-__all__ = [
-    "VerificationMetrics",
-    "hardest_pairs_picture",
-    "open_verification_sets",
-    "verification_metrics",
-    "verification_plots",
-    "verify",
-]

@@ -16,24 +16,3 @@ from recognition.head.optimizers import CenterAdamW, CenterLamb, CenterOptimizer
 from recognition.head.partial_fc import PartialFC
 from recognition.head.sampling import class_center_sample
 from recognition.head.softmax import margin_cross_entropy
-
-__all__ = [
-    "AdaFace",
-    "ArcFace",
-    "CenterAdamW",
-    "CenterLamb",
-    "CenterOptimizer",
-    "CenterSGD",
-    "CombinedMargin",
-    "CosFace",
-    "CurricularFace",
-    "ElasticFace",
-    "MagFace",
-    "Margin",
-    "PartialFC",
-    "SphereFace",
-    "class_center_sample",
-    "margin_cross_entropy",
-    "shard_index",
-    "sharded_one_hot",
-]

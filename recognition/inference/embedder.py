@@ -12,7 +12,7 @@ from torch.nn import functional
 from recognition.data import ImageSet, normalize_images
 from recognition.distributed import Group, Shard, failing_together, gather_rows, rank, world_size
 from recognition.errors import InputError
-from recognition.progress import progress_bar
+from recognition.progress import progress
 
 # Ranks exchange their results after about this many images each, which bounds the memory held.
 _IMAGES_PER_ROUND = 512
@@ -42,7 +42,7 @@ class Embedder:
         ranks, own_rank = world_size(self.group), rank(self.group)
         batches = range(0, len(images), self.batch_size)
         per_round = ranks * max(1, _IMAGES_PER_ROUND // self.batch_size)
-        with progress_bar(title, len(images), self.show_progress and own_rank == 0) as bar:
+        with progress(title, len(images), shown=self.show_progress and own_rank == 0) as bar:
             for first in range(0, len(batches), per_round):
                 starts = batches[first : first + per_round]
                 with failing_together(self.group):

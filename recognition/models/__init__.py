@@ -2,5 +2,3 @@
 
 from recognition.models.folder import find_model_folder, save_model
 from recognition.models.load import load_model, load_weights
-
-__all__ = ["find_model_folder", "load_model", "load_weights", "save_model"]

@@ -3,5 +3,3 @@
 from recognition.optim.lamb import Lamb
 from recognition.optim.muon import Muon
 from recognition.optim.schedules import Schedule
-
-__all__ = ["Lamb", "Muon", "Schedule"]

@@ -24,7 +24,7 @@ import atheris
 with atheris.instrument_imports(include=["recognition", "PIL"]):
     from PIL import Image
 
-    from recognition.data import alignment, images
+    from recognition.data import alignment, images, read_landmarks
     from recognition.data.formats import archives, record_index, records
     from recognition.data.pairs import bins as pair_bins
     from recognition.data.text import exclusions, image_lists, pair_lists, tables
@@ -79,7 +79,7 @@ def fuzz_exclusions(data: bytes, folder: Path) -> None:
 
 
 def fuzz_landmarks(data: bytes, folder: Path) -> None:
-    for points in alignment.read_landmarks(saved(data, folder / "list.txt")).values():
+    for points in read_landmarks(saved(data, folder / "list.txt")).values():
         alignment.align_picture(Image.new("RGB", (8, 8)), points, 4)
 
 

@@ -19,9 +19,9 @@ from recognition.data.dataset import FaceDataset
 from recognition.data.images import check_image_bytes, is_image_name, read_image_file
 from recognition.data.index.cache import Index, Watch, cached_index
 from recognition.data.index.names import LabelCollector, NamePacker, PackedNames
-from recognition.data.messages import progress
 from recognition.data.text.image_lists import LABEL_COLUMNS, label_text
 from recognition.errors import InputError, import_extra
+from recognition.progress import progress
 
 _TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz")
 _LABEL_MEMBERS = ("cls", "cls.txt", "label", "identity", "id", "json", "txt")
@@ -103,9 +103,6 @@ class _Shards(FaceDataset):
     def _locate(self, index: int) -> tuple[Path, int, int]:
         first, second = self._index.arrays["places"][index].tolist()
         return self._shards[bisect.bisect_right(self._ends, index)], first, second
-
-    def __len__(self) -> int:
-        return len(self.labels)
 
     def image_name(self, index: int) -> str:
         return self._names[index]

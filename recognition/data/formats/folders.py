@@ -13,8 +13,8 @@ from recognition.data.images import (
 )
 from recognition.data.index.cache import Index, Watch, cached_index
 from recognition.data.index.names import LabelCollector, NamePacker, PackedNames, in_class_order
-from recognition.data.messages import progress
 from recognition.errors import InputError
+from recognition.progress import progress
 
 _STRAY_FOLDERS = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "lost+found", "System Volume Information"}
 _NOT_PEOPLE = {

@@ -14,9 +14,9 @@ import numpy as np
 
 from recognition.data.formats import records
 from recognition.data.index.cache import Index
-from recognition.data.messages import progress
 from recognition.data.text.tables import Table, is_number, whole_number
 from recognition.errors import InputError
+from recognition.progress import progress
 
 _CHUNK_RECORDS = 16_384
 _HEADER_WORDS = 9  # the part's header, the record's header, and the first of several labels

@@ -1,6 +1,7 @@
 """Data sets in InsightFace's RecordIO layout, read without MXNet."""
 
 import json
+import logging
 import os
 import weakref
 from collections.abc import Collection, Sequence
@@ -15,10 +16,10 @@ from recognition.data.formats.record_index import build_record_index
 from recognition.data.formats.records import MAX_EXACT_LABEL, read_record
 from recognition.data.index.cache import Index, Watch, cached_index
 from recognition.data.index.names import LazyNames, NamePacker, PackedNames
-from recognition.data.messages import logger
 from recognition.data.text.tables import whole_number
 from recognition.errors import InputError
 
+logger = logging.getLogger(__name__)
 # Written by `recognition data pack`: the name that each raw label stands for.
 IDENTITIES_FILE = "identities.json"
 IDENTITIES_VERSION = 1

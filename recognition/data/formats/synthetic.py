@@ -20,6 +20,7 @@ class SyntheticDataset(FaceDataset):
     """Classes have equal shares of the images, and are spread evenly if there are too few."""
 
     format = source = "synthetic"
+    _fingerprinted_images = 0
 
     def __init__(
         self, num_images: int, num_classes: int, image_size: int = 112, seed: int = 0
@@ -65,7 +66,3 @@ class SyntheticDataset(FaceDataset):
 
     def _layout_digest(self) -> str:
         return f"synthetic/{self._count}/{self.num_classes}/{self._size}/{self._seed}"
-
-    @cached_property
-    def fingerprint(self) -> str:
-        return hashlib.sha256(self._layout_digest().encode()).hexdigest()[:32]

@@ -5,6 +5,7 @@ An entry is a folder of .npy files and `index.json`. Nothing is written beside t
 
 import hashlib
 import json
+import logging
 import os
 import sys
 import time
@@ -19,9 +20,9 @@ import numpy as np
 from filelock import FileLock
 
 from recognition.data.index.names import NamePacker, PackedNames
-from recognition.data.messages import logger
 from recognition.files import atomic_path, cache_home, remove
 
+logger = logging.getLogger(__name__)
 CACHE_VERSION = 1
 _CLOCK_TICK_SECONDS = 0.02
 

@@ -5,8 +5,8 @@ from contextlib import closing
 from typing import TypeVar
 
 from recognition.data.loading.workers import available_cores, map_in_workers
-from recognition.data.messages import progress
 from recognition.errors import InputError
+from recognition.progress import progress
 
 Result = TypeVar("Result")
 _CHUNK_IMAGES = 128

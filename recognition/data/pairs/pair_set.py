@@ -5,18 +5,18 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 import numpy as np
-from PIL import Image
 
 from recognition.data.dataset import ImageSet
 from recognition.data.formats.demo import is_demo
 from recognition.data.formats.folders import ImageFiles
+from recognition.data.formats.listed_files import candidate_roots
 from recognition.data.formats.recordio import find_rec
 from recognition.data.images import find_file
 from recognition.data.pairs.bins import read_bin
 from recognition.data.pairs.drawing import FOLDS, draw_pairs
 from recognition.data.sources import Source, open_dataset, resolve_source
-from recognition.data.text.image_lists import candidate_roots
 from recognition.data.text.pair_lists import is_cfp_split, read_pair_list
+from recognition.data.views import ChosenImages
 from recognition.distributed import balanced_shard
 from recognition.errors import InputError
 
@@ -54,30 +54,6 @@ class _BinImages(ImageSet):
         return self._images[index]
 
 
-class _ChosenImages(ImageSet):
-    def __init__(self, whole: ImageSet, indices: np.ndarray) -> None:
-        self.source, self.format, self.applies_exif = whole.source, whole.format, whole.applies_exif
-        self._whole, self._indices = whole, indices.tolist()
-
-    def __len__(self) -> int:
-        return len(self._indices)
-
-    def image_name(self, index: int) -> str:
-        return self._whole.image_name(self._indices[index])
-
-    def describe(self, index: int) -> str:
-        return self._whole.describe(self._indices[index])
-
-    def encoded(self, index: int) -> bytes:
-        return self._whole.encoded(self._indices[index])
-
-    def picture(self, index: int) -> Image.Image:
-        return self._whole.picture(self._indices[index])
-
-    def may_be_unaligned(self, index: int, found: tuple[int, int], wanted: int) -> bool:
-        return self._whole.may_be_unaligned(self._indices[index], found, wanted)
-
-
 def open_pair_set(
     source: Source,
     *,
@@ -109,7 +85,7 @@ def open_pair_set(
 def drawn_pair_set(images: ImageSet, labels: np.ndarray, count: int | None, seed: int) -> PairSet:
     pairs, same = draw_pairs(labels, images.source, count=count, seed=seed)
     used, renumbered = np.unique(pairs, return_inverse=True)
-    return PairSet(_ChosenImages(images, used), renumbered.reshape(-1, 2), same)
+    return PairSet(ChosenImages(images, used.tolist()), renumbered.reshape(-1, 2), same)
 
 
 def fold_order(same: np.ndarray) -> np.ndarray:

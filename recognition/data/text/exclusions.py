@@ -1,5 +1,6 @@
 """Exclusion lists: `image<TAB>name`, `identity<TAB>name` or an image's path on each line."""
 
+import logging
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -9,12 +10,12 @@ import numpy as np
 from recognition.data.dataset import FaceDataset, find_names
 from recognition.data.images import is_image_name
 from recognition.data.index.names import composed
-from recognition.data.messages import logger
 from recognition.data.text.tables import Table, format_rows, is_number, portable_path
 from recognition.data.views import FilteredDataset
 from recognition.errors import InputError
 from recognition.files import write_text_atomically
 
+logger = logging.getLogger(__name__)
 _KINDS = ("image", "identity")
 _EXPECTED = "expected 'image' or 'identity' and then a name, or only the path of an image."
 # A spreadsheet would run such a name as a formula, so it is written after an apostrophe.

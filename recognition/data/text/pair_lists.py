@@ -1,15 +1,16 @@
 """Text lists of verification pairs, in the layouts of LFW, RFW, CALFW, CPLFW, CFP and others."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from recognition.data.images import is_image_name
 from recognition.data.index.names import composed, spelling_doubt
-from recognition.data.messages import logger
 from recognition.data.text.tables import Row, Table, is_number, portable_path, whole_number
 from recognition.errors import InputError
 
+logger = logging.getLogger(__name__)
 _WORDS = {
     **dict.fromkeys(("true", "yes", "y", "same", "genuine", "match"), True),
     **dict.fromkeys(("false", "no", "n", "different", "diff", "impostor", "mismatch"), False),

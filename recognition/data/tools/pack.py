@@ -1,6 +1,7 @@
 """Writing any data set as InsightFace RecordIO."""
 
 import json
+import logging
 from array import array
 from collections import Counter
 from collections.abc import Mapping
@@ -25,10 +26,10 @@ from recognition.data.images import (
 )
 from recognition.data.index.names import composed
 from recognition.data.loading.scan import scan
-from recognition.data.messages import logger
 from recognition.errors import InputError
 from recognition.files import atomic_path
 
+logger = logging.getLogger(__name__)
 SKIPPED_FILE = "skipped.txt"
 # Orders in which landmarks are often given by mistake.
 _MISREADINGS = {

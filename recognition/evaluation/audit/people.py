@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from scipy.sparse import coo_matrix
+from scipy.sparse.csgraph import connected_components
 
 from recognition.data import ImageSet, PairSet, open_dataset, open_pair_set
 from recognition.data.formats.recordio import find_rec
@@ -30,13 +32,15 @@ def open_people(source: str) -> People:
     return People(dataset, np.asarray(dataset.labels), dataset.class_names)
 
 
+def linked_groups(count: int, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """A number for each of `count` items, shared by those that a chain of links connects."""
+    links = coo_matrix((np.ones(len(first)), (first, second)), (count, count))
+    return connected_components(links, directed=False)[1]
+
+
 def _linked_by_genuine_pairs(pair_set: PairSet) -> People:
     """A person is the images that genuine pairs connect, named after the first of them."""
-    first = np.arange(len(pair_set.images))
-    links = pair_set.pairs[pair_set.same]
-    while (first[links[:, 0]] != first[links[:, 1]]).any():
-        np.minimum.at(first, links, first[links].min(axis=1, keepdims=True))
-        first = first[first]
-    images, labels = np.unique(first, return_inverse=True)
+    labels = linked_groups(len(pair_set.images), *pair_set.pairs[pair_set.same].T)
+    images = np.unique(labels, return_index=True)[1]
     names = [f"image {pair_set.images.image_name(int(index))}" for index in images]
     return People(pair_set.images, labels, names)

@@ -18,9 +18,9 @@ from torch.nn import functional
 from recognition.data import FaceDataset
 from recognition.distributed import failing_together, gather_rows, rank, world_size
 from recognition.errors import InputError
-from recognition.evaluation.audit.people import People
+from recognition.evaluation.audit.people import People, linked_groups
 from recognition.inference.embedder import Embedder
-from recognition.progress import progress_bar
+from recognition.progress import progress
 
 _ROWS_AT_ONCE = 1024
 _COLUMNS_AT_ONCE = 16384
@@ -87,7 +87,10 @@ def audit(
         )
         if same_person is None:
             same_person = _unusually_high(duplicate.cosine, _SAME_PERSON_RANGE)
-        persons = _persons(duplicate, same_person).to(device)
+        (copies,) = np.nonzero(duplicate.cosine > same_person)
+        persons = torch.tensor(
+            linked_groups(len(counts), copies, duplicate.index[copies]), device=device
+        )
 
         parts = []
         for start, embeddings in store.read("Comparing"):
@@ -133,7 +136,7 @@ class _Store:
     def read(self, title: str) -> Iterator[tuple[int, Tensor]]:
         self._file.seek(0)
         shown = self._embedder.show_progress and rank(self._embedder.group) == 0
-        with progress_bar(title, sum(count for _, count in self._parts), shown) as bar:
+        with progress(title, sum(count for _, count in self._parts), shown=shown) as bar:
             for start, count in self._parts:
                 data = bytearray(self._file.read(2 * count * self._embedder.embedding_dim))
                 yield start, torch.frombuffer(data, dtype=torch.float16).view(count, -1).float()
@@ -213,13 +216,3 @@ def _unusually_high(scores: np.ndarray, bounds: tuple[float, float]) -> float:
     # Faults score high, so the deviation is measured below the median, where they do not reach.
     one_deviation_below, median = np.quantile(known, [0.1587, 0.5])
     return float(np.clip(median + _DEVIATIONS * (median - one_deviation_below), *bounds))
-
-
-def _persons(duplicate: Nearest, same_person: float) -> Tensor:
-    """For each identity, the one that is kept of those that show its person."""
-    kept = np.where(
-        duplicate.cosine > same_person, duplicate.index, np.arange(len(duplicate.index))
-    )
-    while (kept[kept] != kept).any():
-        kept = kept[kept]
-    return torch.from_numpy(kept)

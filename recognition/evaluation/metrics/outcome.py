@@ -1,13 +1,11 @@
 """What one model achieved on one set, in a form that all protocols share."""
 
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from recognition.evaluation.metrics.roc import Roc, rate_label
-from recognition.evaluation.metrics.verification import VerificationMetrics
-from recognition.inference.embedder import Embedder
 
 
 @dataclass(eq=False)
@@ -30,7 +28,6 @@ class Outcome:
     fars: dict[str, float] = field(default_factory=dict)
     # The booleans cover all trials, or only the genuine ones.
     hits: dict[str, np.ndarray] = field(default_factory=dict)
-    pair_metrics: VerificationMetrics | None = None
 
     def add_operating_point(self, prefix: str, far: float) -> None:
         key = f"{prefix}_{rate_label(far)}"
@@ -39,11 +36,3 @@ class Outcome:
             self.figures[key] = self.roc.tar_at(far)
             self.thresholds[key] = self.roc.threshold_at(far)
             self.fars[key] = far
-
-
-class Benchmark(Protocol):
-    """A set and its protocol."""
-
-    def run(self, embedder: Embedder, title: str) -> Outcome:
-        """All ranks call it, and get the same outcome."""
-        ...

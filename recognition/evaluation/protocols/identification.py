@@ -61,7 +61,7 @@ class Search:
 
 
 @dataclass(frozen=True)
-class IdentificationBenchmark:
+class Identification:
     """Labels number the gallery's identities; a probe of anyone else has -1."""
 
     gallery: ImageSet
@@ -125,7 +125,7 @@ class IdentificationBenchmark:
         return outcome
 
 
-def open_identification(gallery_path: str, probes_path: str) -> IdentificationBenchmark:
+def open_identification(gallery_path: str, probes_path: str) -> Identification:
     """Each is a list of labelled images, a folder of identities or RecordIO. Names must match."""
     gallery, probes = open_dataset(gallery_path), open_dataset(probes_path)
     known = {str(name): label for label, name in enumerate(gallery.class_names)}
@@ -139,6 +139,6 @@ def open_identification(gallery_path: str, probes_path: str) -> IdentificationBe
         )
     if doubt := spelling_doubt(list(dict.fromkeys([*known, *map(str, probes.class_names)]))):
         logger.warning(f"Check the labels in {gallery_path} and {probes_path}: {doubt}.")
-    return IdentificationBenchmark(
+    return Identification(
         gallery, np.asarray(gallery.labels), probes, in_gallery[np.asarray(probes.labels)]
     )

@@ -8,13 +8,17 @@ from pathlib import Path
 
 import numpy as np
 
-from recognition.data.aligned import AlignedImages
 from recognition.data.formats.folders import ImageFiles
 from recognition.data.images import find_file
 from recognition.data.text.tables import Row, Table, is_number, portable_path, whole_number
+from recognition.data.views import AlignedImages
 from recognition.errors import InputError
 from recognition.evaluation.metrics.verification import check_both_kinds
-from recognition.evaluation.protocols.templates import TemplateBenchmark, TemplatePairs, Templates
+from recognition.evaluation.protocols.templates import (
+    TemplatePairs,
+    Templates,
+    TemplateVerification,
+)
 
 _FACES, _LANDMARKS, _PAIRS = "face_tid_mid.txt", "name_5pts_score.txt", "template_pair_label.txt"
 _LARGEST_ID = 2**31 - 1
@@ -26,10 +30,10 @@ def is_ijb(folder: Path) -> bool:
     return any(any(folder.glob(f"meta/*{name}")) for name in (_FACES, _LANDMARKS, _PAIRS))
 
 
-def open_ijb(folder: Path) -> TemplateBenchmark:
+def open_ijb(folder: Path) -> TemplateVerification:
     images, templates = open_ijb_images(folder)
     pairs = read_template_pairs(_meta_file(folder, _PAIRS), templates.ids)
-    return TemplateBenchmark(images, templates, pairs)
+    return TemplateVerification(images, templates, pairs)
 
 
 def open_ijb_images(folder: Path) -> tuple[AlignedImages, Templates]:

@@ -55,7 +55,7 @@ def verify(
 
 
 @dataclass(frozen=True)
-class PairBenchmark:
+class PairVerification:
     pair_set: PairSet
 
     def run(self, embedder: Embedder, title: str) -> Outcome:
@@ -79,7 +79,6 @@ def pair_outcome(metrics: VerificationMetrics, groups: Iterable[str] | None = No
         figures={"accuracy": metrics.accuracy, "auc": metrics.auc, "eer": metrics.eer},
         thresholds={"accuracy": metrics.threshold},
         hits={"accuracy": metrics.correct},
-        pair_metrics=metrics,
     )
     for far in FARS:
         # Published pair results go down to 1e-4. Below that, only what can be measured is listed.
@@ -103,10 +102,12 @@ def score_pairs(embedder: Embedder, pair_set: PairSet, title: str = "Embedding")
     return torch.cat(cosines).clamp(-1, 1).numpy()
 
 
-def hardest_pairs(metrics: VerificationMetrics, count: int) -> tuple[np.ndarray, np.ndarray]:
+def hardest_pairs(
+    scores: np.ndarray, same: np.ndarray, count: int
+) -> tuple[np.ndarray, np.ndarray]:
     """The indices of the lowest-scoring genuine pairs, and of the highest-scoring impostors."""
-    order = np.argsort(metrics.scores, kind="stable")
-    genuine = metrics.same[order]
+    order = np.argsort(scores, kind="stable")
+    genuine = same[order]
     return order[genuine][:count], order[~genuine][::-1][:count]
 
 

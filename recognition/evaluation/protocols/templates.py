@@ -104,7 +104,7 @@ def _dot_products(left: Tensor, right: Tensor, rows: Tensor, columns: Tensor) ->
 
 
 @dataclass(frozen=True)
-class TemplateBenchmark:
+class TemplateVerification:
     images: ImageSet
     templates: Templates
     pairs: TemplatePairs

@@ -1,11 +1,11 @@
 """Several models on one set: figures, intervals and differences, as JSON and as tables."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from recognition.evaluation.metrics.bootstrap import bootstrap, interval
 from recognition.evaluation.metrics.outcome import Outcome
+from recognition.printing import ResultTable
 
 FORMAT_VERSION = 1
 UNMEASURABLE = "set too small"
@@ -14,13 +14,6 @@ _WORDS = {
     "rank": "Rank",
     **{word: word.upper() for word in ("auc", "eer", "tar", "far", "tpir", "fpir")},
 }
-
-
-@dataclass(frozen=True)
-class Table:
-    title: str
-    header: list[str]
-    rows: list[list[str]]
 
 
 def compare(outcomes: Mapping[str, Outcome]) -> dict[str, Any]:
@@ -50,12 +43,12 @@ def compare(outcomes: Mapping[str, Outcome]) -> dict[str, Any]:
     }
 
 
-def tables(comparison: Mapping[str, Any]) -> list[Table]:
+def tables(comparison: Mapping[str, Any]) -> list[ResultTable]:
     """The result of `compare`, for people."""
     models = comparison["models"]
     found = [
         _figure_table(comparison["figures"], models),
-        Table(
+        ResultTable(
             "Thresholds: accept a cosine above",
             ["For", *models],
             [
@@ -69,7 +62,7 @@ def tables(comparison: Mapping[str, Any]) -> list[Table]:
     return [table for table in found if table.rows]
 
 
-def _figure_table(keys: list[str], models: Mapping[str, Any]) -> Table:
+def _figure_table(keys: list[str], models: Mapping[str, Any]) -> ResultTable:
     baseline, *others = models
     rows = [
         [
@@ -83,10 +76,10 @@ def _figure_table(keys: list[str], models: Mapping[str, Any]) -> Table:
         deviations = [f"{100 * model['accuracy_std']:.2f}" for model in models.values()]
         rows.insert(1, ["Deviation over folds", *deviations, *[""] * len(others)])
     header = ["Figure", *models, *(f"{name} - {baseline}" for name in others)]
-    return Table("Percent, with 95% bootstrap intervals", header, rows)
+    return ResultTable("Percent, with 95% bootstrap intervals", header, rows)
 
 
-def _group_table(models: Mapping[str, Any]) -> Table:
+def _group_table(models: Mapping[str, Any]) -> ResultTable:
     rows = [
         [
             _label(key),
@@ -101,7 +94,7 @@ def _group_table(models: Mapping[str, Any]) -> Table:
         for group in groups
     ]
     header = ["Threshold for", "Group", *(f"{m} {rate}" for m in models for rate in ("FAR", "FRR"))]
-    return Table("Error rates by group at a shared threshold, in percent", header, rows)
+    return ResultTable("Error rates by group at a shared threshold, in percent", header, rows)
 
 
 def _error_rates(rates: Mapping[str, Any]) -> list[str]:

@@ -77,7 +77,7 @@ def hardest_pairs_picture(
     picture = Image.new("RGB", (count * width + gap, 2 * height + gap), "white")
     draw, font = ImageDraw.Draw(picture), ImageFont.load_default(14)
     titles = ("Same person, lowest cosines", "Different people, highest cosines")
-    for row, pairs in enumerate(hardest_pairs(metrics, count)):
+    for row, pairs in enumerate(hardest_pairs(metrics.scores, metrics.same, count)):
         top = gap + row * height
         draw.text((gap, top), titles[row], "black", font)
         for column, pair in enumerate(pairs):

@@ -9,8 +9,6 @@ from recognition.head.kernels.plain import AdamRule, Kernels, SgdRule
 from recognition.head.kernels.products import without_autocast
 from recognition.head.kernels.verify import check_against_plain
 
-__all__ = ["AdamRule", "Kernels", "SgdRule", "choose_kernels", "without_autocast"]
-
 
 @functools.cache
 def choose_kernels(device: torch.device, dtype: torch.dtype, fused: bool = True) -> Kernels:

@@ -12,7 +12,7 @@ from recognition.data import ALIGNMENT_TEMPLATE
 from recognition.errors import InputError
 from recognition.evaluation.protocols import templates
 from recognition.evaluation.protocols.ijb import read_template_pairs
-from recognition.evaluation.protocols.sets import open_benchmark
+from recognition.evaluation.protocols.sets import open_evaluation_set
 from recognition.inference import embedder as embedding
 from recognition.inference.embedder import Embedder
 from recognition.models import load_model
@@ -45,7 +45,7 @@ def ijb(tmp_path_factory):
     (folder / "meta/ijbc_name_5pts_score.txt").write_text("".join(landmarks))
     np.savetxt(folder / "meta/ijbc_template_pair_label.txt", pairs, fmt="%d")
 
-    images = open_benchmark(str(folder)).images
+    images = open_evaluation_set(str(folder)).images
     aligned = [images.image(i, SIZE).permute(1, 2, 0).numpy() for i in range(len(rows))]
     # Pillow truncates, so a sample a hair beside a pixel can be one level below it.
     assert np.abs(np.array(aligned, int) - np.array(crops)).max() <= 1
@@ -63,7 +63,7 @@ def run_in_small_parts(folder):
         patch.setattr(templates, "_SCORES_PER_BLOCK", 100)
         patch.setattr(embedding, "_IMAGES_PER_ROUND", 16)
         embedder = Embedder(load_model(folder / "model"), torch.device("cpu"), batch_size=5)
-        outcome = open_benchmark(str(folder)).run(embedder, "")
+        outcome = open_evaluation_set(str(folder)).run(embedder, "")
     return outcome.scores, outcome.figures
 
 
@@ -131,7 +131,7 @@ def test_faulty_meta_files_are_named(tmp_path, ijb, name, change, message):
     path = folder / "meta" / f"ijbc_{name}.txt"
     path.write_text("\n".join(change(path.read_text().splitlines())))
     with pytest.raises(InputError, match=f"{name}.*{message}"):
-        open_benchmark(str(folder))
+        open_evaluation_set(str(folder))
 
 
 def test_the_command_evaluates_reports_and_audits_against_a_set(tmp_path, ijb):
@@ -152,4 +152,4 @@ def test_a_missing_image_is_found_before_any_work(tmp_path, ijb):
     folder = shutil.copytree(ijb[0], tmp_path / "set")
     (folder / "loose_crop" / "17.png").unlink()
     with pytest.raises(InputError, match=r"17\.png does not exist"):
-        open_benchmark(str(folder))
+        open_evaluation_set(str(folder))
