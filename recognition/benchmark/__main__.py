@@ -1,12 +1,17 @@
-"""python -m recognition.benchmark head|growth|step, alone or under torchrun."""
+"""python -m recognition.benchmark COMMAND, alone or under torchrun.
+
+A command's options are the arguments of `measure_COMMAND`, which yields lists of dataclasses.
+"""
 
 import argparse
+import importlib
 import json
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from recognition.errors import InputError
+from recognition.errors import check_range
+from recognition.printing import ResultTable, print_table
 
 _CONTENDERS = {
     "sgd": "ours with CenterSGD",
@@ -16,93 +21,42 @@ _CONTENDERS = {
     "dense": "top-k sampling, a dense gradient and torch's SGD",
     "pml": "pytorch-metric-learning's ArcFaceLoss, in one process and unsampled",
 }
-_CASES = [(100_000, 1.0, 128), (1_000_000, 0.1, 128), (500_000, 0.1, 1024)]
 
 
-def main() -> None:
-    arguments = _parser().parse_args()
+def main(argv: list[str] | None = None) -> None:
+    options = vars(_parser().parse_args(argv))
     import torch
 
     from recognition.distributed import choose_device, process_group, rank, world_size
-    from recognition.errors import check_range
     from recognition.training.failure import reporting_once
     from recognition.training.memory import keep_freed_memory
 
+    name, module, threads, out = map(options.pop, ("command", "module", "threads", "json"))
+    measure = getattr(importlib.import_module(f"recognition.benchmark.{module}"), f"measure_{name}")
     keep_freed_memory()  # As the trainer does.
     with reporting_once():
-        check_range("--repeats", arguments.repeats, at_least=1)
-        check_range("--threads", arguments.threads, at_least=1)
-        device = choose_device(arguments.device)
-        torch.set_num_threads(arguments.threads)
+        check_range("--repeats", options.get("repeats", 1), at_least=1)
+        check_range("--threads", threads, at_least=1)
+        device = choose_device(options.get("device", "cpu"))
+        options |= {"device": device} if "device" in options else {}
+        torch.set_num_threads(threads)
         with process_group(device):
-            _say(f"{world_size()} {device.type} process(es), {arguments.threads} thread(s) each")
-            results = [asdict(result) for result in arguments.run(arguments, device)]
-            if arguments.json and rank() == 0:
-                arguments.json.write_text(json.dumps(results, indent=1) + "\n")
+            title = f"{name}: {world_size()} {device.type} process(es), {threads} thread(s) each"
+            results = []
+            for table in measure(**options):
+                rows = list(map(asdict, table))
+                results += rows
+                if rows and rank() == 0:
+                    cells = [list(map(_cell, row.values())) for row in rows]
+                    print_table(ResultTable(title, list(rows[0]), cells))
+            if out and rank() == 0:
+                out.write_text(json.dumps(results, indent=1) + "\n")
 
 
-def _run_head(arguments: argparse.Namespace, device: Any) -> list[Any]:
-    from recognition.benchmark.head import Case, measure_head
-    from recognition.distributed import rank, world_size
-    from recognition.training.memory import capacity
-
-    limit = arguments.memory_gib * 2**30 if arguments.memory_gib else capacity(device) / 2
-    results = []
-    for classes, sample_rate, batch_size in arguments.case or _CASES:
-        case = Case(classes, sample_rate, batch_size, arguments.dim)
-        if case.batch_size % world_size():
-            raise InputError(f"--case: make the batch a multiple of the {world_size()} ranks.")
-        _say(f"\n{case}\n  head      centres        ms  floor ms  / floor   peak MiB  / state")
-        for contender in arguments.heads:
-            if case.bytes_needed(contender) > limit or (contender == "pml" and world_size() > 1):
-                _say(f"  {contender:9} skipped: it needs more memory, or one process")
-                continue
-            for found in measure_head(
-                case, contender, arguments.centers, arguments.repeats, device
-            ):
-                results.append(found)
-                _say(
-                    f"  {contender:9} {found.centers:8}{found.milliseconds:9.1f}"
-                    f"{found.floor_milliseconds:10.1f}{found.time_ratio:9.2f}"
-                    f"{found.peak_mib:11,.0f}{found.memory_ratio:9.2f}"
-                )
-    if arguments.plot and results and rank() == 0:
-        from recognition.benchmark.plot import save_plot
-
-        save_plot(results, arguments.plot)
-    return results
-
-
-def _run_growth(arguments: argparse.Namespace, device: Any) -> list[Any]:
-    from recognition.benchmark.head import measure_growth
-
-    if not 1 <= arguments.sampled <= min(arguments.classes):
-        raise InputError("--sampled must be from 1 to the smallest of --classes.")
-    results = list(measure_growth(arguments.classes, arguments.sampled, arguments.repeats, device))
-    for found in results:
-        _say(f"{found.case}: {found.milliseconds:.1f} ms, {found.time_ratio:.2f} × the first")
-    return results
-
-
-def _run_step(arguments: argparse.Namespace, device: Any) -> list[Any]:
-    from recognition.benchmark.step import measure_step
-    from recognition.train import compose_config
-
-    config = compose_config(["data=synthetic", *arguments.overrides])
-    found = measure_step(config, arguments.repeats, device)
-    _say(
-        f"step {found.milliseconds:,.0f} ms, backbone {found.backbone_milliseconds:,.0f} ms, "
-        f"floor {found.floor_milliseconds:,.0f} ms: {found.time_ratio:.3f} × (backbone + floor), "
-        f"{found.samples_per_second:,.1f} samples/s, peak {found.peak_mib:,.0f} MiB"
-    )
-    return [found]
-
-
-def _say(text: str) -> None:
-    from recognition.distributed import rank
-
-    if rank() == 0:
-        print(text, flush=True)
+def _cell(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
 
 
 def _case(text: str) -> tuple[int, float, int]:
@@ -117,19 +71,25 @@ def _case(text: str) -> tuple[int, float, int]:
 
 
 def _parser() -> argparse.ArgumentParser:
-    common = argparse.ArgumentParser(add_help=False)
-    common.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
-    common.add_argument("--threads", type=int, default=1, help="for each process (default: 1)")
-    common.add_argument("--repeats", type=int, default=7, help="timed rounds (default: 7)")
-    common.add_argument("--json", type=Path, metavar="FILE")
     parser = argparse.ArgumentParser(prog="python -m recognition.benchmark")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND", dest="command")
 
-    head = commands.add_parser("head", parents=[common], help="heads against the floor")
-    head.set_defaults(run=_run_head)
-    head.add_argument("--case", type=_case, action="append", metavar="CLASSES,RATE,BATCH")
-    head.add_argument("--dim", type=int, default=512, help="the embedding's size (default: 512)")
-    head.add_argument(
+    def command(name: str, summary: str, *, repeats: int = 7, on_devices: bool = False) -> Any:
+        own = commands.add_parser(name, help=summary, description=summary)
+        own.set_defaults(module="head" if name == "growth" else name)
+        add = own.add_argument
+        if on_devices:
+            add("--device", choices=["auto", "cpu", "cuda"], default="auto")
+        if repeats:
+            add("--repeats", type=int, default=repeats, help="timed rounds (default: %(default)s)")
+        add("--threads", type=int, default=1, help="for each process (default: 1)")
+        add("--json", type=Path, metavar="FILE")
+        return add
+
+    add = command("head", "heads against the floor", on_devices=True)
+    add("--case", type=_case, action="append", dest="cases", metavar="CLASSES,RATE,BATCH")
+    add("--dim", type=int, default=512, help="the embedding's size (default: 512)")
+    add(
         "--heads",
         nargs="+",
         choices=_CONTENDERS,
@@ -137,7 +97,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="HEAD",
         help="; ".join(f"{name}: {meaning}" for name, meaning in _CONTENDERS.items()),
     )
-    head.add_argument(
+    add(
         "--centers",
         type=lambda name: [name],
         choices=[["random"], ["trained"]],
@@ -145,17 +105,29 @@ def _parser() -> argparse.ArgumentParser:
         metavar="random|trained",
         help="default: both",
     )
-    head.add_argument("--memory-gib", type=float, help="skip larger heads (default: half of all)")
-    head.add_argument("--plot", type=Path, metavar="FILE")
+    add("--memory-gib", type=float, help="skip larger heads (default: half of all)")
+    add("--plot", type=Path, metavar="FILE")
 
-    growth = commands.add_parser("growth", parents=[common], help="more classes, the same sample")
-    growth.set_defaults(run=_run_growth)
-    growth.add_argument("--classes", type=int, nargs="+", default=[200_000, 2_000_000])
-    growth.add_argument("--sampled", type=int, default=20_000, help="default: %(default)s")
+    add = command("growth", "more classes, the same sample", on_devices=True)
+    add("--classes", type=int, nargs="+", default=[200_000, 2_000_000])
+    add("--sampled", type=int, default=20_000, help="default: %(default)s")
 
-    step = commands.add_parser("step", parents=[common], help="the trainer's whole step")
-    step.set_defaults(run=_run_step)
-    step.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="on top of data=synthetic")
+    add = command("step", "the trainer's whole step", on_devices=True)
+    add("overrides", nargs="*", metavar="KEY=VALUE", help="on top of data=synthetic")
+
+    add = command("checkpoint", "save 1M classes; run it again to load them", repeats=0)
+    add("folder", type=Path)
+    add("overrides", nargs="*", metavar="KEY=VALUE")
+
+    add = command("loader", "one loader process against torchvision's ImageFolder")
+    add("folder", type=Path, nargs="?", help="112×112 JPEGs by identity (default: drawn ones)")
+
+    add = command("index", "opening RecordIO of WebFace42M's length, and of a tenth", repeats=3)
+    add("--records", type=int, default=42_474_557, help="each takes 60 bytes in TMPDIR")
+
+    add = command("templates", "scoring a made-up set of IJB-C's size", repeats=0)
+    add("--fraction", type=float, default=1.0, help="of IJB-C's images and pairs")
+    add("--anywhere", action="store_true", help="pair any two templates, not gallery with probe")
     return parser
 
 

@@ -1,9 +1,9 @@
 """The head's step, update included, against the floor and the baselines."""
 
-import statistics
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import cycle
+from itertools import cycle, product
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -11,13 +11,18 @@ from torch.nn import functional
 
 from recognition.benchmark.baselines import DensePartialFC, metric_learning_arcface
 from recognition.benchmark.floor import Floor
-from recognition.benchmark.measure import PeakMemory, interleaved, median_ratio
+from recognition.benchmark.measure import PeakMemory, interleaved, median_milliseconds, median_ratio
+from recognition.benchmark.plot import save_plot
 from recognition.distributed import all_reduce, balanced_shard, rank, world_size
+from recognition.errors import InputError
 from recognition.head import CenterLamb, CenterSGD, PartialFC
 from recognition.head.centers import initial_centers
+from recognition.printing import say
+from recognition.training.memory import capacity
 
 # Small, so that trained-like centres stay so. The rate does not change a step's work.
 _LR = 1e-6
+_CASES = [(100_000, 1.0, 128), (1_000_000, 0.1, 128), (500_000, 0.1, 1024)]
 
 
 @dataclass(frozen=True)
@@ -62,6 +67,29 @@ class GrowthResult:
 
 
 def measure_head(
+    cases: Sequence[tuple[int, float, int]] | None,
+    dim: int,
+    heads: Sequence[str],
+    centers: Sequence[str],
+    memory_gib: float | None,
+    plot: Path | None,
+    repeats: int,
+    device: torch.device,
+) -> Iterator[list[HeadResult]]:
+    limit, results = memory_gib * 2**30 if memory_gib else capacity(device) / 2, []
+    for case, contender in product((Case(*shape, dim) for shape in cases or _CASES), heads):
+        if case.batch_size % world_size():
+            raise InputError(f"--case: make the batch a multiple of the {world_size()} ranks.")
+        if case.bytes_needed(contender) <= limit and (contender != "pml" or world_size() == 1):
+            yield (table := list(_against_floor(case, contender, centers, repeats, device)))
+            results += table
+        elif rank() == 0:
+            say(f"{contender} is skipped at {case}: it needs more memory, or one process.")
+    if plot and results and rank() == 0:
+        save_plot(results, plot)
+
+
+def _against_floor(
     case: Case, contender: str, kinds: Sequence[str], repeats: int, device: torch.device
 ) -> Iterator[HeadResult]:
     """One contender, in turns with the floor. `kinds` of centres: "random", then "trained"."""
@@ -82,8 +110,8 @@ def measure_head(
             str(case),
             contender,
             kind,
-            1000 * statistics.median(times["head"]),
-            1000 * statistics.median(floors),
+            median_milliseconds(times["head"]),
+            median_milliseconds(floors),
             median_ratio(times["head"], floors),
             memory.bytes() / 2**20,
             memory.bytes() / (8 * len(shard) * case.width),
@@ -92,14 +120,17 @@ def measure_head(
 
 def measure_growth(
     classes: Sequence[int], sampled: int, repeats: int, device: torch.device
-) -> Iterator[GrowthResult]:
+) -> Iterator[list[GrowthResult]]:
     """Heads of several sizes that all sample as many classes, in turns."""
+    if not 1 <= sampled <= min(classes):
+        raise InputError("--sampled must be from 1 to the smallest of --classes.")
     cases = [Case(count, sampled / count, 128 * world_size(), 512) for count in classes]
     steps = {str(case): _stepping(case, "random", *_build(case, "sgd", device)) for case in cases}
     times = interleaved(steps, repeats, device)
-    for case in cases:
-        own, first = times[str(case)], times[str(cases[0])]
-        yield GrowthResult(str(case), 1000 * statistics.median(own), median_ratio(own, first))
+    yield [
+        GrowthResult(case, median_milliseconds(own), median_ratio(own, times[str(cases[0])]))
+        for case, own in times.items()
+    ]
 
 
 def _stepping(

@@ -1,36 +1,60 @@
-"""One loader process against torchvision's ImageFolder, on the same 112×112 JPEG files.
+"""One loader process against torchvision's ImageFolder, on the same 112×112 JPEG files."""
 
-    python scripts/benchmark_data_loader.py [FOLDER_OF_IDENTITIES]
-
-Without a folder it draws images whose files are about as large as those of real faces.
-"""
-
-import argparse
 import io
 import itertools
 import os
 import statistics
 import tempfile
-import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
-from omegaconf import OmegaConf
 from PIL import Image
 from torchvision import datasets, transforms
 
-from recognition.data import Augmentation, TrainingBatches, normalize_images, open_dataset
+from recognition.benchmark.measure import interleaved, median_ratio
+from recognition.data import normalize_images, open_dataset
 from recognition.data.images import decode_image
 from recognition.data.tools.pack import pack
+from recognition.train import compose_config
+from recognition.training.build import build_batches
 
-BATCH = 128
-PRESETS = Path(__file__).parents[2] / "configs" / "augmentation"
-BASELINE = "ImageFolder with flip, ToTensor and Normalize"
+_BATCH, _BATCHES_A_ROUND = 128, 10
+_BASELINE = "ImageFolder with flip, ToTensor and Normalize"
 
 
-def draw_folder(root: Path, count: int) -> Path:
+@dataclass(frozen=True)
+class LoaderResult:
+    loader: str
+    images_per_second: float
+    speed_ratio: float
+
+
+def measure_loader(folder: Path | None, repeats: int) -> Iterator[list[LoaderResult]]:
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["XDG_CACHE_HOME"] = scratch
+        folder = folder or _draw_folder(Path(scratch, "drawn"), 2048)
+        pack(open_dataset(folder), Path(scratch, "packed"))
+        streams = _contenders(folder, Path(scratch, "packed"))
+        works = {name: partial(_take_a_round, stream) for name, stream in streams.items()}
+        times = interleaved(works, repeats, torch.device("cpu"))
+    images, baseline = _BATCHES_A_ROUND * _BATCH, times[_BASELINE]
+    yield [
+        LoaderResult(name, images / statistics.median(own), median_ratio(baseline, own))
+        for name, own in times.items()
+    ]
+
+
+def _take_a_round(stream: Iterator[object]) -> None:
+    for _ in range(_BATCHES_A_ROUND):
+        next(stream)
+
+
+def _draw_folder(root: Path, count: int) -> Path:
+    """Images whose files are about as large as those of real faces."""
     generator = np.random.default_rng(0)
     for index in range(count):
         (root / str(index // 8)).mkdir(parents=True, exist_ok=True)
@@ -39,73 +63,33 @@ def draw_folder(root: Path, count: int) -> Path:
     return root
 
 
-def contenders(folder: Path, packed: Path) -> dict[str, Iterator[object]]:
+def _contenders(folder: Path, packed: Path) -> dict[str, Iterator[object]]:
     """Each yields batches without end."""
-    steps = [
-        transforms.RandomHorizontalFlip(),
-        transforms.ToTensor(),
-        transforms.Normalize([0.5] * 3, [0.5] * 3),
-    ]
-    image_folder = datasets.ImageFolder(folder, transforms.Compose(steps))
-    stock = torch.utils.data.DataLoader(image_folder, BATCH, shuffle=True, drop_last=True)
+    flip, normalize = transforms.RandomHorizontalFlip(), transforms.Normalize([0.5] * 3, [0.5] * 3)
+    steps = transforms.Compose([flip, transforms.ToTensor(), normalize])
+    image_folder = datasets.ImageFolder(folder, steps)
+    stock = torch.utils.data.DataLoader(image_folder, _BATCH, shuffle=True, drop_last=True)
     records = open_dataset(packed)
     payloads = itertools.cycle([records.encoded(index) for index in range(len(records))])
 
     def ours(source: Path, preset: str) -> Iterator[torch.Tensor]:
-        values = OmegaConf.load(PRESETS / f"{preset}.yaml")
-        augmentation = Augmentation(**{str(k): values[k] for k in values if k != "defaults"})  # type: ignore[index]
-        batches = TrainingBatches(
-            open_dataset(source),
-            batch_size=BATCH,
-            image_size=112,
-            augmentation=augmentation,
-            seed=0,
-        )
+        config = compose_config([f"augmentation={preset}", f"train.batch_size={_BATCH}"])
+        batches = build_batches(config, open_dataset(source), torch.device("cpu"))
         return (batch.images for batch in batches.starting_at(0))
 
     def decoding(decode: Callable[[bytes], object]) -> Iterator[None]:
         while True:
-            for payload in itertools.islice(payloads, BATCH):
+            for payload in itertools.islice(payloads, _BATCH):
                 decode(payload)
             yield
 
     return {
-        BASELINE: itertools.chain.from_iterable(itertools.repeat(stock)),
+        _BASELINE: itertools.chain.from_iterable(itertools.repeat(stock)),
         "RecordIO, flip": ours(packed, "flip"),
-        "RecordIO, flip, normalised in the same process": map(
-            normalize_images, ours(packed, "flip")
-        ),
+        "RecordIO, flip, also normalised": map(normalize_images, ours(packed, "flip")),
         "RecordIO, adaface": ours(packed, "adaface"),
         "RecordIO, jitter": ours(packed, "jitter"),
         "folders, flip": ours(folder, "flip"),
         "decoding alone, as we do it": decoding(lambda data: decode_image(data, "")),
         "decoding alone, Image.open": decoding(lambda data: Image.open(io.BytesIO(data)).load()),
     }
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, nargs="?")
-    parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--batches", type=int, default=10, help="in each round")
-    args = parser.parse_args()
-    torch.set_num_threads(1)
-    with tempfile.TemporaryDirectory() as scratch:
-        os.environ["XDG_CACHE_HOME"] = scratch
-        folder = args.folder or draw_folder(Path(scratch, "drawn"), 2048)
-        pack(open_dataset(folder), Path(scratch, "packed"))
-        streams = contenders(folder, Path(scratch, "packed"))
-        rates: dict[str, list[float]] = {name: [] for name in streams}
-        # In turns, so that a slow moment of the machine hits all alike.
-        for _, (name, stream) in itertools.product(range(args.rounds), streams.items()):
-            start = time.perf_counter()
-            for _ in range(args.batches):
-                next(stream)
-            rates[name].append(args.batches * BATCH / (time.perf_counter() - start))
-    for name, values in rates.items():
-        ratio = statistics.median(a / b for a, b in zip(values, rates[BASELINE], strict=True))
-        print(f"{name:<50}{statistics.median(values):>8,.0f} images/s{ratio:>7.2f}×")
-
-
-if __name__ == "__main__":
-    main()

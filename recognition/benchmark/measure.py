@@ -1,13 +1,16 @@
-"""Interleaved timing, and peak memory."""
+"""Interleaved timing, and peak memory. Measuring a CPU's memory needs Linux."""
 
 import ctypes
 import gc
+import multiprocessing
 import re
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -33,12 +36,16 @@ def interleaved(
     return {name: [times[name] for times in rounds[2:]] for name in works}
 
 
+def median_milliseconds(times: list[float]) -> float:
+    return 1000 * statistics.median(times)
+
+
 def median_ratio(times: list[float], baselines: list[float]) -> float:
     return statistics.median(own / base for own, base in zip(times, baselines, strict=True))
 
 
 class PeakMemory:
-    """The most memory held since this was made, over what was held then. A CPU needs Linux."""
+    """The most memory held since this was made, over what was held then."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -57,7 +64,18 @@ class PeakMemory:
     def _peak(self) -> int:
         if self._device.type == "cuda":
             return torch.cuda.max_memory_allocated(self._device)
-        return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+        return process_peak_bytes()
+
+
+def process_peak_bytes() -> int:
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def in_new_process(function: Callable[..., Any], *arguments: object) -> Any:
+    """So that the peak memory is the function's own, with PyTorch's."""
+    spawn, threads = multiprocessing.get_context("spawn"), (torch.get_num_threads(),)
+    with ProcessPoolExecutor(1, spawn, torch.set_num_threads, threads) as pool:
+        return pool.submit(function, *arguments).result()
 
 
 def _wait(device: torch.device) -> None:

@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from matplotlib.figure import Figure
 
-from recognition.benchmark.head import HeadResult
 
-
-def save_plot(results: Sequence[HeadResult], path: Path) -> None:
-    """A bar for each contender and case, at the worse of the kinds of centres."""
+def save_plot(results: Sequence[Any], path: Path) -> None:
+    """From `HeadResult`s, a bar for each contender and case, at its worse kind of centres."""
     cases = list(dict.fromkeys(result.case for result in results))
     contenders = list(dict.fromkeys(result.contender for result in results))
     figure = Figure(figsize=(10, 1.2 + 0.25 * len(cases) * len(contenders)), layout="constrained")

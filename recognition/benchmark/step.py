@@ -1,22 +1,23 @@
 """The trainer's whole step against the backbone alone plus the floor."""
 
 import statistics
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 
 import torch
 
 from recognition.benchmark.floor import Floor
-from recognition.benchmark.measure import PeakMemory, interleaved, median_ratio
-from recognition.config import Config
+from recognition.benchmark.measure import PeakMemory, interleaved, median_milliseconds, median_ratio
 from recognition.distributed import rank
+from recognition.train import compose_config
 from recognition.training.build import build_batches, build_trainer
 from recognition.training.parts import build_dataset
 from recognition.training.stopping import StopRequest
 
 
 @dataclass(frozen=True)
-class StepResult:
+class StepTimes:
     milliseconds: float
     backbone_milliseconds: float
     floor_milliseconds: float
@@ -25,9 +26,11 @@ class StepResult:
     peak_mib: float
 
 
-def measure_step(config: Config, repeats: int, device: torch.device) -> StepResult:
+def measure_step(
+    overrides: Sequence[str], repeats: int, device: torch.device
+) -> Iterator[list[StepTimes]]:
     """The step includes loading, clipping and both updates. The backbone is just its two passes."""
-    memory = PeakMemory(device)
+    config, memory = compose_config(["data=synthetic", *overrides]), PeakMemory(device)
     dataset = build_dataset(config.data, config.backbone["image_size"])
     trainer = build_trainer(config, dataset, device)
     head, settings = trainer.head, trainer.settings
@@ -53,11 +56,12 @@ def measure_step(config: Config, repeats: int, device: torch.device) -> StepResu
         times = interleaved(works, repeats, device)  # type: ignore[arg-type]
     floors = [seconds * floor.correction for seconds in times["floor"]]
     bounds = [sum(pair) for pair in zip(floors, times["backbone"], strict=True)]
-    return StepResult(
-        1000 * statistics.median(times["step"]),
-        1000 * statistics.median(times["backbone"]),
-        1000 * statistics.median(floors),
+    found = StepTimes(
+        median_milliseconds(times["step"]),
+        median_milliseconds(times["backbone"]),
+        median_milliseconds(floors),
         median_ratio(times["step"], bounds),
         settings.batch_size / statistics.median(times["step"]),
         memory.bytes() / 2**20,
     )
+    yield [found]

@@ -1,25 +1,20 @@
 """Score a made-up set of IJB-C's size, against a loop over templates with gathered pair products.
 
-    python scripts/benchmark_templates.py [--fraction 0.1]
-
 Each method runs in a process of its own, from the features in memory and the pair list on disk
 to one score a pair. Both use the same fast reader for the list, and fp32 for the products.
 """
 
-import argparse
-import multiprocessing
-import resource
-import sys
 import tempfile
 import time
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
 
+from recognition.benchmark.measure import in_new_process, process_peak_bytes
+from recognition.errors import check_range
 from recognition.evaluation.protocols.ijb import read_template_pairs
 from recognition.evaluation.protocols.templates import (
     Templates,
@@ -29,7 +24,14 @@ from recognition.evaluation.protocols.templates import (
 from recognition.evaluation.report.comparison import compare
 
 IMAGES, GALLERY, PROBES, PAIRS, DIMENSION = 469_375, 3_531, 19_593, 15_658_489, 512
-LEAST_SPEED_UP, MOST_BYTES = 3, 3e9
+
+
+@dataclass(frozen=True)
+class TemplateResult:
+    method: str
+    pairs: int
+    seconds: float
+    peak_gb: float
 
 
 @dataclass
@@ -106,52 +108,23 @@ def loop(faces: Faces, path: Path) -> tuple[np.ndarray, np.ndarray]:
     return scores, pairs.same
 
 
-def measure(
+def _timed(
     method: Callable[[Faces, Path], tuple[np.ndarray, np.ndarray]], path: Path, fraction: float
-) -> tuple[float, int, np.ndarray]:
-    """Seconds, the process's peak resident bytes, and the scores."""
-    faces = make_faces(fraction)
-    start = time.perf_counter()
+) -> tuple[TemplateResult, np.ndarray]:
+    faces, start = make_faces(fraction), time.perf_counter()
     scores, same = method(faces, path)
     seconds = time.perf_counter() - start
-    if method is ours:
-        templates = len(np.unique(faces.templates))
-        print(f"{len(faces.features):,} embeddings, {templates:,} templates, {len(same):,} pairs")
-        start = time.perf_counter()
-        compare({"model": template_outcome(scores, same, templates)})
-        print(f"ROC and bootstrap, counted in memory only: {time.perf_counter() - start:.1f} s")
-    unit = 1 if sys.platform == "darwin" else 1024
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
-    print(f"{method.__name__}: {seconds:.1f} s, peak memory {peak / 1e9:.2f} GB", flush=True)
-    return seconds, peak, scores
+    if method is ours:  # The ROC and the bootstrap count toward the memory, but not the time.
+        compare({"model": template_outcome(scores, same, len(np.unique(faces.templates)))})
+    return TemplateResult(method.__name__, len(same), seconds, process_peak_bytes() / 1e9), scores
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=(__doc__ or "").splitlines()[0])
-    parser.add_argument("--fraction", type=float, default=1.0, help="of IJB-C's images and pairs")
-    parser.add_argument(
-        "--anywhere", action="store_true", help="pair any two templates, not gallery with probe"
-    )
-    arguments = parser.parse_args()
-    if not 1e-3 <= arguments.fraction <= 4:
-        parser.error("--fraction must lie between 0.001 and 4")
-    context = multiprocessing.get_context("spawn")
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        ProcessPoolExecutor(1, context, max_tasks_per_child=1) as fresh,
-    ):
-        path = Path(folder, "template_pair_label.txt")
-        write_pairs(path, arguments.fraction, arguments.anywhere)
-        (seconds, peak, scores), (loop_seconds, _, expected) = (
-            fresh.submit(measure, method, path, arguments.fraction).result()
-            for method in (ours, loop)
+def measure_templates(fraction: float, anywhere: bool) -> Iterator[list[TemplateResult]]:
+    check_range("--fraction", fraction, at_least=1e-3, at_most=4)
+    with tempfile.TemporaryDirectory() as folder:
+        write_pairs(path := Path(folder, "template_pair_label.txt"), fraction, anywhere)
+        found, expected = (
+            in_new_process(_timed, method, path, fraction) for method in (ours, loop)
         )
-    difference, speed_up = np.abs(scores - expected).max(), loop_seconds / seconds
-    print(f"{speed_up:.1f} times as fast on {torch.get_num_threads()} thread(s)")
-    print(f"Scores differ by at most {difference:.0e}")
-    meets_goals = arguments.fraction != 1 or (speed_up >= LEAST_SPEED_UP and peak < MOST_BYTES)
-    return 0 if difference < 1e-5 and meets_goals else 1
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+    np.testing.assert_allclose(found[1], expected[1], rtol=0, atol=1e-5)
+    yield [found[0], expected[0]]

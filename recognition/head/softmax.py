@@ -1,7 +1,7 @@
 """Margin softmax over class shards, from three numbers a sample and rank.
 
-The target stays out of the sum over classes: loss = softplus(logsumexp(negatives) − target). On B
-numbers in fp64 this has no cancellation in p − 1, and autograd differentiates any margin.
+walk.py gives the formula. The target stays out of its sum, so the loss is a function of B numbers
+in fp64: there is no cancellation in probability − 1, and autograd differentiates any margin.
 """
 
 from dataclasses import dataclass

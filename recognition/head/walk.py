@@ -1,7 +1,15 @@
 """The walk over a batch's sampled centres, a tile at a time, and the gradients that follow.
 
-Tiles are (rows, B). Forward takes two products: the cosines, and the embeddings' gradient up to a
-factor a sample. The third, the centres' gradient, waits until the optimizer asks for a tile.
+For a sample with unit embedding x ("direction"), scale s and target logit t after the margin:
+
+    loss = log(1 + Z · exp(s · (p − t)))        Z = Σⱼ exp(s · (x·wⱼ − p))        p = maxⱼ x·wⱼ
+
+j runs over the sampled negatives, whose unit centres are wⱼ. The walk finds each sample's "peak" p,
+its "sum" Z, and the "slope" ∂Z/∂x = s · Σⱼ eⱼ wⱼ, where eⱼ is the j-th exponential of Z. A tile's
+exponentials are relative to the highest cosine so far, and are rescaled once the peak is known.
+
+Tiles are (rows, B). Forward takes two matrix products: the cosines and the slopes. The third,
+∂loss/∂wⱼ = s · Σ over the samples of (∂loss/∂Z) eⱼ x, waits until the optimizer asks for a tile.
 """
 
 import math
@@ -19,7 +27,7 @@ from recognition.head.kernels.plain import floored_norms
 from recognition.head.negatives import NegativeRules
 from recognition.head.softmax import NO_PEAK
 
-# Exponentials are at most 1. Lifted by this, fp16 still holds those of 4e-12.
+# Exponentials are at most 1. Multiplied by this "headroom", even 4e-12 survives in fp16.
 _FP16_HEADROOM = 2.0**14
 
 
@@ -176,7 +184,7 @@ class WalkGradient:
         return torch.cat([self._of_sums, self._of_targets, least]).abs().amax()
 
     def prepare(self, unit: Tensor) -> None:
-        """Make `part` count in `unit`s. Factors near 1 suit fp16, and avoid denormals."""
+        """Divide the per-sample factors by `unit`: near 1 they are exact enough in fp16."""
         walk, dtype = self.walk, self.walk.directions.dtype
         factors = (self._of_sums * (walk.headroom / unit)).to(dtype)
         self._tile_factors = walk.flushed(factors * walk.to_final_peak())[:, :, None]
@@ -187,7 +195,7 @@ class WalkGradient:
         self._known_places = self._places.tolist() if self._places.is_cpu else None
 
     def part(self, start: int, stop: int) -> Tensor:
-        """For `walk.rows[start:stop]`: (stop − start, D), in units of `unit` / headroom²."""
+        """The gradient for `walk.rows[start:stop]`, (stop − start, D), times headroom² / `unit`."""
         walk, pieces = self.walk, []
         next_tile = start - start % walk.tile_rows + walk.tile_rows
         edges = [start, *range(next_tile, stop, walk.tile_rows), stop]

@@ -1,7 +1,8 @@
 """Forked workers that compute a sequence of results ahead of their consumer.
 
 torchrun signals a whole process group, so workers must ignore TERM, INT and USR1 to let the
-trainer save. DataLoader and multiprocessing stop their workers with TERM, and would then hang.
+trainer save. DataLoader and ProcessPoolExecutor end their workers with TERM or wait for them, so
+with either, a process that exits while a worker is busy hangs.
 """
 
 import gc
