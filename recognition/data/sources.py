@@ -5,11 +5,13 @@ from pathlib import Path
 from typing import TypeAlias
 
 from recognition.data.dataset import FaceDataset, ImageSet
-from recognition.data.formats.archives import find_shards, open_shards
 from recognition.data.formats.demo import DemoDataset, is_demo
 from recognition.data.formats.folders import ImageFiles, open_identity_folders, open_image_folder
 from recognition.data.formats.listed_files import open_image_list, open_path_list
+from recognition.data.formats.parquet import ParquetShards
 from recognition.data.formats.recordio import RecordImages, RecordIODataset, find_rec
+from recognition.data.formats.shards import find_shards
+from recognition.data.formats.tar import TarShards
 from recognition.data.images import is_image_name
 from recognition.data.text.exclusions import without_excluded
 from recognition.data.views import MixedDataset
@@ -79,7 +81,7 @@ def _open_one(source: Source, sequential: bool) -> FaceDataset:
                 f"{path} is in tar or Parquet shards, which cannot be read in random order. "
                 f"Convert it first: recognition data pack SOURCE DEST"
             )
-        return open_shards(path, shards)
+        return _open_shards(path, shards)
     if path.is_dir():
         return open_identity_folders(path)
     if path.suffix.lower() == ".bin" or is_image_name(path.name):
@@ -88,6 +90,21 @@ def _open_one(source: Source, sequential: bool) -> FaceDataset:
             "list file."
         )
     return open_image_list(path)
+
+
+def _open_shards(source: Path, shards: list[Path]) -> FaceDataset:
+    splits = sorted(
+        {shard.name.split("-")[0] for shard in shards} & {"train", "test", "validation"}
+    )
+    if len(splits) > 1:
+        raise InputError(
+            f"{source} holds the splits {' and '.join(splits)}, which should not be mixed. "
+            "Put the shards of one split in a folder of their own."
+        )
+    kinds = {shard.suffix.lower() == ".parquet" for shard in shards}
+    if len(kinds) > 1:
+        raise InputError(f"{source} holds both tar and Parquet shards. Keep one kind in a folder.")
+    return ParquetShards(source, shards) if kinds.pop() else TarShards(source, shards)
 
 
 def open_images(source: Source) -> ImageSet:

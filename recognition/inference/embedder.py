@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from recognition.backbones import Backbone
 from recognition.data import ImageSet, normalize_images
 from recognition.distributed import Group, Shard, failing_together, gather_rows, rank, world_size
 from recognition.errors import InputError
@@ -25,7 +26,7 @@ class Embedder:
     An image's feature is the mean of f(image) and f(mirror image), or f(image) without `flip`.
     """
 
-    model: nn.Module
+    model: Backbone
     device: torch.device
     batch_size: int = 128
     flip: bool = True
@@ -37,8 +38,6 @@ class Embedder:
 
         Batches hold the same images on any number of ranks.
         """
-        if self.batch_size < 1:
-            raise InputError(f"The batch size is {self.batch_size}, but must be at least 1.")
         ranks, own_rank = world_size(self.group), rank(self.group)
         batches = range(0, len(images), self.batch_size)
         per_round = ranks * max(1, _IMAGES_PER_ROUND // self.batch_size)
@@ -66,11 +65,7 @@ class Embedder:
 
     @property
     def embedding_dim(self) -> int:
-        return getattr(self.model, "embedding_dim")  # noqa: B009
-
-    @property
-    def image_size(self) -> int:
-        return getattr(self.model, "image_size")  # noqa: B009
+        return self.model.embedding_dim
 
     def _embed_batches(self, images: ImageSet, starts: range) -> Tensor:
         # Threads keep a GPU fed, as decoding releases the GIL. On a CPU they would only compete.
@@ -79,7 +74,7 @@ class Embedder:
         indices = [i for s in starts for i in range(s, min(s + self.batch_size, len(images)))]
         with ThreadPoolExecutor(4) as threads, _inference(self.model, self.device):
             decoded = (map if on_cpu else threads.map)(
-                lambda index: images.image(index, self.image_size), indices
+                lambda index: images.image(index, self.model.image_size), indices
             )
             for start in starts:
                 count = min(self.batch_size, len(images) - start)

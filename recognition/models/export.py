@@ -3,6 +3,7 @@
 import json
 import logging
 import warnings
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,8 +15,9 @@ from torch.nn import functional
 from recognition.backbones import Backbone
 from recognition.errors import InputError, import_extra
 from recognition.files import atomic_path
-from recognition.models.arcface_torch import write_arcface_torch
 from recognition.models.description import METADATA_KEY, describe
+from recognition.models.folder import plain_weights
+from recognition.models.importers.arcface_torch import NETWORKS
 from recognition.models.load import load_backbone
 from recognition.models.onnx_model import OnnxModel, import_onnxruntime
 
@@ -27,8 +29,17 @@ _LARGEST_ERROR = 2e-3
 
 def export_arcface_torch(model: Path, out: Path) -> None:
     backbone, spec = _load_finite(model)
-    with atomic_path(out) as partial:
-        write_arcface_torch(partial, backbone, spec)
+    if spec["name"] not in NETWORKS or backbone.image_size != 112:
+        raise InputError(
+            f"arcface_torch has no {spec['name']} for images of {backbone.image_size} pixels: it "
+            f"has {', '.join(NETWORKS)}, at 112. Use --format onnx."
+        )
+    state: Any = OrderedDict(plain_weights(backbone))
+    # An extra key would fail a strict load; the metadata that every state dict carries does not.
+    state._metadata = vars(backbone.state_dict())["_metadata"]
+    state._metadata[METADATA_KEY] = {"description": json.dumps(describe(spec))}
+    with atomic_path(out) as partial, partial.open("wb") as file:
+        torch.save(state, file)
 
 
 def export_onnx(model: Path, out: Path) -> float:

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from recognition.backbones import Backbone, build_backbone
 from recognition.errors import InputError
-from recognition.models.arcface_torch import read_arcface_torch
 from recognition.models.folder import DESCRIPTION_FILE, find_model_folder, read_model_folder
+from recognition.models.importers import import_weights
 from recognition.models.onnx_model import OnnxModel
 
 
@@ -78,7 +78,7 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
         raise InputError(f"{path} has no {DESCRIPTION_FILE} beside it. Copy the whole folder.")
     for file in (path, path / "model.pt"):
         if file.is_file():
-            return read_arcface_torch(file)
+            return import_weights(file)
     problem = "holds no model and no checkpoint" if path.exists() else "does not exist"
     raise InputError(
         f"{path.absolute()} {problem}. A model is a run's folder, a checkpoint, a folder with "

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 from PIL import Image
-from torch import nn
 
+from recognition.backbones import Backbone
 from recognition.data import PairSet
 from recognition.distributed import broadcast_from_first
 from recognition.errors import check_choice
@@ -34,7 +34,7 @@ class Verification:
             keys = [key for key in _values(unscored) if not key.endswith(("_std", "threshold"))]
             check_choice("checkpoint.best_metric", best_metric, keys or ["null"])
 
-    def run(self, backbone: nn.Module, device: torch.device) -> dict[str, float]:
+    def run(self, backbone: Backbone, device: torch.device) -> dict[str, float]:
         """All ranks share the work, with rank 0's BatchNorm statistics, and get the same values."""
         if self.sets:
             broadcast_from_first(backbone.buffers())

@@ -25,7 +25,7 @@ with atheris.instrument_imports(include=["recognition", "PIL"]):
     from PIL import Image
 
     from recognition.data import alignment, images, read_landmarks
-    from recognition.data.formats import archives, record_index, records
+    from recognition.data.formats import record_index, records, shards, tar
     from recognition.data.pairs import bins as pair_bins
     from recognition.data.text import exclusions, image_lists, pair_lists, tables
     from recognition.errors import InputError
@@ -122,8 +122,8 @@ def fuzz_tar(data: bytes, folder: Path) -> None:
         if block[257:262] == b"ustar":
             block[148:156] = b"%06o\0 " % (sum(block[:148]) + 256 + sum(block[156:]))
     (folder / "shard.tar").write_bytes(b"".join(blocks))
-    for name, label, _ in archives.tar_samples(folder / "shard.tar"):
-        archives.label_of(label, name)
+    for name, label, _ in tar.tar_samples(folder / "shard.tar"):
+        shards.label_of(label, name)
 
 
 def fuzz_image(data: bytes, folder: Path) -> None:

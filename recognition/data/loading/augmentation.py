@@ -11,7 +11,7 @@ from dataclasses import dataclass, fields
 from PIL import Image, ImageEnhance, ImageFilter
 
 from recognition.data.images import ALIGNED_SIZE
-from recognition.errors import InputError
+from recognition.errors import check_range
 
 _DRAWS_PER_OPERATION = 5  # whether it applies, and up to four parameters
 DRAWS_PER_SAMPLE = 8 * _DRAWS_PER_OPERATION
@@ -51,10 +51,7 @@ class Augmentation:
     def __post_init__(self) -> None:
         for field in fields(self):
             value, limit = getattr(self, field.name), _UPPER_LIMITS.get(field.name, 1.0)
-            if not isinstance(value, int | float) or not 0 <= value <= limit:
-                raise InputError(
-                    f"augmentation.{field.name} is {value!r}. Give a number from 0 to {limit:g}."
-                )
+            check_range(f"augmentation.{field.name}", value, at_least=0, at_most=limit)
 
     def apply(self, picture: Image.Image, draws: Sequence[float]) -> Image.Image:
         """`draws` holds DRAWS_PER_SAMPLE numbers in [0, 1). `picture` is RGB and is not changed."""

@@ -64,13 +64,6 @@ class TrainingBatches:
         pin_memory: bool = False,
         max_unreadable_share: float = 0.01,
     ) -> None:
-        if batch_size < 1 or image_size < 1 or workers < 0:
-            raise InputError(
-                f"batch_size ({batch_size}) and image_size ({image_size}) must be positive, and "
-                f"workers ({workers}) must not be negative."
-            )
-        if not 0 <= max_unreadable_share <= 1:
-            raise InputError(f"max_unreadable_share is {max_unreadable_share}. Give 0 to 1.")
         self.dataset = dataset
         self._batch_size, self._image_size, self._seed = batch_size, image_size, seed
         self._augmentation = augmentation

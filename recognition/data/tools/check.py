@@ -9,9 +9,9 @@ from typing import Any, Literal
 import numpy as np
 
 from recognition.data.dataset import FaceDataset, ImageSet
-from recognition.data.formats.archives import find_shards
 from recognition.data.formats.demo import is_demo
 from recognition.data.formats.recordio import find_rec
+from recognition.data.formats.shards import find_shards
 from recognition.data.loading.scan import scan
 from recognition.data.pairs.drawing import FOLDS
 from recognition.data.pairs.pair_set import PairSet

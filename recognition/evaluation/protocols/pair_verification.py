@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import nn
 
+from recognition.backbones import Backbone
 from recognition.data import PairSet, open_pair_set
 from recognition.distributed import Group
 from recognition.errors import InputError
@@ -38,7 +38,7 @@ def open_checked_pairs(path: str, images: str | None = None) -> PairSet:
 
 
 def verify(
-    backbone: nn.Module,
+    backbone: Backbone,
     pair_set: PairSet,
     *,
     device: torch.device,
