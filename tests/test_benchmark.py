@@ -1,14 +1,15 @@
 """The benchmark compares like with like. Nothing here is timed."""
 
+import itertools
 import json
-import subprocess
 import sys
 
 import pytest
 import torch
 from PIL import Image
 
-from recognition.benchmark import head
+from recognition.benchmark import head, index, loader, measure, templates
+from recognition.benchmark.__main__ import main
 from recognition.distributed import world_size
 from tests.training.runs import TINY_NET
 
@@ -33,22 +34,75 @@ def test_the_baselines_take_the_same_step_as_ours(ranks, size, baseline):
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-4)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
-def test_the_commands_report_every_contender(tmp_path):
-    def results(*arguments):
-        command = [sys.executable, "-m", "recognition.benchmark", *arguments, "--repeats=1"]
-        subprocess.run([*command, f"--json={tmp_path}/results.json"], check=True)
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+
+
+@pytest.fixture
+def results(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+    def run(*arguments):
+        main([*map(str, arguments), f"--json={tmp_path}/results.json"])
         return json.loads((tmp_path / "results.json").read_text())
 
-    heads = results("head", "--case=3000,0.5,8", "--dim=16", f"--plot={tmp_path}/plot.png")
+    return run
+
+
+def script_the_clock(monkeypatch, *works):
+    """Each work takes its three times in the timed rounds, and an hour in the two before them."""
+    rounds = [[3600] * len(works)] * 2 + list(zip(*works, strict=True))
+    seconds = itertools.cycle(itertools.chain.from_iterable(rounds))
+    monkeypatch.setattr(measure, "seconds_of", lambda work, _: (work(), next(seconds))[1])
+
+
+@linux_only
+def test_each_head_is_set_against_the_floor_round_by_round(results, tmp_path, monkeypatch, capsys):
+    script_the_clock(monkeypatch, [1, 2, 4], [3, 10, 8])
+    heads = results(
+        "head", "--case=3072,0.5,8", "--dim=16", "--repeats=3", f"--plot={tmp_path}/plot.png"
+    )
     assert [(own["contender"], own["centers"]) for own in heads] == [
         (name, kind) for name in ("sgd", "lamb", "dense", "pml") for kind in ("random", "trained")
     ]
     for own in heads:
-        assert own["time_ratio"] == pytest.approx(own["milliseconds"] / own["floor_milliseconds"])
+        # The floor runs two tiles of 1,024 for 1,536 classes, so three quarters of it count.
+        assert (own["milliseconds"], own["floor_milliseconds"]) == (8000, 1500)
+        assert own["time_ratio"] == 4
+    assert "lamb trained 8,000 1,500 4 " in " ".join(capsys.readouterr().out.split())
     assert Image.open(tmp_path / "plot.png").format == "PNG"
-    first, second = results("growth", "--classes", "200", "2000", "--sampled=150")
-    assert second["time_ratio"] == pytest.approx(second["milliseconds"] / first["milliseconds"])
-    (step,) = results("step", *TINY_NET, "train.batch_size=8")
-    bound = step["backbone_milliseconds"] + step["floor_milliseconds"]
-    assert step["time_ratio"] == pytest.approx(step["milliseconds"] / bound)
+
+
+def test_growth_is_relative_to_the_first_size(results, monkeypatch):
+    script_the_clock(monkeypatch, [1, 2, 4], [3, 10, 8])
+    found = results("growth", "--classes", "200", "2000", "--sampled=150", "--repeats=3")
+    assert [(own["milliseconds"], own["time_ratio"]) for own in found] == [(2000, 1), (8000, 3)]
+
+
+@linux_only
+def test_the_step_is_set_against_backbone_plus_floor(results, monkeypatch):
+    script_the_clock(monkeypatch, [1, 1, 1], [1, 3, 7], [6, 20, 16])
+    (step,) = results("step", *TINY_NET, "train.batch_size=8", "--repeats=3")
+    assert (step["time_ratio"], step["samples_per_second"]) == (3, 0.5)
+
+
+def test_loaders_are_set_against_image_folder(results, monkeypatch, tmp_path):
+    script_the_clock(monkeypatch, [4, 4, 4], *[[1, 2, 8]] * 7)
+    monkeypatch.setattr(loader, "_BATCHES_A_ROUND", 1)
+    stock, *ours = results("loader", loader._draw_folder(tmp_path / "drawn", 128), "--repeats=3")
+    assert (stock["images_per_second"], stock["speed_ratio"]) == (32, 1)
+    assert [(own["images_per_second"], own["speed_ratio"]) for own in ours] == [(64, 2)] * 7
+
+
+@linux_only
+def test_a_checkpoint_is_saved_and_then_loaded(results, tmp_path):
+    command = ["checkpoint", tmp_path / "run", *TINY_NET, "data.synthetic_classes=100"]
+    assert [results(*command)[0]["work"] for _ in range(2)] == ["save", "resume"]
+
+
+@linux_only
+def test_the_index_and_the_templates_are_checked_as_they_are_measured(results, monkeypatch):
+    for module in (index, templates):  # A new process would spend seconds on imports.
+        monkeypatch.setattr(module, "in_new_process", lambda function, *given: function(*given))
+    monkeypatch.setattr(index, "_STEPS", (1, 2))
+    assert [own["records"] for own in results("index", "--records=500")] == [50, 500]
+    assert [own["pairs"] for own in results("templates", "--fraction=0.001")] == [15_658] * 2

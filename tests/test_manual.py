@@ -43,7 +43,8 @@ def test_a_new_margin_takes_one_class_and_one_file(tmp_path, monkeypatch):
 
 
 def test_every_public_name_is_documented():
-    assert not [name for name in recognition.__all__ if name not in LIBRARY]
+    prose = re.sub(r"```.*?```", "", LIBRARY, flags=re.S)
+    assert not set(recognition.__all__) - set(re.findall(r"`(\w+)[`(]", prose))
 
 
 def test_links_lead_to_pages_and_headings():

@@ -20,6 +20,7 @@ from recognition.data.index.cache import cache_folder
 from recognition.errors import check_range
 
 _IMAGES_PER_IDENTITY = 20
+_STEPS = (40, 400)  # after which a worker's own memory is read; each has 1,024 samples
 _RECORD = np.dtype("<u4, <u4, <u4, <f4, <u8, <u8, <u8")
 
 
@@ -30,8 +31,8 @@ class IndexResult:
     first_open_peak_gib: float
     cached_open_seconds: float
     resident_bytes_a_record: float  # once the whole index has been read
-    worker_mib_early: float  # a worker's own memory after 40 batches of 1,024
-    worker_mib_late: float  # and after 400
+    worker_mib_early: float
+    worker_mib_late: float
 
 
 def measure_index(records: int, repeats: int) -> Iterator[list[IndexResult]]:
@@ -94,8 +95,8 @@ def _cached_open(folder: Path, count: int) -> tuple[float, ...]:
         dataset, batch_size=1024, image_size=1, augmentation=Augmentation(), seed=0, workers=4
     )
     with closing(batches.starting_at(0)) as stream:
-        for step, _ in zip(range(1, 401), stream, strict=False):
-            if step in (40, 400):
+        for step, _ in zip(range(1, _STEPS[-1] + 1), stream, strict=False):
+            if step in _STEPS:
                 private.append(max(c.memory_full_info().uss for c in process.children()) / 2**20)
     if len(dataset) != count or (dataset.labels != np.arange(count) // _IMAGES_PER_IDENTITY).any():
         raise AssertionError("the labels were misread")

@@ -12,8 +12,8 @@ import torch
 from recognition.backbones import build_backbone
 from recognition.errors import InputError
 from recognition.models import load_model
-from recognition.models.arcface_torch import read_arcface_torch
 from recognition.models.export import export_arcface_torch
+from recognition.models.importers import import_weights
 from tests.drawn_faces import smooth_images, write_model
 
 LARGE_MOBILE = {"name": "mobilefacenet", "scale": 4, "blocks": [2, 8, 12, 4]}
@@ -75,7 +75,7 @@ def save_without_values(state, path):
 def test_names_and_shapes_are_theirs_and_the_architecture_is_detected(tmp_path, spec, digest):
     state = empty_state(**spec)
     assert layout_digest(state) == digest
-    detected, _ = read_arcface_torch(save_without_values(state, tmp_path / "model.pt"))
+    detected, _ = import_weights(save_without_values(state, tmp_path / "model.pt"))
     assert detected.items() >= {**spec, "embedding_dim": 512}.items()
 
 

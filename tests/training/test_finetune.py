@@ -48,6 +48,14 @@ def test_known_names_keep_their_centres_and_new_ones_start_at_their_mean(ranks, 
         assert functional.cosine_similarity(centers[row].double(), mean, 0) > 0.99999
 
 
+def test_centres_start_afresh_when_they_are_not_to_be_kept(faces, trained, tmp_path):
+    overrides = settings(faces, tmp_path, f"init_from={trained}")
+    weights, centers = first_state([*overrides, "head.keep_centers=false"])
+    assert_identical(weights, load_model(trained).state_dict())
+    assert_identical(centers, first_state(settings(faces, tmp_path))[1])
+    assert not torch.equal(centers, first_state(overrides)[1])
+
+
 def test_a_frozen_backbone_waits_while_the_head_trains(ranks, faces, trained, tmp_path):
     extra = [f"init_from={trained}", "train.freeze_backbone_steps=3", "checkpoint.every_steps=1"]
     ranks(2, run, settings(faces, tmp_path, *extra, "train.stop_after_steps=4"))

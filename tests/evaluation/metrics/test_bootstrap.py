@@ -30,7 +30,7 @@ def test_weights_give_the_figures_of_the_repeated_pairs(decimals):
         figures = resampler.figures(*(np.bincount(chosen, minlength=1000) for chosen in picks))
         pairs = np.concatenate([2 * picks[0], 2 * picks[1] + 1])
         expected = verification_metrics(scores[pairs], SAME[pairs]).summary()
-        expected["accuracy"] = outcome.pair_metrics.correct[pairs].mean()
+        expected["accuracy"] = outcome.hits["accuracy"][pairs].mean()
         expected["auc"] = roc_auc_score(SAME[pairs], scores[pairs])
         assert figures == pytest.approx({key: expected[key] for key in figures})
         assert len(figures) == 6

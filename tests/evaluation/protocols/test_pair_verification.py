@@ -132,7 +132,7 @@ def test_groups_are_judged_at_one_threshold():
 def test_pictures(folder):
     pair_set = open_people(folder)
     metrics = verify(load_model(folder / "model"), pair_set, device=CPU)
-    genuine, impostor = hardest_pairs(metrics, 3)
+    genuine, impostor = hardest_pairs(metrics.scores, metrics.same, 3)
     np.testing.assert_array_equal(metrics.scores[genuine], metrics.roc.genuine[:3])
     np.testing.assert_array_equal(metrics.scores[impostor], metrics.roc.impostor[:-4:-1])
     hardest = face(pair_set.images, pair_set.pairs[genuine[0], 0])

@@ -1,4 +1,6 @@
+import errno
 import json
+import os
 import shutil
 from unittest import mock
 
@@ -12,6 +14,7 @@ from recognition.training.build import build_trainer
 from recognition.training.checkpoint import format as checkpoint_format
 from recognition.training.checkpoint.format import CheckpointReader
 from recognition.training.checkpoint.state import RunState
+from recognition.training.checkpoint.store import Checkpoints
 from recognition.training.parts import build_dataset
 from recognition.training.run_folder import RunFolder
 from recognition.training.step.trainer import Trainer
@@ -185,7 +188,13 @@ def impatient_refusal(overrides_by_rank):
 def test_a_second_job_in_the_folder_is_refused(ranks, faces, tmp_path):
     with RunFolder(tmp_path).claimed():
         messages = ranks(2, impatient_refusal, 2 * [settings(faces, tmp_path)])
-    assert all("Another job" in message for message in messages)
+    assert all(f"Another job (process {os.getpid()} on" in message for message in messages)
+
+
+def test_a_file_system_without_locks_only_gives_a_warning(faces, tmp_path, capsys):
+    with mock.patch("fcntl.flock", side_effect=OSError(errno.ENOSYS, "Not implemented")):
+        run(settings(faces, tmp_path, "train.max_steps=1"))
+    assert "cannot be locked" in capsys.readouterr().err
 
 
 def test_a_folder_that_a_rank_cannot_see_is_refused(ranks, faces, tmp_path):
@@ -238,6 +247,17 @@ def test_a_version_1_checkpoint_opens_whole_and_resumes(fixtures, tmp_path, caps
     run(command)
     assert "Resuming from step 3." in capsys.readouterr().out
     assert checkpoint_steps(folder) == [3, 5]
+
+
+def test_any_named_object_is_saved_and_restored(faces, tmp_path):
+    config = compose_config(settings(faces, tmp_path))
+    trainer = build_trainer(config, build_dataset(config.data, 32), torch.device("cpu"))
+    own, folder = mock.Mock(), RunFolder(tmp_path)
+    own.state_dict.return_value = {"a/b": torch.tensor(3), "seen": [1, "x"]}
+    folder.describe("", ["name"])
+    Checkpoints(folder, {}, keep=1).save(RunState(trainer, config.backbone, mine=own))
+    Checkpoints(folder, {}, keep=1).resume(RunState(trainer, config.backbone, mine=own))
+    own.load_state_dict.assert_called_once_with({"a/b": 3, "seen": [1, "x"]})
 
 
 def test_a_checkpoint_from_a_later_release_asks_for_an_upgrade(faces, tmp_path):

@@ -1,5 +1,6 @@
 import json
 import struct
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -7,7 +8,12 @@ import wandb
 from PIL import Image
 from wandb.proto.wandb_internal_pb2 import Record
 
+from recognition import CenterSGD, PartialFC
+from recognition.data import TrainingBatches
+from recognition.training.checkpoint.store import Checkpoints
 from recognition.training.logs.wandb import Tracker, resolve_mode
+from recognition.training.step import stopwatch
+from recognition.training.step.trainer import Trainer
 from tests.training.runs import metrics, run, settings
 
 
@@ -51,13 +57,35 @@ def test_offline_wandb_runs_hold_every_metric_and_no_key(faces, unseen, tmp_path
         assert {key: row[key] for key in line} == pytest.approx(line)
     wanted = "loss lr accuracy target_cosine embedding_norm samples_per_second"
     assert {f"train/{key}" for key in wanted.split()} | {"eval/unseen/accuracy"} <= set(lines[-1])
-    shares = [lines[-1][f"train/time_share_{part}"] for part in ("data", "backbone", "head")]
-    assert sum(shares) == pytest.approx(1)
 
     assert any(key.startswith("eval/unseen/roc") for key in history[-1])
     assert not any("hardest_pairs" in key for key in history[-1])
     for path in tmp_path.rglob("*"):
         assert not path.is_file() or b"5ec2e75ec2e7" not in path.read_bytes(), path
+
+
+def test_time_goes_to_the_part_that_spent_it(faces, tmp_path, monkeypatch):
+    clock = SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
+    monkeypatch.setattr(stopwatch, "time", clock)
+
+    def takes(seconds, owner, name):
+        def slow(*arguments, function=getattr(owner, name), **options):  # noqa: B008
+            clock.now += seconds
+            return function(*arguments, **options)
+
+        monkeypatch.setattr(owner, name, slow)
+
+    takes(1, TrainingBatches, "_load")
+    takes(2, Trainer, "embed")
+    takes(4, Trainer, "_unscale_and_clip")
+    takes(8, PartialFC, "forward")
+    takes(17, CenterSGD, "_update")
+    takes(100, Checkpoints, "save")
+    run(settings(faces, tmp_path, "checkpoint.every_steps=1"))
+    for line in metrics(tmp_path):
+        shares = [line[f"train/time_share_{part}"] for part in ("data", "backbone", "head")]
+        assert shares == pytest.approx([1 / 32, 6 / 32, 25 / 32])
+        assert line["train/samples_per_second"] == pytest.approx(16 / 32)
 
 
 @pytest.mark.parametrize("broken", ["init", "log"])

@@ -2,6 +2,8 @@
 
 import copy
 from contextlib import closing
+from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -12,17 +14,23 @@ from recognition.distributed import gather_rows
 from recognition.train import compose_config
 from recognition.training.build import build_batches, build_trainer
 from recognition.training.parts import build_dataset
+from recognition.training.step.losses import Losses, LossTerm
 from recognition.training.stopping import StopRequest
-from tests.training.runs import assert_identical, settings
+from tests.training.runs import assert_identical, metrics, run, settings
 
 CPU = torch.device("cpu")
 
 
-def steps_in_eval_mode(overrides):
+def pull(images, embeddings, labels):
+    return ((embeddings[:, 0] - labels / 10) ** 2 * images[:, 0, 0, 0] / 255).mean()
+
+
+def steps_in_eval_mode(overrides, terms=()):
     """BatchNorm would depend on how the batch is split, so its statistics stay fixed."""
     config = compose_config(overrides)
     dataset = build_dataset(config.data, 32)
     trainer = build_trainer(config, dataset, CPU)
+    trainer.losses = Losses(trainer.head, terms)
     trainer.backbone.eval().train = lambda mode=True: None
     start = trainer.backbone.state_dict(), torch.cat(gather_rows(trainer.head.centers))
     start, steps = copy.deepcopy(start), []
@@ -31,19 +39,25 @@ def steps_in_eval_mode(overrides):
             batch = next(batches)
             result = trainer.step(batch, StopRequest())
             whole = [torch.cat(gather_rows(part)) for part in (batch.images, batch.labels)]
-            steps.append((*whole, result.lr, result.values["loss"]))
+            steps.append((*whole, result.lr, result.values))
     end = trainer.backbone.state_dict(), torch.cat(gather_rows(trainer.head.centers))
     return start, steps, end
 
 
-@pytest.mark.parametrize(("size", "accumulate"), [(1, 1), (2, 2), (3, 1), (3, 2)])
+@pytest.mark.parametrize(
+    ("size", "accumulate", "weight", "warmup"),
+    [(1, 1, 0, 0), (2, 2, 0, 0), (3, 1, 0, 0), (3, 2, 0, 2), (1, 1, 30, 2), (3, 2, 30, 0)],
+)
 def test_uneven_ranks_and_micro_batches_take_the_dense_step(
-    ranks, faces, tmp_path, size, accumulate
+    ranks, faces, tmp_path, size, accumulate, weight, warmup
 ):
+    """`weight` is that of a second loss term, and `warmup` the margin's."""
     overrides = settings(
         faces, tmp_path, "train.batch_size=17", "optimizer.lr=1e-3", "head.lr=2e-3"
     )
-    results = ranks(size, steps_in_eval_mode, [*overrides, f"train.accumulate={accumulate}"])
+    split = [f"train.accumulate={accumulate}", f"head.margin_warmup_steps={warmup}"]
+    terms = [LossTerm("pull", pull, weight)] if weight else []
+    results = ranks(size, steps_in_eval_mode, [*overrides, *split], terms)
     start, steps, end = results[-1]
 
     config = compose_config(overrides)
@@ -52,17 +66,68 @@ def test_uneven_ranks_and_micro_batches_take_the_dense_step(
     backbone, centers = alone.backbone.eval().double(), start[1].double().requires_grad_()
     groups = [{"params": backbone.parameters()}, {"params": [centers]}]
     optimizer = torch.optim.SGD(groups, 0, momentum=0.9, weight_decay=5e-4)
-    for images, labels, lr, found_loss in steps:
+    # The margin grows with each micro-batch. These are each sample's, in the ranks' order.
+    shares = map(len, torch.arange(17).tensor_split(size))
+    parts = [part for n in shares for part in torch.arange(n).tensor_split(accumulate)]
+    micro_batch = torch.cat([torch.full_like(own, i % accumulate) for i, own in enumerate(parts)])
+    for step, (images, labels, lr, found) in enumerate(steps):
         optimizer.param_groups[0]["lr"], optimizer.param_groups[1]["lr"] = lr, 2 * lr
         embeddings = backbone(normalize_images(images).double())
         cosines = functional.normalize(embeddings) @ functional.normalize(centers).T
-        logits = 64 * torch.cos(cosines.acos() + 0.5 * functional.one_hot(labels, 23))
-        loss = functional.cross_entropy(logits, labels)
+        with_margin = torch.cos(cosines.acos() + 0.5 * functional.one_hot(labels, 23))
+        strength = (
+            ((step + micro_batch[:, None] / accumulate) / warmup).clamp(max=1) if warmup else 1
+        )
+        of_head = functional.cross_entropy(
+            64 * (cosines + strength * (with_margin - cosines)), labels
+        )
+        of_term = pull(images, embeddings, labels)
+        loss = of_head + weight * of_term
         optimizer.zero_grad()
         loss.backward()
         assert torch.nn.utils.clip_grad_norm_(backbone.parameters(), 5.0) > 5
         optimizer.step()
-        assert found_loss == pytest.approx(loss.item(), rel=1e-4)
+        losses = {"loss": loss} | ({"loss_head": of_head, "loss_pull": of_term} if weight else {})
+        assert {key: value for key, value in found.items() if "loss" in key} == pytest.approx(
+            {key: value.item() for key, value in losses.items()}, rel=1e-4
+        )
     expected = backbone.state_dict(), centers.detach()
     torch.testing.assert_close(end, expected, rtol=1e-4, atol=2e-6, check_dtype=False)
     assert (end[0]["projection.weight"] - start[0]["projection.weight"]).abs().max() > 1e-4
+
+
+def movements(overrides):
+    """How far three steps move the projection and the centres."""
+    start, _, end = steps_in_eval_mode(overrides)
+    return end[0]["projection.weight"] - start[0]["projection.weight"], end[1] - start[1]
+
+
+def test_fp16_takes_the_step_of_fp32_whatever_its_loss_scale(faces, tmp_path):
+    overrides = settings(faces, tmp_path, "optimizer.lr=1e-5", "train.clip_norm=null")
+    with mock.patch("recognition.training.step.guard._FIRST_SCALE", 8.0):
+        found = movements([*overrides, "train.precision=fp16"])
+    for own, expected in zip(found, movements(overrides), strict=True):
+        assert (own - expected).norm() < 0.05 * expected.norm()
+
+
+def test_a_compiled_backbone_runs_in_every_step_and_changes_nothing(faces, tmp_path):
+    calls = []
+
+    def counting(graph, _):
+        return lambda *inputs: calls.append(graph) or graph(*inputs)
+
+    overrides = settings(faces, tmp_path)
+    # The real tracer, without the minute that generating C++ takes.
+    with mock.patch.object(torch, "compile", partial(torch.compile, backend=counting)):
+        expected = movements(overrides)
+        assert not calls
+        torch.testing.assert_close(movements([*overrides, "train.compile=true"]), expected)
+    assert len(calls) == 3
+
+
+def test_warm_up_and_milestones_count_in_epochs(faces, tmp_path):
+    schedule = ["schedule=step", "schedule.warmup_epochs=0.75", "schedule.milestones=[1.25,2.5]"]
+    four_steps_an_epoch = ["train.batch_size=23", "log.every_steps=1", "optimizer.lr=0.03"]
+    run(settings(faces, tmp_path, *schedule, *four_steps_an_epoch))
+    expected = [0.01, 0.02, *[0.03] * 3, *[0.003] * 5, *[0.0003] * 2]
+    assert [line["train/lr"] for line in metrics(tmp_path)] == pytest.approx(expected)
