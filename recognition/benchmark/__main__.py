@@ -123,7 +123,7 @@ def _parser() -> argparse.ArgumentParser:
     add("folder", type=Path, nargs="?", help="112×112 JPEGs by identity (default: drawn ones)")
 
     add = command("index", "opening RecordIO of WebFace42M's length, and of a tenth", repeats=3)
-    add("--records", type=int, default=42_474_557, help="each takes 60 bytes in TMPDIR")
+    add("--records", type=int, default=42_474_557, help="each takes about 80 bytes in TMPDIR")
 
     add = command("templates", "scoring a made-up set of IJB-C's size", repeats=0)
     add("--fraction", type=float, default=1.0, help="of IJB-C's images and pairs")

@@ -50,13 +50,13 @@ def main() -> None:
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="for every run")
     parser.add_argument("--jobs", type=int, default=2, help="runs at a time (default: 2)")
     arguments = parser.parse_intermixed_args()
-    print("| overrides | accuracy by seed | mean |\n|---|---|---|")
+    print("| overrides | seed 0 | seed 1 | mean |\n|---|---|---|---|")
     with ThreadPoolExecutor(arguments.jobs) as pool:
         runs = [(row, seed, arguments) for row in ROWS for seed in SEEDS]
         results = pool.map(lambda run: accuracy(*run), runs)
         for row in ROWS:
             scores = [next(results) for _ in SEEDS]
-            shown = ", ".join(f"{score:.1f}" for score in scores)
+            shown = " | ".join(f"{score:.1f}" for score in scores)
             print(f"| `{row}` | {shown} | {statistics.mean(scores):.1f} |", flush=True)
 
 
