@@ -9,4 +9,5 @@ defaults:
   - margin: arcface
   - optimizer: sgd
   - schedule: polynomial
+  - adapter: none
   - experiment: null

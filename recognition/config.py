@@ -23,10 +23,8 @@ class DataConfig:
     def __post_init__(self) -> None:
         if self.root is None and self.synthetic_classes is None:
             raise InputError("data.root is not set. Name the training set: data.root=PATH")
-        for name, paths in (("root", self.root), ("exclude", self.exclude)):
-            listed = paths if isinstance(paths, list) else [paths]
-            if not all(path is None or isinstance(path, str) for path in listed):
-                raise InputError(f"data.{name} is {paths!r}. Give a path, or a list of paths.")
+        _check_paths("data.root", self.root)
+        _check_paths("data.exclude", self.exclude)
         _check("data", self, "workers", at_least=0, at_most=256)
         _check("data", self, "max_unreadable_share", at_least=0, at_most=1)
         _check("data", self, "synthetic_classes", "synthetic_images", at_least=1)
@@ -34,6 +32,7 @@ class DataConfig:
 
 @dataclass
 class HeadConfig:
+    weight: float = 1.0  # of the head's loss; 0 trains with no head and no labels
     sample_rate: float = 1.0  # the share of the classes in each step
     scale: float = 64.0
     lr: float | None = None  # null follows the optimizer
@@ -50,11 +49,42 @@ class HeadConfig:
     def __post_init__(self) -> None:
         _check("head", self, "sample_rate", "filter_threshold", above=0, at_most=1)
         _check("head", self, "scale", above=0)
-        _check("head", self, "lr", "weight_decay", "logit_budget_mb", at_least=0)
+        _check("head", self, "weight", "lr", "weight_decay", "logit_budget_mb", at_least=0)
         _check("head", self, "margin_warmup_steps", at_least=0)
         _check("head", self, "sub_centers", at_least=1)
         check_choice("head.init", self.init, ("normal", "xavier", "mean_embedding"))
         check_choice("head.state_dtype", self.state_dtype, ("fp32", "bf16"))
+
+
+@dataclass
+class TeacherConfig:
+    model: str | None = None  # a frozen model whose embeddings the backbone is drawn toward
+    data: Any = None  # the images on which they are compared; null is the training batch
+    weight: float = 40.0  # of the loss 1 − cosine
+    batch_size: int = 32  # images a step, where they are not the training batch
+    blend: float = 0.0  # the share of its images that are blends of several faces
+
+    def __post_init__(self) -> None:
+        _check_paths("teacher.data", self.data)
+        _check("teacher", self, "weight", at_least=0)
+        _check("teacher", self, "batch_size", at_least=1, at_most=2**20)
+        _check("teacher", self, "blend", at_least=0, at_most=1)
+
+    @property
+    def is_used(self) -> bool:
+        return self.model is not None and self.weight > 0
+
+
+@dataclass
+class AdapterConfig:
+    name: str = "none"  # or lora, with which the backbone's own weights stay as they are
+    rank: int = 8
+    alpha: float = 16.0  # a layer's weights change by alpha / rank times its adapter's product
+
+    def __post_init__(self) -> None:
+        check_choice("adapter.name", self.name, ("none", "lora"))
+        _check("adapter", self, "rank", at_least=1, at_most=4096)
+        _check("adapter", self, "alpha", above=0)
 
 
 @dataclass
@@ -161,6 +191,7 @@ class TrainConfig:
     compile: bool = False  # torch.compile the backbone
     sync_batchnorm: bool = False  # GPUs only
     freeze_backbone_steps: int = 0  # train only the head at first
+    frozen: list[str] = field(default_factory=list)  # layers that never train, or batchnorm
     max_skipped_steps: int = 20  # this many non-finite steps in a row stop the run
     timeout_seconds: float = 1800  # how long a rank waits for the others
 
@@ -227,22 +258,50 @@ class Config:
     margin: dict[str, Any] = MISSING
     optimizer: OptimizerConfig = MISSING
     schedule: ScheduleConfig = MISSING
+    adapter: AdapterConfig = MISSING
+    teacher: TeacherConfig = field(default_factory=TeacherConfig)
     head: HeadConfig = field(default_factory=HeadConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     log: LogConfig = field(default_factory=LogConfig)
     wandb: WandbConfig = field(default_factory=WandbConfig)
+    # No setting: the keys on the command line, which a model in init_from does not overrule.
+    typed_keys = frozenset[str]()
 
     def __post_init__(self) -> None:
         self.backbone = complete_spec(self.backbone)
-        for name in ("output_dir", "init_from"):
-            if getattr(self, name) == "":
+        paths = {"output_dir": self.output_dir, "init_from": self.init_from}
+        for name, path in (paths | {"teacher.model": self.teacher.model}).items():
+            if path == "":
                 raise InputError(f"{name} is empty. Give a path, or leave it out.")
-        if self.head.init == "mean_embedding" and not (
-            self.init_from or self.backbone.get("pretrained")
-        ):
-            raise InputError("head.init=mean_embedding needs a trained backbone. Set init_from.")
+
+    def check_can_train(self) -> None:
+        """What a recipe leaves to its user, so that --cfg can still print it."""
+        if not (self.init_from or self.backbone.get("pretrained")):
+            if self.head.init == "mean_embedding":
+                raise InputError(
+                    "head.init=mean_embedding needs a trained backbone. Set init_from."
+                )
+            if self.adapter.name != "none":
+                raise InputError("adapter=lora needs a trained backbone. Set init_from.")
+        if self.head.weight == 0 and not self.teacher.is_used:
+            raise InputError(
+                "head.weight is 0, so only a teacher can train the backbone. Set "
+                "teacher.model=MODEL, with a teacher.weight above 0."
+            )
+        if self.head.weight == 0 and self.train.freeze_backbone_steps:
+            raise InputError(
+                "With head.weight=0 there is no head. Set train.freeze_backbone_steps=0."
+            )
+        if self.teacher.data is not None and self.teacher.model is None:
+            raise InputError("teacher.data is set, but teacher.model is not. Set both, or neither.")
+
+    @property
+    def teacher_batch_size(self) -> int:
+        """Images a step that only the teacher's term sees. A blend has no label for the head."""
+        own_images = self.teacher.data is not None or (self.teacher.blend and self.head.weight)
+        return self.teacher.batch_size if self.teacher.is_used and own_images else 0
 
 
 # By (group, name). A YAML file is checked against the one that its defaults list names.
@@ -250,6 +309,7 @@ SCHEMAS: dict[tuple[str | None, str], type] = {
     (None, "schema"): Config,
     ("data", "base"): DataConfig,
     ("augmentation", "base"): Augmentation,
+    ("adapter", "base"): AdapterConfig,
     ("optimizer", "base_sgd"): SgdConfig,
     ("optimizer", "base_muon"): MuonConfig,
     ("optimizer", "base_adam"): AdamConfig,
@@ -258,15 +318,21 @@ SCHEMAS: dict[tuple[str | None, str], type] = {
     ("schedule", "base_step"): StepConfig,
 }
 
-# These may change when a run resumes. The data is compared by content, not by path.
+# These may change when a run resumes. Data and teacher are compared by content, not by path.
 _FREE_TO_CHANGE = (
     *("name", "output_dir", "data", "eval", "checkpoint", "log", "wandb"),
+    *("teacher.model", "teacher.data"),
     *("backbone.activation_checkpointing", "head.logit_budget_mb", "head.fused"),
     *("train.stop_after_steps", "train.accumulate", "train.device", "train.channels_last"),
     *("train.compile", "train.sync_batchnorm", "train.max_skipped_steps", "train.timeout_seconds"),
 )
 # Must-match keys that the first release lacked, each with the value that its runs in effect had.
-KEYS_ADDED_LATER: dict[str, Any] = {}
+KEYS_ADDED_LATER: dict[str, Any] = {
+    "head.weight": 1.0,
+    "train.frozen": [],
+    **{"teacher.weight": 40.0, "teacher.batch_size": 32, "teacher.blend": 0.0},
+    **{"adapter.name": "none", "adapter.rank": 8, "adapter.alpha": 16.0},
+}
 
 
 def settings_that_must_match(config: Config) -> dict[str, Any]:
@@ -299,3 +365,9 @@ def _check(section: str, settings: object, *names: str, **limits: float) -> None
     for name in names:
         if (value := getattr(settings, name)) is not None:
             check_range(f"{section}.{name}", value, **limits)
+
+
+def _check_paths(name: str, paths: Any) -> None:
+    listed = paths if isinstance(paths, list) else [paths]
+    if not all(path is None or isinstance(path, str) for path in listed):
+        raise InputError(f"{name} is {paths!r}. Give a path, or a list of paths.")

@@ -1,5 +1,6 @@
 """Lines and tables for a terminal. Names from users' files stay text in them."""
 
+import os
 import sys
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -24,6 +25,12 @@ def printable(text: str) -> str:
 
 def say(line: str) -> None:
     print(printable(line), flush=True)
+
+
+def remark(line: str) -> None:
+    """Beside a command's results, and once however many processes torchrun has started."""
+    if os.environ.get("RANK", "0") == "0":
+        print(printable(line), file=sys.stderr, flush=True)
 
 
 def print_table(table: ResultTable) -> None:

@@ -15,7 +15,10 @@ from recognition.training.stopping import follow_launcher
 if TYPE_CHECKING:
     from recognition.config import Config
 
-_PATH_KEYS = ("data.root", "data.exclude", "eval.sets", "init_from", "output_dir")
+_PATH_KEYS = (
+    *("data.root", "data.exclude", "eval.sets", "init_from", "output_dir"),
+    *("teacher.model", "teacher.data", "train.frozen"),
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -73,6 +76,7 @@ def compose_config(overrides: Sequence[str], extra_folder: Path | None = None) -
     given: Any = OmegaConf.to_container(composed)
     if unknown := sorted(flattened(given).keys() - flattened(asdict(config)).keys()):
         raise InputError(_not_a_setting(unknown[0]))
+    config.typed_keys = frozenset(own.partition("=")[0].lstrip("+~") for own in overrides)
     return config
 
 
@@ -83,7 +87,7 @@ def _with_quoted_paths(override: str) -> str:
         return override
     if value.startswith("[") and value.endswith("]"):
         paths = [path.strip() for path in value[1:-1].split(",")]
-    elif key == "eval.sets":
+    elif key in ("eval.sets", "train.frozen"):
         paths = [value] if value else []
     else:
         return f"{key}={_quoted(value)}"

@@ -2,16 +2,20 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from recognition.backbones.pixels import Pixels
+
 
 class Backbone(nn.Module):
     """Images (N, 3, image_size, image_size) in, fp32 embeddings (N, embedding_dim) out.
 
-    A parameter that is built with `requires_grad=False` is meant to stay frozen.
+    A parameter that is built with `requires_grad=False` is meant to stay frozen. The modules named
+    in `frozen_norms` stay in eval mode, so that they use and keep their statistics.
     """
 
     def __init__(
@@ -21,6 +25,14 @@ class Backbone(nn.Module):
         self.embedding_dim = embedding_dim
         self.image_size = image_size
         self.activation_checkpointing = activation_checkpointing
+        self.pixels = Pixels()
+        self.frozen_norms: list[str] = []
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        for name in self.frozen_norms:
+            self.get_submodule(name).eval()
+        return self
 
     def extract(self, images: Tensor) -> Tensor:
         """The bulk of the network. It runs in the caller's precision."""
@@ -31,7 +43,7 @@ class Backbone(nn.Module):
         raise NotImplementedError
 
     def forward(self, images: Tensor) -> Tensor:
-        features = self.extract(images)
+        features = self.extract(self.pixels.convert(images))
         device = features.device.type
         if not (torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)):
             return self.project(features)

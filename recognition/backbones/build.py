@@ -1,13 +1,17 @@
 """From a name and plain arguments to a backbone, with every argument checked."""
 
 import inspect
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from recognition.backbones.base import Backbone
+from recognition.backbones.edgeface import ARCHITECTURES, EdgeFace
+from recognition.backbones.ir import IRNet
 from recognition.backbones.iresnet import BLOCKS_PER_STAGE, IResNet
 from recognition.backbones.mobilefacenet import MobileFaceNet
+from recognition.backbones.pixels import Pixels
 from recognition.backbones.small import ShallowNet, SmallNet
 from recognition.backbones.timm_adapter import TimmBackbone
 from recognition.backbones.vit import WIDTH_AND_DEPTH, VisionTransformer
@@ -20,8 +24,12 @@ _BUILDERS: dict[str, Callable[..., Backbone]] = {
     "small": SmallNet,
     "shallow": partial(ShallowNet, dropout=0.1, blocks=(1, 1)),
     "timm": TimmBackbone,
+    "edgeface": EdgeFace,
+    "ir": IRNet,
 }
 BACKBONE_NAMES = tuple(_BUILDERS)
+# Any backbone takes these. A spec has them only if its weights were trained on other pixels.
+PIXEL_KEYS = ("color_order", "mean", "std")
 
 _Rule = tuple[Callable[[Any], bool], str]
 
@@ -38,6 +46,18 @@ def _is_block_list(value: Any) -> bool:
     return isinstance(value, list) and len(value) > 0 and all(map(is_count, value))
 
 
+def _one_of(*choices: str) -> _Rule:
+    return lambda value: value in choices, f"one of {', '.join(choices)}"
+
+
+def _channel_levels(above: float, wanted: str) -> _Rule:
+    def is_level(value: Any) -> bool:
+        return type(value) in (int, float) and above < value < math.inf
+
+    return lambda own: isinstance(own, list) and len(own) == 3 and all(map(is_level, own)), wanted
+
+
+_FLAG: _Rule = (lambda value: isinstance(value, bool), "true or false")
 _RATE: _Rule = (
     lambda value: type(value) in (int, float) and 0 <= value < 1,
     "at least 0 and below 1",
@@ -48,7 +68,15 @@ _RULES: dict[str, _Rule] = {
     "dropout": _RATE,
     "drop_path": _RATE,
     "mask_ratio": _RATE,
-    "activation_checkpointing": (lambda value: isinstance(value, bool), "true or false"),
+    "activation_checkpointing": _FLAG,
+    "bottleneck": _FLAG,
+    "squeeze_excite": _FLAG,
+    "low_rank_head": _FLAG,
+    "rank_ratio": _RATE,
+    "size": _one_of(*ARCHITECTURES),
+    "color_order": _one_of("RGB", "BGR"),
+    "mean": _channel_levels(-math.inf, "three numbers"),
+    "std": _channel_levels(0, "three numbers above 0"),
     "width": _whole(1, 256),
     "scale": _whole(1, 16),
     "blocks": (_is_block_list, "a list of whole numbers from 1 to 100"),
@@ -64,13 +92,13 @@ def complete_spec(spec: Mapping[str, Any]) -> dict[str, Any]:
         raise InputError(f"There is no backbone {name!r}. Choose from: {', '.join(_BUILDERS)}.")
     parameters = inspect.signature(_BUILDERS[name]).parameters
     for key in spec:
-        if key != "name" and key not in parameters:
+        if key not in ("name", *parameters, *PIXEL_KEYS):
             raise InputError(
                 f"backbone.{key} is not a setting of {name}, which takes: {', '.join(parameters)}."
             )
     complete: dict[str, Any] = {"name": name}
-    for key, parameter in parameters.items():
-        value = spec.get(key, parameter.default)
+    defaults = {key: parameter.default for key, parameter in parameters.items()}
+    for key, value in (defaults | {key: spec[key] for key in spec if key != "name"}).items():
         if isinstance(value, Sequence) and not isinstance(value, str):
             value = list(value)
         is_valid, wanted = _RULES[key]
@@ -87,4 +115,7 @@ def build_backbone(name: str, **arguments: Any) -> Backbone:
     configs/backbone/ list the other arguments of each.
     """
     spec = complete_spec({"name": name, **arguments})
-    return _BUILDERS[spec.pop("name")](**spec)
+    pixels = Pixels(**{key: spec.pop(key) for key in PIXEL_KEYS if key in spec})
+    backbone = _BUILDERS[spec.pop("name")](**spec)
+    backbone.pixels = pixels
+    return backbone

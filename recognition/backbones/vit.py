@@ -13,7 +13,7 @@ from torch.nn import functional
 from recognition.backbones.base import Backbone
 
 WIDTH_AND_DEPTH = {"vit_t": (256, 12), "vit_s": (512, 12), "vit_b": (512, 24), "vit_l": (768, 24)}
-_PATCH = 9
+PATCH = 9
 _HEADS = 8
 
 
@@ -72,9 +72,9 @@ class VisionTransformer(Backbone):
         mask_ratio: float = 0.0,
     ) -> None:
         super().__init__(embedding_dim, image_size, activation_checkpointing)
-        self.patches = (image_size // _PATCH) ** 2
+        self.patches = (image_size // PATCH) ** 2
         self.visible_patches = max(1, int(self.patches * (1 - mask_ratio)))
-        self.patch_embed = nn.Sequential(OrderedDict(proj=nn.Conv2d(3, width, _PATCH, _PATCH)))
+        self.patch_embed = nn.Sequential(OrderedDict(proj=nn.Conv2d(3, width, PATCH, PATCH)))
         self.pos_embed = nn.Parameter(0.02 * torch.randn(1, self.patches, width))
         mask_token = 0.02 * torch.randn(1, 1, width)
         # As a parameter that nothing uses, it would make DDP wait for its gradient.

@@ -37,7 +37,8 @@ def measure_checkpoint(folder: Path, overrides: Sequence[str]) -> Iterator[list[
             run.check_unused()
             run.describe("", dataset.class_names)
         state = RunState(build_trainer(config, dataset, device), config.backbone)
-        for rows in state.trainer.center_optimizer.row_state.values():
+        centers = state.trainer.center_optimizer
+        for rows in centers.row_state.values() if centers else []:
             rows.fill_(1)  # As late in a run, when every page has been touched.
         memory = PeakMemory(device)
         seconds = seconds_of(lambda: work(state), device)

@@ -10,6 +10,7 @@ import torch
 from recognition.benchmark.floor import Floor
 from recognition.benchmark.measure import PeakMemory, interleaved, median_milliseconds, median_ratio
 from recognition.distributed import rank
+from recognition.errors import InputError
 from recognition.train import compose_config
 from recognition.training.build import build_batches, build_trainer
 from recognition.training.parts import build_dataset
@@ -34,6 +35,8 @@ def measure_step(
     dataset = build_dataset(config.data, config.backbone["image_size"])
     trainer = build_trainer(config, dataset, device)
     head, settings = trainer.head, trainer.settings
+    if head is None or trainer.center_optimizer is None or config.teacher.is_used:
+        raise InputError("This benchmark times the head alone. Leave out head.weight and teacher.")
     for state in trainer.center_optimizer.row_state.values():
         state.zero_()  # As late in a run, when every page has been touched.
     sampled = max(1, round(head.sample_rate * len(head.centers)))

@@ -12,7 +12,7 @@ from recognition.errors import InputError
 if TYPE_CHECKING:
     from recognition.inference.embedder import Embedder
 
-MODEL_HELP = "a run's folder, a checkpoint, an arcface_torch model.pt or an .onnx file"
+MODEL_HELP = "a run's folder, a checkpoint, published weights, an .onnx file or hf:OWNER/REPO"
 
 
 def add_command(commands: Any, name: str, run: Any, summary: str, epilog: str = "") -> Any:

@@ -148,3 +148,11 @@ def to_tensor(picture: Image.Image) -> Tensor:
 def normalize_images(images: Tensor) -> Tensor:
     """uint8 in, float32 in [-1, 1] out, on the same device."""
     return images.to(torch.float32, copy=True).div_(127.5).sub_(1)
+
+
+def model_input(images: Tensor, size: int) -> Tensor:
+    """uint8 (N, 3, H, W) in; floats in [-1, 1] out, resized as `resize` would."""
+    values = normalize_images(images)
+    if values.shape[2:] == (size, size):
+        return values
+    return torch.nn.functional.interpolate(values, size, mode="bilinear", antialias=True)

@@ -14,7 +14,7 @@ from recognition.data.formats.shards import find_shards
 from recognition.data.formats.tar import TarShards
 from recognition.data.images import is_image_name
 from recognition.data.text.exclusions import without_excluded
-from recognition.data.views import MixedDataset
+from recognition.data.views import MixedDataset, UnlabelledDataset
 from recognition.errors import InputError
 
 Source: TypeAlias = str | Path
@@ -40,16 +40,21 @@ def open_dataset(
     *,
     exclude: Source | Sequence[Source | None] | None = None,
     sequential: bool = False,
+    labelled: bool = True,
 ) -> FaceDataset:
     """RecordIO, folders of identities, a list file or "demo:train"; or several of them, mixed.
 
     `exclude` is one exclusion list for the result, or a list (or None) for each source.
-    `sequential` promises reading in order, which admits tar and Parquet shards.
+    `sequential` promises reading in order, which admits tar and Parquet shards. Without
+    `labelled`, a source is anything that `open_images` takes, and its labels are not read.
     """
     listed = [sources] if isinstance(sources, str | Path) else list(sources)
     if not listed:
         raise InputError("No data set is named. Name a folder, a .rec file or a list file.")
-    parts = [_open_one(source, sequential) for source in listed]
+    parts = [
+        _open_one(source, sequential) if labelled else UnlabelledDataset(open_images(source))
+        for source in listed
+    ]
     if len({part.source for part in parts}) < len(parts):
         raise InputError(
             f"One set is named twice in {', '.join(part.source for part in parts)}, which would "

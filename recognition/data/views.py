@@ -3,6 +3,7 @@
 import bisect
 import hashlib
 import itertools
+import json
 from abc import abstractmethod
 from collections.abc import Collection, Sequence
 
@@ -69,13 +70,29 @@ class AlignedImages(ChosenImages):
             raise InputError(f"{self.describe(index)}: {error}") from error
 
 
+class UnlabelledDataset(ChosenImages, FaceDataset):
+    """Images for a loss that needs no labels. All have the one class, which has no name."""
+
+    def __init__(self, images: ImageSet) -> None:
+        super().__init__(images, range(len(images)))
+        self.labels, self.class_names = np.broadcast_to(np.int32(0), len(images)), [""]
+
+    def find_images(self, names: Collection[str]) -> dict[str, list[int]]:
+        return self._whole.find_images(names)
+
+    def _layout_digest(self) -> str:
+        # Of a large set's names, a few thousand stand for the rest.
+        names = map(self.image_name, range(0, len(self), 1 + len(self) // 4096))
+        return hashlib.sha256(json.dumps([len(self), *names]).encode()).hexdigest()
+
+
 class MixedDataset(_View, FaceDataset):
     """Sets one after another, sharing no class. Names get their set's number: "1:", "2:", ..."""
 
     _fingerprinted_images = 0
 
     def __init__(self, parts: Sequence[FaceDataset]) -> None:
-        self._parts = parts
+        self.parts = parts
         self.source = " + ".join(part.source for part in parts)
         self.format = " + ".join(part.format for part in parts)
         self.applies_exif = any(part.applies_exif for part in parts)
@@ -89,18 +106,18 @@ class MixedDataset(_View, FaceDataset):
 
     def _locate(self, index: int) -> tuple[FaceDataset, int]:
         number = bisect.bisect_right(self._starts, index) - 1
-        return self._parts[number], index - self._starts[number]
+        return self.parts[number], index - self._starts[number]
 
     def _class_name(self, label: int) -> str:
         number = bisect.bisect_right(self._class_starts, label) - 1
-        return f"{number + 1}:{self._parts[number].class_names[label - self._class_starts[number]]}"
+        return f"{number + 1}:{self.parts[number].class_names[label - self._class_starts[number]]}"
 
     def image_name(self, index: int) -> str:
         return f"{bisect.bisect_right(self._starts, index)}:{super().image_name(index)}"
 
     def find_images(self, names: Collection[str]) -> dict[str, list[int]]:
         found = {}
-        for number, part in enumerate(self._parts):
+        for number, part in enumerate(self.parts):
             prefix = f"{number + 1}:"
             own = {name.removeprefix(prefix) for name in names if name.startswith(prefix)}
             for name, positions in part.find_images(own).items():
@@ -108,7 +125,7 @@ class MixedDataset(_View, FaceDataset):
         return found
 
     def _layout_digest(self) -> str:
-        return "+".join(part.fingerprint for part in self._parts)
+        return "+".join(part.fingerprint for part in self.parts)
 
 
 class FilteredDataset(_View, FaceDataset):

@@ -1,4 +1,5 @@
-"""Saving, loading and exporting a trained backbone."""
+"""Saving, loading, importing and exporting a trained backbone."""
 
+from recognition.models.description import Facts, Threshold
 from recognition.models.folder import find_model_folder, save_model
-from recognition.models.load import load_model, load_weights
+from recognition.models.load import OpenedModel, load_model, open_model, open_trainable

@@ -2,49 +2,105 @@
 
 import json
 from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from recognition.backbones import complete_spec
 from recognition.data import ALIGNMENT_TEMPLATE
-from recognition.errors import InputError
+from recognition.errors import InputError, check_choice, check_range
 
 FORMAT_VERSION = 1
 # The key under which ONNX and model.pt files hold the description.
 METADATA_KEY = "recognition"
-# A network's input is (pixel - mean) / std, for pixels from 0 to 255.
+# A model's input is (pixel - mean) / std, for pixels from 0 to 255. A network that wants other
+# pixels has the conversion in front of it.
 _PIXELS = {"color_order": "RGB", "layout": "NCHW", "mean": [127.5] * 3, "std": [127.5] * 3}
 
 
-def describe(spec: Mapping[str, Any]) -> dict[str, Any]:
-    """The description of the backbone that `build_backbone(**spec)` makes."""
-    backbone = complete_spec(spec)
-    # These two say how training began and ran. Loading must neither download nor depend on them.
-    backbone.pop("pretrained", None)
-    backbone.pop("activation_checkpointing")
-    size = backbone["image_size"]
-    template = [[round(float(axis) * size / 112, 4) for axis in xy] for xy in ALIGNMENT_TEMPLATE]
-    return {
-        "format_version": FORMAT_VERSION,
-        "backbone": backbone,
-        "input": {**_PIXELS, "size": size, "alignment_template": template},
-    }
+@dataclass(frozen=True)
+class Threshold:
+    """On `set`, at most the share `far` of the impostor pairs scored above `cosine`."""
+
+    far: float
+    cosine: float
+    tar: float  # the share of the genuine pairs that did
+    set: str
+    mirror: bool  # whether each embedding had its mirror image's added
+
+    def __post_init__(self) -> None:
+        check_range("a threshold's far", self.far, above=0, at_most=1)
+        check_range("a threshold's cosine", self.cosine, at_least=-1, at_most=1)
+        check_choice("a threshold's mirror", self.mirror, (True, False))
 
 
-def parse_description(text: str | bytes, source: Path) -> dict[str, Any]:
-    """A checked description, whose `backbone` can be built without reaching the network."""
+@dataclass(frozen=True)
+class Facts:
+    thresholds: tuple[Threshold, ...] = ()
+    licence: str | None = None
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    spec: dict[str, Any]  # the arguments of `build_backbone`
+    weights: dict[str, Tensor] = field(repr=False)
+    facts: Facts = Facts()
+    pixels_are_assumed: bool = False
+
+
+@dataclass(frozen=True)
+class Description:
+    """`spec` is None for an imported ONNX file, whose network we cannot build."""
+
+    spec: dict[str, Any] | None
+    image_size: int
+    facts: Facts = Facts()
+    weights_sha256: str | None = None
+
+    @staticmethod
+    def of(spec: Mapping[str, Any], facts: Facts) -> "Description":
+        """That of the backbone that `build_backbone(**spec)` makes."""
+        backbone = complete_spec(spec)
+        # These two say how training began and ran. Loading must not download or depend on them.
+        backbone.pop("pretrained", None)
+        backbone.pop("activation_checkpointing")
+        return Description(backbone, backbone["image_size"], facts)
+
+    def as_json(self, indent: int | None = None) -> str:
+        size = self.image_size
+        points = [[round(float(axis) * size / 112, 4) for axis in xy] for xy in ALIGNMENT_TEMPLATE]
+        optional = {**asdict(self.facts), "weights_sha256": self.weights_sha256}
+        content = {
+            "format_version": FORMAT_VERSION,
+            "backbone": self.spec,
+            "input": {**_PIXELS, "size": size, "alignment_template": points},
+            **{key: value for key, value in optional.items() if value},
+        }
+        return json.dumps(content, indent=indent)
+
+
+def parse_description(text: str | bytes, source: Path) -> Description:
+    """A checked description, whose `spec` can be built without reaching the network."""
     try:
-        description = json.loads(text)
-        version = description["format_version"]
+        content = json.loads(text)
+        version = content["format_version"]
         if version != FORMAT_VERSION:
             raise InputError(
                 f"it has format version {version!r}, and this release reads version "
                 f"{FORMAT_VERSION}. Upgrade the package."
             )
         for key, value in _PIXELS.items():
-            if description["input"][key] != value:
+            if content["input"][key] != value:
                 raise InputError(f"input.{key} must be {value}. Restore the file as it was saved.")
-        return {**description, "backbone": describe(description["backbone"])["backbone"]}
+        thresholds = tuple(Threshold(**own) for own in content.get("thresholds", []))
+        facts, spec = Facts(thresholds, content.get("licence")), content["backbone"]
+        spec = None if spec is None else Description.of(spec, facts).spec
+        check_range("input.size", content["input"]["size"], at_least=1, at_most=4096)
+        return Description(
+            spec, int(content["input"]["size"]), facts, content.get("weights_sha256")
+        )
     except InputError as error:
         raise InputError(f"{source}: {error}") from error
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:

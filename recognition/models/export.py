@@ -1,115 +1,160 @@
-"""Writing a model for other programs: ONNX, or arcface_torch's model.pt."""
+"""Writing an opened model again: as ONNX, as arcface_torch's model.pt, or as one of our folders."""
 
-import json
-import logging
-import warnings
+import tempfile
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
+import numpy as np
 import torch
+from torch import Tensor
 from torch.nn import functional
 
-from recognition.backbones import Backbone
-from recognition.errors import InputError, import_extra
+from recognition.backbones import Backbone, Pixels
+from recognition.data import ImageSet, normalize_images
+from recognition.errors import InputError
 from recognition.files import atomic_path
-from recognition.models.description import METADATA_KEY, describe
-from recognition.models.folder import plain_weights
+from recognition.models.description import METADATA_KEY, Description, Facts, Threshold
+from recognition.models.folder import plain_weights, save_model
 from recognition.models.importers.arcface_torch import NETWORKS
-from recognition.models.load import load_backbone
-from recognition.models.onnx_model import OnnxModel, import_onnxruntime
+from recognition.models.load import OpenedModel
+from recognition.models.onnx import costs
+from recognition.models.onnx.graphs import graph_of, write_graph
+from recognition.models.onnx.int8 import quantized_graph
+from recognition.models.onnx.model import OnnxModel
 
-_OPSET = 18
+# Measures the thresholds of the network as it is written.
+Calibration: TypeAlias = Callable[[Backbone], Sequence[Threshold]]
+
 _CHECKED_BATCHES = (1, 3)
 # An error this large, relative to the embedding's length, leaves a cosine above 0.99999.
 _LARGEST_ERROR = 2e-3
+_INT8_IMAGES = 512
 
 
-def export_arcface_torch(model: Path, out: Path) -> None:
-    backbone, spec = _load_finite(model)
+@dataclass(frozen=True)
+class OnnxExport:
+    """The lists have the figure of fp32, and then that of int8 if it was asked for."""
+
+    facts: Facts
+    error: float  # of the fp32 graph, relative to the source's embeddings
+    parameters: int
+    multiply_adds: int
+    sizes: list[int]
+    milliseconds: list[float]
+    int8_cosines: Tensor | None  # to fp32's embeddings
+
+
+def export_folder(model: OpenedModel, out: Path, calibrate: Calibration | None = None) -> Facts:
+    assert model.spec is not None
+    _check_finite(model)
+    facts = _facts_for(model.network, model.facts, calibrate)
+    with atomic_path(out) as partial:
+        partial.mkdir()
+        save_model(partial, model.network, model.spec, facts)
+    return facts
+
+
+def export_arcface_torch(
+    model: OpenedModel, out: Path, calibrate: Calibration | None = None
+) -> Facts:
+    backbone, spec = model.network, model.spec or {"name": "ONNX network"}
     if spec["name"] not in NETWORKS or backbone.image_size != 112:
         raise InputError(
             f"arcface_torch has no {spec['name']} for images of {backbone.image_size} pixels: it "
             f"has {', '.join(NETWORKS)}, at 112. Use --format onnx."
         )
+    if str(backbone.pixels) != str(Pixels()):
+        raise InputError(
+            f"{model.path} takes {backbone.pixels}, and arcface_torch would give it {Pixels()}. "
+            "Use --format onnx."
+        )
+    _check_finite(model)
+    facts = _facts_for(backbone, model.facts, calibrate)
     state: Any = OrderedDict(plain_weights(backbone))
     # An extra key would fail a strict load; the metadata that every state dict carries does not.
     state._metadata = vars(backbone.state_dict())["_metadata"]
-    state._metadata[METADATA_KEY] = {"description": json.dumps(describe(spec))}
+    state._metadata[METADATA_KEY] = {"description": Description.of(spec, facts).as_json()}
     with atomic_path(out) as partial, partial.open("wb") as file:
         torch.save(state, file)
+    return facts
 
 
-def export_onnx(model: Path, out: Path) -> float:
-    """Write the file if onnxruntime agrees with PyTorch, and return the largest relative error."""
+def export_onnx(
+    model: OpenedModel,
+    out: Path,
+    int8_images: ImageSet | None = None,
+    calibrate: Calibration | None = None,
+) -> OnnxExport:
+    """The file is written only if onnxruntime's fp32 embeddings agree with the model's."""
     if out.suffix.lower() != ".onnx":
         raise InputError(f"{out} must end in .onnx, by which this package and InsightFace know it.")
-    import_onnxruntime()
-    import_extra("onnxscript", "onnx")
-    backbone, spec = _load_finite(model)
-    with atomic_path(out) as partial:
-        _write_onnx(partial, backbone, spec)
-        error = _largest_error(backbone, OnnxModel(partial))
+    _check_finite(model)
+    network, facts = model.network, model.facts
+    description = Description(None, network.image_size)
+    if model.spec is not None:
+        description = Description.of(model.spec, facts)
+    elif isinstance(network, OnnxModel) and network.description:
+        description = network.description
+    faces = None if int8_images is None else _spread(int8_images, network.image_size)
+    with tempfile.TemporaryDirectory() as folder:
+
+        def opened(graph: Any, name: str) -> OnnxModel:
+            write_graph(Path(folder, name), graph, description)
+            return OnnxModel(Path(folder, name))
+
+        graph, cosines = graph_of(network), None
+        forms = [opened(graph, "fp32.onnx")]
+        error = _largest_error(network, forms[0])
         if not error <= _LARGEST_ERROR:
             raise InputError(
-                f"{out} was not written: onnxruntime's embeddings differ from PyTorch's by "
-                f"{error:.2g} of their length. Try other versions of torch and onnxruntime."
+                f"{out} was not written: its embeddings differ from the model's by {error:.2g} of "
+                "their length. Try other versions of torch and onnxruntime."
             )
-    return error
+        if faces is not None:
+            # Half set the ranges, and the others show what that does to faces it has not seen.
+            graph = quantized_graph(forms[0], faces[::2])
+            forms.append(opened(graph, "int8.onnx"))
+            cosines = _cosines(forms[0], forms[1], faces[len(faces) > 1 :: 2])
+            facts = replace(facts, thresholds=())
+        facts = _facts_for(forms[-1], facts, calibrate)
+        parameters = sum(own.numel() for own in network.parameters())
+        report = OnnxExport(
+            facts,
+            error,
+            parameters or costs.count_parameters(forms[0]),
+            costs.count_multiply_adds(forms[0]),
+            [form.path.stat().st_size for form in forms],
+            costs.latencies(forms),
+            cosines,
+        )
+    with atomic_path(out) as partial:
+        write_graph(partial, graph, replace(description, facts=facts))
+    return report
 
 
-def _load_finite(model: Path) -> tuple[Backbone, dict[str, Any]]:
-    backbone, spec = load_backbone(model)
-    for name, tensor in backbone.state_dict().items():
+def _facts_for(network: Backbone, facts: Facts, calibrate: Calibration | None) -> Facts:
+    return replace(facts, thresholds=tuple(calibrate(network))) if calibrate else facts
+
+
+def _check_finite(model: OpenedModel) -> None:
+    for name, tensor in model.network.state_dict().items():
         if not tensor.isfinite().all():
             raise InputError(
-                f"{model} has diverged: {name} is not finite. Use an earlier checkpoint."
+                f"{model.path} has diverged: {name} is not finite. Use an earlier checkpoint."
             )
-    return backbone, spec
 
 
-def _write_onnx(path: Path, backbone: Backbone, spec: Mapping[str, Any]) -> None:
-    # A batch of 1 would be traced as a constant.
-    example = torch.zeros(2, 3, backbone.image_size, backbone.image_size)
-    try:
-        with _quiet_exporter():
-            program = torch.onnx.export(
-                backbone,
-                (example,),
-                input_names=["images"],
-                output_names=["embeddings"],
-                dynamic_shapes=({0: "batch"},),
-                opset_version=_OPSET,
-                dynamo=True,
-                verbose=False,
-            )
-    except torch.onnx.OnnxExporterError as error:
-        cause = str(error.__cause__ or error)[:500]
-        raise InputError(f"PyTorch cannot export this {spec['name']} to ONNX: {cause}") from error
-    assert program is not None
-    for index, node in enumerate(program.model.graph):
-        # InsightFace skips normalising if early nodes have names that start with Sub and Mul.
-        node.name = f"node_{index}_{node.op_type}"
-        node.metadata_props.clear()  # Stack traces, with paths of the exporting machine.
-    program.model.metadata_props[METADATA_KEY] = json.dumps(describe(spec))
-    weight_bytes = sum(tensor.nbytes for tensor in backbone.state_dict().values())
-    if weight_bytes > 2e9:
-        raise InputError(f"The weights take {weight_bytes / 1e9:.1f} GB; an ONNX file holds 2.")
-    path.write_bytes(program.model_proto.SerializeToString())
+def _spread(images: ImageSet, size: int) -> Tensor:
+    indices = np.linspace(0, len(images) - 1, min(len(images), _INT8_IMAGES)).astype(np.int64)
+    return torch.stack([images.image(index, size) for index in indices.tolist()])
 
 
-@contextmanager
-def _quiet_exporter() -> Iterator[None]:
-    logger = logging.getLogger("torch.onnx")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logger.setLevel(level)
+def _cosines(first: Backbone, second: Backbone, images: Tensor) -> Tensor:
+    parts = map(normalize_images, images.split(16))
+    return torch.cat([functional.cosine_similarity(first(part), second(part)) for part in parts])
 
 
 @torch.no_grad()
@@ -118,8 +163,9 @@ def _largest_error(backbone: Backbone, exported: Backbone) -> float:
     errors = []
     for batch in _CHECKED_BATCHES:
         # Smooth, like a photograph, so that activations stay in their usual range.
-        coarse = torch.rand(batch, 3, 14, 14, generator=generator) * 2 - 1
-        images = functional.interpolate(coarse, backbone.image_size, mode="bilinear")
+        coarse = torch.rand(batch, 3, 14, 14, generator=generator) * 255
+        levels = functional.interpolate(coarse, backbone.image_size, mode="bilinear").round()
+        images = normalize_images(levels)
         expected = backbone(images).double()
         errors.append((exported(images) - expected).norm(dim=1) / expected.norm(dim=1))
     return float(torch.cat(errors).max())

@@ -1,8 +1,8 @@
 """Our own format: a folder with model.safetensors and model.json."""
 
-import json
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from recognition.errors import InputError
 from recognition.files import sha256_of
-from recognition.models.description import describe, parse_description
+from recognition.models.description import Description, Facts, StoredModel, parse_description
 from recognition.run_layout import RunLayout
 
 WEIGHTS_FILE = "model.safetensors"
@@ -29,18 +29,21 @@ def plain_weights(backbone: nn.Module) -> dict[str, Tensor]:
 
 
 def save_model(
-    folder: str | os.PathLike[str], backbone: nn.Module, spec: Mapping[str, Any]
+    folder: str | os.PathLike[str],
+    backbone: nn.Module,
+    spec: Mapping[str, Any],
+    facts: Facts = Facts(),
 ) -> None:
     """Write a backbone made by `build_backbone(**spec)` into an existing folder.
 
     Equal weights give equal bytes. Pass the backbone itself, not a DDP or compiled wrapper.
     """
-    description = describe(spec)
+    description = Description.of(spec, facts)
     weights = Path(folder, WEIGHTS_FILE)
     # Not save_file: it hides a full disk in an error of its own, and ignores the umask.
     weights.write_bytes(safetensors.torch.save(plain_weights(backbone)))
-    description["weights_sha256"] = sha256_of(weights)
-    Path(folder, DESCRIPTION_FILE).write_text(json.dumps(description, indent=2) + "\n", "utf-8")
+    text = replace(description, weights_sha256=sha256_of(weights)).as_json(indent=2)
+    Path(folder, DESCRIPTION_FILE).write_text(text + "\n", "utf-8")
 
 
 def find_model_folder(path: str | os.PathLike[str]) -> Path | None:
@@ -56,18 +59,21 @@ def find_model_folder(path: str | os.PathLike[str]) -> Path | None:
     return next((folder for folder in candidates if (folder / DESCRIPTION_FILE).is_file()), None)
 
 
-def read_model_folder(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """The backbone's spec and its weights."""
+def read_model_folder(folder: Path) -> StoredModel:
     described, weights = folder / DESCRIPTION_FILE, folder / WEIGHTS_FILE
     description = parse_description(described.read_bytes(), described)
     advice = "Copy the folder again, or name another checkpoint."
+    if description.spec is None:
+        raise InputError(f"{described} names no backbone. {advice}")
     if not weights.is_file():
         raise InputError(f"{weights} is missing. {advice}")
-    if sha256_of(weights) != description.get("weights_sha256"):
+    if sha256_of(weights) != description.weights_sha256:
         raise InputError(
             f"{weights} is damaged: its checksum is not the one in {DESCRIPTION_FILE}. {advice}"
         )
     try:
-        return description["backbone"], safetensors.torch.load_file(weights)
+        return StoredModel(
+            description.spec, safetensors.torch.load_file(weights), description.facts
+        )
     except safetensors.SafetensorError as error:
         raise InputError(f"{weights} is damaged ({error}). {advice}") from error

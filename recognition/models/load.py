@@ -2,91 +2,83 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from recognition.backbones import Backbone, build_backbone
+from recognition.backbones import PIXEL_KEYS, Backbone, Pixels, build_backbone, complete_spec
 from recognition.errors import InputError
-from recognition.models.folder import DESCRIPTION_FILE, find_model_folder, read_model_folder
+from recognition.models.description import Facts, StoredModel
+from recognition.models.folder import (
+    DESCRIPTION_FILE,
+    WEIGHTS_FILE,
+    find_model_folder,
+    read_model_folder,
+)
+from recognition.models.hub import fetch, is_hub_address
 from recognition.models.importers import import_weights
-from recognition.models.onnx_model import OnnxModel
+from recognition.models.onnx.model import OnnxModel
+from recognition.printing import remark
+
+
+@dataclass(frozen=True)
+class OpenedModel:
+    network: Backbone  # in eval mode, on the CPU
+    spec: dict[str, Any] | None  # the arguments of `build_backbone`; None for ONNX
+    facts: Facts
+    path: Path  # the local file or folder
 
 
 def load_model(path: str | os.PathLike[str]) -> Backbone:
     """A model in eval mode on the CPU: float NCHW RGB in [-1, 1] in, embeddings out.
 
     It has `.image_size` and `.embedding_dim`. `path` is a run's folder, a checkpoint, a model
-    folder, an arcface_torch model.pt or an ONNX file. Nothing is downloaded, and no code from the
-    file is run.
+    folder, published weights, an ONNX file or hf:OWNER/REPO. Only the last downloads anything, and
+    no code that comes with a model is run.
     """
-    path = Path(path).expanduser()
-    return OnnxModel(path).eval() if _is_onnx(path) else load_backbone(path)[0]
+    return open_model(path).network
 
 
-def load_backbone(path: Path) -> tuple[Backbone, dict[str, Any]]:
-    """A PyTorch backbone in eval mode, and the arguments of `build_backbone` that make it."""
-    spec, weights = _read(path)
-    # Without storage, nothing is drawn or allocated before the shapes are known to fit.
-    # timm's models compute buffers that are not saved, so they need real tensors.
-    device = "cpu" if spec["name"] == "timm" else "meta"
-    try:
-        with torch.random.fork_rng(devices=[]), torch.device(device):
-            backbone = build_backbone(**spec)
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from error
-    if difference := _difference(backbone, weights):
-        raise InputError(f"{path} is not a whole {spec['name']}: {difference}. Copy it again.")
-    if device == "meta":
-        backbone.to_empty(device="cpu")
-    _copy_weights(backbone, weights)
-    return backbone.eval(), spec
-
-
-def load_weights(backbone: nn.Module, path: str | os.PathLike[str]) -> None:
-    """Copy a saved model's weights into a backbone of the same architecture, to fine-tune it."""
-    path = Path(path).expanduser()
-    spec, weights = _read(path)
-    if difference := _difference(backbone, weights):
-        settings = "".join(
-            f" backbone.{key}={value}".replace(", ", ",")
-            for key, value in spec.items()
-            if key not in ("name", "dropout", "drop_path", "mask_ratio")
+def open_model(
+    model: str | os.PathLike[str], pixels: Mapping[str, Any] | None = None
+) -> OpenedModel:
+    """`pixels` has those of `PIXEL_KEYS` that the caller knows better than the file."""
+    path, licence = fetch(os.fspath(model)) if is_hub_address(model) else (Path(model), None)
+    path, spec = path.expanduser(), None
+    network: Backbone
+    if path.suffix.lower() == ".onnx" and path.is_file():
+        network = onnx_model = OnnxModel(path, pixels)
+        facts, is_assumed = onnx_model.facts, onnx_model.pixels_are_assumed
+    else:
+        stored = _read(path)
+        spec = {**stored.spec, **(pixels or {})}
+        network = _build(path, spec, stored.weights)
+        facts, is_assumed = stored.facts, stored.pixels_are_assumed
+        if str(network.pixels) != str(_pixels_of(stored.spec)):
+            facts = replace(facts, thresholds=())
+        spec = complete_spec(spec)
+    if is_assumed and pixels is None:
+        remark(
+            f"warning: {model} does not say which pixels it takes, so it gets {network.pixels}. "
+            "`recognition import` records this, or another --color-order, --mean and --std."
         )
+    return OpenedModel(network.eval(), spec, replace(facts, licence=licence or facts.licence), path)
+
+
+def open_trainable(model: str | os.PathLike[str]) -> OpenedModel:
+    """A model that has a spec."""
+    if os.fspath(model).lower().endswith(".onnx") or (opened := open_model(model)).spec is None:
         raise InputError(
-            f"{path} holds another architecture than the configured backbone: {difference}. "
-            f"To start from it, set backbone={spec['name']}{settings}"
+            f"{model} is an ONNX file, which can be run but not trained. Give the weights that it "
+            "was made from, or teach another network with experiment=distill teacher.model=FILE."
         )
-    _copy_weights(backbone, weights)
+    return opened
 
 
-def _is_onnx(path: Path) -> bool:
-    return path.suffix.lower() == ".onnx" and path.is_file()
-
-
-def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    if _is_onnx(path):
-        raise InputError(
-            f"{path} is an ONNX file, which can be run but not trained or exported. "
-            "Give the run or the model.pt that it was made from."
-        )
-    if folder := find_model_folder(path):
-        return read_model_folder(folder)
-    if path.suffix == ".safetensors" and path.is_file():
-        raise InputError(f"{path} has no {DESCRIPTION_FILE} beside it. Copy the whole folder.")
-    for file in (path, path / "model.pt"):
-        if file.is_file():
-            return import_weights(file)
-    problem = "holds no model and no checkpoint" if path.exists() else "does not exist"
-    raise InputError(
-        f"{path.absolute()} {problem}. A model is a run's folder, a checkpoint, a folder with "
-        f"{DESCRIPTION_FILE}, an arcface_torch model.pt or an .onnx file."
-    )
-
-
-def _difference(backbone: nn.Module, weights: Mapping[str, Tensor]) -> str | None:
+def weights_difference(backbone: nn.Module, weights: Mapping[str, Tensor]) -> str | None:
     """The first way in which the weights do not fit, in words."""
     expected = backbone.state_dict()
     for name, tensor in expected.items():
@@ -98,6 +90,44 @@ def _difference(backbone: nn.Module, weights: Mapping[str, Tensor]) -> str | Non
     return next((f"it also has {name}" for name in weights if name not in expected), None)
 
 
-def _copy_weights(backbone: nn.Module, weights: Mapping[str, Tensor]) -> None:
+def empty_backbone(spec: Mapping[str, Any]) -> Backbone:
+    """Without storage, so that nothing is drawn or allocated before the shapes are known to fit."""
+    # timm's models compute buffers that are not saved, or their layers' settings, from tensors.
+    device = "cpu" if spec["name"] in ("timm", "edgeface") else "meta"
+    offline = {**spec, "pretrained": False} if "pretrained" in spec else spec
+    with torch.random.fork_rng(devices=[]), torch.device(device):
+        return build_backbone(**offline)
+
+
+def _pixels_of(spec: Mapping[str, Any]) -> Pixels:
+    return Pixels(**{key: spec[key] for key in PIXEL_KEYS if key in spec})
+
+
+def _read(path: Path) -> StoredModel:
+    if folder := find_model_folder(path):
+        return read_model_folder(folder)
+    for file in (path, path / "model.pt", path / WEIGHTS_FILE):
+        if file.is_file():
+            return import_weights(file)
+    problem = "holds no model and no checkpoint" if path.exists() else "does not exist"
+    raise InputError(
+        f"{path.absolute()} {problem}. A model is a run's folder, a checkpoint, a folder with "
+        f"{DESCRIPTION_FILE}, a .pt, .ckpt, .safetensors or .onnx file, or hf:OWNER/REPO."
+    )
+
+
+def _build(path: Path, spec: Mapping[str, Any], weights: Mapping[str, Tensor]) -> Backbone:
+    try:
+        backbone = empty_backbone(spec)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+    if difference := weights_difference(backbone, weights):
+        raise InputError(
+            f"{path} is not a whole {spec['name']}: {difference}. Copy it again. If it is a "
+            "variant of that network, export it to ONNX with the code that trained it."
+        )
+    if next(backbone.parameters()).is_meta:
+        backbone.to_empty(device="cpu")
     no_batches = torch.tensor(0)
     backbone.load_state_dict({key: weights.get(key, no_batches) for key in backbone.state_dict()})
+    return backbone

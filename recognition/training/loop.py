@@ -41,6 +41,7 @@ class Progress:
     best_metric: str | None = None
     best_merit: float | None = None
     best_step: int | None = None
+    first_accuracies: dict[str, float] = field(default_factory=dict)  # by set, at step 0
 
     def state_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -60,6 +61,7 @@ class Loop:
     intervals: Intervals
     progress: Progress
     log_faces: bool = False
+    starts_trained: bool = False  # if so, step 0 competes for best
 
     def run(self, stop: StopRequest) -> int:
         """Train until the end or a stop. Returns the signal that stopped it, or 0."""
@@ -100,7 +102,9 @@ class Loop:
         verifying = step == 0 or intervals.is_due(intervals.verification, step)
         if verifying:
             values = self.verification.run(trainer.backbone, trainer.device)
-            if step > 0:
+            if step == 0:
+                progress.first_accuracies = self.verification.accuracies()
+            if step > 0 or self.starts_trained:
                 self._keep_if_best(self.verification.merit(values))
         if step > 0 and intervals.is_due(intervals.log, step):
             if progress.window.unreadable:

@@ -65,7 +65,7 @@ def backbone_needs(backbone: Backbone, settings: StepSettings, moments: int) -> 
         Need("backbone", (2 + moments) * weights, "choose a smaller backbone"),
         Need(
             "activations",
-            per_sample * settings.micro_batch_sizes()[0][0],
+            per_sample * sum(settings.micro_batch_sizes(extra)[0][0] for extra in (False, True)),
             "raise train.accumulate, or set backbone.activation_checkpointing=true",
         ),
     ]

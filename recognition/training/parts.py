@@ -34,14 +34,14 @@ from recognition.training.step.trainer import StepSettings
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def build_dataset(data: DataConfig, image_size: int) -> FaceDataset:
+def build_dataset(data: DataConfig, image_size: int, labelled: bool = True) -> FaceDataset:
     if data.root is None and data.synthetic_classes is not None:
         return SyntheticDataset(data.synthetic_images, data.synthetic_classes, image_size)
     try:
-        dataset = open_dataset(data.root, exclude=data.exclude)
+        dataset = open_dataset(data.root, exclude=data.exclude, labelled=labelled)
     except InputError as error:
         raise InputError(f"data.root: {error}") from error
-    if dataset.num_classes < 2:
+    if labelled and dataset.num_classes < 2:
         raise InputError(
             f"data.root: {dataset.source} has one identity, and training needs at least two. "
             "Name the folder that holds a folder for each person."
@@ -106,7 +106,14 @@ def build_schedule(schedule: ScheduleConfig, train: TrainConfig, images: int) ->
     return Schedule(schedule.name, max(1, total), warmup, **options)
 
 
-def build_step_settings(train: TrainConfig, seed: int, device: torch.device) -> StepSettings:
+def build_step_settings(
+    train: TrainConfig, seed: int, device: torch.device, teacher_batch_size: int = 0
+) -> StepSettings:
+    if 0 < teacher_batch_size < world_size() * train.accumulate:
+        raise InputError(
+            f"teacher.batch_size is {teacher_batch_size}, but each of {train.accumulate} "
+            f"micro-batch(es) on {world_size()} rank(s) needs an image. Raise it."
+        )
     if train.batch_size < 2 * world_size() * train.accumulate:
         raise InputError(
             f"train.batch_size is {train.batch_size}, but BatchNorm needs 2 samples in each of "
@@ -128,6 +135,7 @@ def build_step_settings(train: TrainConfig, seed: int, device: torch.device) -> 
         compile=train.compile,
         frozen_steps=train.freeze_backbone_steps,
         max_skipped_steps=train.max_skipped_steps,
+        extra_batch_size=teacher_batch_size,
     )
 
 

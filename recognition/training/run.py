@@ -1,8 +1,9 @@
 """A job from start to end: open the data, claim the folder, resume, train and save the model."""
 
+import copy
 import logging
 import os
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -22,46 +23,83 @@ from recognition.distributed import (
 from recognition.errors import InputError
 from recognition.evaluation import open_verification_sets
 from recognition.files import atomic_path
-from recognition.models import save_model
+from recognition.models import Facts, OpenedModel, save_model
 from recognition.training import parts
-from recognition.training.build import build_batches, build_trainer
+from recognition.training.build import (
+    build_batches,
+    build_step_settings,
+    build_teacher,
+    build_trainer,
+)
 from recognition.training.checkpoint.state import RunState
-from recognition.training.checkpoint.store import Checkpoints
+from recognition.training.checkpoint.store import Checkpoints, saved_settings
 from recognition.training.logs.console import printing_messages
 from recognition.training.logs.log import Log
 from recognition.training.logs.wandb import Tracker, resolve_mode
 from recognition.training.loop import Intervals, Loop, Progress
 from recognition.training.run_folder import RunFolder, default_output_dir
+from recognition.training.start.backbone import open_start, spec_for_start, with_typed_keys
+from recognition.training.start.known_classes import DATA_FINGERPRINT
+from recognition.training.start.teaching import Teaching, open_teaching
+from recognition.training.step.adapters import without_adapters
 from recognition.training.stopping import catching_stop_signals
 from recognition.training.verification import Verification
 
 logger = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class _Inputs:
+    dataset: FaceDataset
+    verification: Verification
+    teaching: Teaching | None
+
+
 def train(config: Config) -> int:
     """Start or resume the run. Returns the exit status: 0, or 128 + the signal that stopped it."""
+    config.check_can_train()
     device = choose_device(config.train.device)
     with process_group(device, config.train.timeout_seconds), printing_messages(rank() == 0):
         with failing_together():
             parts.build_margin(config.margin)
-            parts.build_step_settings(config.train, config.seed, device)
-        dataset, verification = _open_data(config)
-        settings = _agreed_settings(config, dataset)
+            build_step_settings(config, device)
+        inputs = _open_inputs(config)
+        # Named before init_from is read, so that a run is found again without that model.
+        settings = _agreed_settings(config, inputs)
         run = RunFolder(Path(config.output_dir or default_output_dir(config.name, settings)))
         with run.claimed():
+            config, start = _with_start(config, run)
+            settings = _agreed_settings(config, inputs) if config.init_from else settings
             checkpoints = Checkpoints(run, settings, config.checkpoint.keep)
-            stop_signal = _continue(config, device, dataset, verification, run, checkpoints)
+            stop_signal = _continue(config, device, inputs, start, run, checkpoints)
     return 128 + stop_signal if stop_signal else 0
+
+
+def _with_start(config: Config, run: RunFolder) -> tuple[Config, OpenedModel | None]:
+    """The config with the backbone of `init_from`, and that model if the run is new."""
+    if not config.init_from:
+        return config, None
+    chosen, start, saved = copy.copy(config), None, saved_settings(run)
+    with failing_together():
+        if saved is None:
+            start = open_start(config.init_from)
+            chosen.backbone = spec_for_start(config.backbone, config.typed_keys, start)
+        else:
+            names = [key for key in saved if key.startswith("backbone.")]
+            spec = {key.removeprefix("backbone."): saved[key] for key in names}
+            chosen.backbone = with_typed_keys(spec, config.backbone, config.typed_keys)
+    return chosen, start
 
 
 def _continue(
     config: Config,
     device: torch.device,
-    dataset: FaceDataset,
-    verification: Verification,
+    inputs: _Inputs,
+    start: OpenedModel | None,
     run: RunFolder,
     checkpoints: Checkpoints,
 ) -> int:
+    dataset, verification, teaching = inputs.dataset, inputs.verification, inputs.teaching
     total = parts.build_schedule(config.schedule, config.train, len(dataset)).total_steps
     saved_step, stop_after = checkpoints.newest_step(), config.train.stop_after_steps
     if saved_step is None:
@@ -72,16 +110,20 @@ def _continue(
             "To train again, choose another output_dir."
         )
         return 0
+    identities = f" of {dataset.num_classes:,} identities" if config.head.weight else ""
     logger.info(
-        f"Run {run.path}: {config.backbone['name']} on {len(dataset):,} images of "
-        f"{dataset.num_classes:,} identities, {total:,} steps of {config.train.batch_size:,}, "
-        f"{world_size()} {device.type} process(es)."
+        f"Run {run.path}: {config.backbone['name']} on {len(dataset):,} images{identities}, "
+        f"{total:,} steps of {config.train.batch_size:,}, {world_size()} {device.type} process(es)."
     )
-    trainer = build_trainer(config, dataset, device, is_new=saved_step is None)
-    progress = Progress()
-    state = RunState(trainer, config.backbone, progress=progress)
-    if saved_step is not None:
+    is_new, progress = saved_step is None, Progress()
+    teacher = build_teacher(config, teaching, device) if teaching else None
+    trainer = build_trainer(config, dataset, device, is_new=is_new, start=start, teacher=teacher)
+    objects: dict[str, Any] = {"progress": progress} | ({"teacher": teacher} if teacher else {})
+    state = RunState(trainer, config.backbone, **objects)
+    if not is_new:
         checkpoints.resume(state)
+    elif teacher and teaching:
+        teacher.find_projection(teaching.images or dataset, config.seed)
     run.describe(as_yaml(config), dataset.class_names)
 
     def start_tracker() -> Tracker:
@@ -97,10 +139,10 @@ def _continue(
         checkpoint=config.checkpoint.every_steps,
         stop_after=stop_after,
     )
-    batches = build_batches(config, dataset, device)
+    batches = build_batches(config, dataset, device, teaching)
     with catching_stop_signals() as stop, Log(run, trainer.steps_done, total, start_tracker) as log:
         loop = Loop(trainer, batches, verification, checkpoints, state, log, intervals, progress)
-        loop.log_faces = config.wandb.log_faces
+        loop.log_faces, loop.starts_trained = config.wandb.log_faces, bool(config.init_from)
         if stop_signal := loop.run(stop):
             return stop_signal
         if trainer.steps_done < total:
@@ -113,18 +155,35 @@ def _continue(
             if rank() == 0:
                 with atomic_path(run.model) as partial:
                     partial.mkdir()
-                    save_model(partial, trainer.backbone, config.backbone)
+                    facts = Facts(verification.thresholds())
+                    save_model(partial, without_adapters(trainer.backbone), config.backbone, facts)
     logger.info(f"Finished. The model is {run.model}")
+    _warn_of_losses(progress, verification, run)
     return 0
 
 
-def _open_data(config: Config) -> tuple[FaceDataset, Verification]:
+def _warn_of_losses(progress: Progress, verification: Verification, run: RunFolder) -> None:
+    for name, last in verification.accuracies().items():
+        if last < (first := progress.first_accuracies.get(name, 0)) - 1e-9:
+            best = progress.best_step
+            logger.warning(
+                f"The run ends worse than it began on {name}: its accuracy fell from {first:.2%} "
+                f"to {last:.2%}. "
+                + ("" if best is None else f"The best checkpoint is {run.checkpoint(best)}. ")
+                + "A lower optimizer.lr forgets less, and so does a higher teacher.weight in "
+                "experiment=finetune."
+            )
+
+
+def _open_inputs(config: Config) -> _Inputs:
     # A host's first process builds the index, and the others then find it in the cache.
     is_first = os.environ.get("LOCAL_RANK", "0") == "0"
     for turn in (True, False):
         with failing_together():
             if is_first == turn:
-                dataset = parts.build_dataset(config.data, config.backbone["image_size"])
+                size, labelled = config.backbone["image_size"], config.head.weight > 0
+                dataset = parts.build_dataset(config.data, size, labelled)
+                teaching = open_teaching(config.teacher)
     sets = config.eval.sets
     if sets is None:
         sets = ["demo:test"] if is_demo(config.data.root) else []
@@ -133,15 +192,18 @@ def _open_data(config: Config) -> tuple[FaceDataset, Verification]:
             pair_sets = open_verification_sets(sets)
         except InputError as error:
             raise InputError(f"eval.sets: {error}") from error
-    return dataset, Verification(pair_sets, config.eval.batch_size, config.checkpoint.best_metric)
+    verification = Verification(pair_sets, config.eval.batch_size, config.checkpoint.best_metric)
+    return _Inputs(dataset, verification, teaching)
 
 
-def _agreed_settings(config: Config, dataset: FaceDataset) -> dict[str, Any]:
+def _agreed_settings(config: Config, inputs: _Inputs) -> dict[str, Any]:
     """What a checkpoint must match, once all ranks are known to have the same."""
+    dataset = inputs.dataset
     settings = settings_that_must_match(config) | {
         "data (images)": len(dataset),
         "data (identities)": dataset.num_classes,
-        "data (fingerprint of names, labels and content)": dataset.fingerprint,
+        DATA_FINGERPRINT: dataset.fingerprint,
+        **(inputs.teaching.fingerprints() if inputs.teaching else {}),
     }
     # These may change between attempts, but they decide which collectives a rank calls.
     in_step = {

@@ -17,6 +17,8 @@ from recognition.evaluation import (
     verification_plots,
     verify,
 )
+from recognition.evaluation.calibration import thresholds_of
+from recognition.models import Threshold
 
 
 class Verification:
@@ -49,6 +51,18 @@ class Verification:
         if self.best_metric is None or self.best_metric not in values:
             return None
         return values[self.best_metric] * (-1 if self.best_metric.endswith("/eer") else 1)
+
+    def accuracies(self) -> dict[str, float]:
+        """Of the latest `run`, by set."""
+        return {name: metrics.accuracy for name, metrics in self._latest.items()}
+
+    def thresholds(self) -> tuple[Threshold, ...]:
+        """Of the latest `run`, for every set."""
+        return tuple(
+            threshold
+            for name, metrics in self._latest.items()
+            for threshold in thresholds_of(metrics.roc, name, mirror=True)
+        )
 
     def pictures(self, with_faces: bool) -> dict[str, Image.Image]:
         """Of the latest `run`."""

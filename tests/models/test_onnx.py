@@ -3,10 +3,10 @@ import json
 import numpy as np
 import pytest
 import torch
+from recognition.models.onnx_model import import_onnxruntime
 
 from recognition.errors import InputError
 from recognition.models import export, load_model, load_weights, save_model
-from recognition.models.onnx_model import import_onnxruntime
 from tests.drawn_faces import TINY, settled_backbone, smooth_images, unit, write_model
 
 

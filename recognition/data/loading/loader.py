@@ -1,11 +1,13 @@
 """Training batches that depend only on the seed and the step."""
 
+import logging
 import math
 import mmap
 import sys
 from collections.abc import Generator
 from contextlib import closing
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import torch
@@ -15,11 +17,14 @@ from torch import Tensor
 from recognition.data.dataset import FaceDataset
 from recognition.data.images import resize
 from recognition.data.loading.augmentation import DRAWS_PER_SAMPLE, Augmentation
+from recognition.data.loading.blends import DRAWS_PER_BLEND, blend
 from recognition.data.loading.sampler import sample_indices, uniform_draws
 from recognition.data.loading.workers import TASKS_AHEAD, map_in_workers
 from recognition.distributed import balanced_shard
 from recognition.errors import InputError
 from recognition.seeding import derive_seed
+
+logger = logging.getLogger(__name__)
 
 _MAX_REPLACEMENTS = 200
 
@@ -32,6 +37,7 @@ class Batch:
     labels: Tensor  # int64 (N,)
     indices: Tensor  # int64 (N,): the images' positions in the data set, after any replacement
     unreadable: list[str]  # the names of the images that were replaced
+    extra_images: Tensor | None = None  # from a second set, and without labels
 
 
 @dataclass
@@ -48,6 +54,9 @@ class TrainingBatches:
 
     `batch_size` B is global, and each rank gets its balanced shard. The samples and their
     augmentation are the same for any number of ranks and workers.
+
+    The share `blend` of the samples are blends of several faces, and their labels mean nothing.
+    The batches of `extra` become these batches' `extra_images`.
     """
 
     def __init__(
@@ -63,7 +72,10 @@ class TrainingBatches:
         workers: int = 0,
         pin_memory: bool = False,
         max_unreadable_share: float = 0.01,
+        blend: float = 0.0,
+        extra: "TrainingBatches | None" = None,
     ) -> None:
+        self._blend, self._extra = blend, extra
         self.dataset = dataset
         self._batch_size, self._image_size, self._seed = batch_size, image_size, seed
         self._augmentation = augmentation
@@ -76,6 +88,25 @@ class TrainingBatches:
 
         Too many unreadable images raise InputError, on the ranks that met them.
         """
+        if self._extra is None:
+            yield from self._own_batches(step)
+            return
+        warned = False
+        with (
+            closing(self._own_batches(step)) as own,
+            closing(self._extra.starting_at(step)) as more,
+        ):
+            for batch, extra in zip(own, more, strict=True):
+                if extra.unreadable and not warned:
+                    warned = True
+                    logger.warning(
+                        f"{extra.unreadable[0]} in {self._extra.dataset.source} is unreadable. "
+                        "Such images are replaced by others."
+                    )
+                batch.extra_images = extra.images
+                yield batch
+
+    def _own_batches(self, step: int) -> Generator[Batch, None, None]:
         shape = (len(self._shard), 3, self._image_size, self._image_size)
         count = max(1, self._workers * TASKS_AHEAD)
         # Anonymous shared memory: a container's small /dev/shm does not limit it.
@@ -107,6 +138,7 @@ class TrainingBatches:
         positions = step * self._batch_size + np.arange(self._shard.start, self._shard.stop)
         loaded = _Loaded(sample_indices(self._seed, len(self.dataset), positions))
         draws = uniform_draws(self._seed, "augmentation", positions, DRAWS_PER_SAMPLE).tolist()
+        blends = uniform_draws(self._seed, "blend", positions, 1 + DRAWS_PER_BLEND).tolist()
         size = self._image_size
         for row, position in enumerate(positions.tolist()):
             index, picture = self._readable(int(loaded.indices[row]), position, loaded)
@@ -115,10 +147,17 @@ class TrainingBatches:
                 if self.dataset.may_be_unaligned(index, picture.size, size):
                     loaded.unaligned = loaded.unaligned or (index, picture.size)
                 picture = resize(picture, size)
+            if blends[row][0] < self._blend:
+                picture = blend(picture, partial(self._any_face, position, loaded), blends[row][1:])
             picture = self._augmentation.apply(picture, draws[row])
             interleaved = np.frombuffer(picture.tobytes(), np.uint8).reshape(size, size, 3)
             pixels[row] = interleaved.transpose(2, 0, 1)
         return loaded
+
+    def _any_face(self, position: int, loaded: _Loaded, draw: float) -> Image.Image:
+        index, mirrored = divmod(int(draw * 2 * len(self.dataset)), 2)
+        picture = resize(self._readable(index, position, loaded)[1], self._image_size)
+        return picture.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if mirrored else picture
 
     def _readable(self, index: int, position: int, loaded: _Loaded) -> tuple[int, Image.Image]:
         """The image, or else a replacement drawn from the whole set."""

@@ -1,49 +1,105 @@
-"""Other programs' weight files. Each module here knows one family's layout."""
+"""Other programs' weight files. Each family's module has:
+
+SUPPORTED                       its networks, in words
+MARKERS                         names of tensors, one of which each of its networks has
+detect_spec(weights, prefix)    the arguments of `build_backbone`, and whether the pixels that they
+                                state are certain; a LookupError if the network is unknown
+"""
 
 import re
-import warnings
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
 import torch
 from torch import Tensor
 
 from recognition.errors import InputError
-from recognition.models.importers import arcface_torch
+from recognition.models.description import METADATA_KEY, Facts, StoredModel, parse_description
+from recognition.models.importers import adaface, arcface_torch, edgeface
+from recognition.models.importers.tensor_files import named_tensors, read_content
 
-_FAMILIES = (arcface_torch,)
+_FAMILIES = (edgeface, adaface, arcface_torch)
+# Where a loop keeps the network that it trains, beside other copies.
+_USUAL_PLACES = ("state_dict_backbone.", "state_dict.")
+_AVERAGED_COPY = re.compile(r"(?<![a-z])(ema|swa)(?![a-z])")
+# What a loop saves beside the network, at the same level. EdgeFace's own head is no such thing.
+_TRAINING_PART = re.compile(
+    r"(head(?!\.(norm|fc)\.)|classifier|criterion|kernel|loss|margin|metric|opt|sched|scaler)"
+)
 
 
-def import_weights(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """The arguments of `build_backbone`, and the weights under that backbone's names."""
-    weights = _read_tensors(path)
-    for family in _FAMILIES:
-        with suppress(LookupError):
-            return family.detect_spec(weights), weights
+def import_weights(path: Path) -> StoredModel:
+    content = read_content(path)
+    tensors = named_tensors(content)
+    if not tensors:
+        raise InputError(
+            f"{path} is not a state dict: it holds no tensors, or only within Python objects, "
+            "which are never unpickled. Save them with torch.save(network.state_dict(), path)."
+        )
+    found = {
+        name.removesuffix(marker): family
+        for name in tensors
+        for family in _FAMILIES
+        for marker in family.MARKERS
+        if f".{name}".endswith(f".{marker}")
+    }
+    if not found:
+        raise _unknown(path, tensors)
+    prefix = _choose_network(path, found, tensors)
+    others = tuple(other for other in found if other != prefix and other.startswith(prefix))
+    weights = {
+        name: tensor
+        for name, tensor in _below(prefix, tensors).items()
+        if not _TRAINING_PART.match(name) and not (prefix + name).startswith(others)
+        if tensor.dim() or "." in name  # A loop's counters, such as the epoch.
+    }
+    try:
+        spec, is_certain = found[prefix].detect_spec(weights, prefix)
+    except (LookupError, ValueError, TypeError) as error:
+        raise _unknown(path, weights) from error
+    return StoredModel(spec, weights, _exported_facts(content, path), not is_certain)
+
+
+def _exported_facts(content: object, path: Path) -> Facts:
+    """What `recognition export` wrote beside the weights."""
+    try:
+        text = vars(content)["_metadata"][METADATA_KEY]["description"]
+    except (LookupError, TypeError):
+        return Facts()
+    return parse_description(text, path).facts
+
+
+def _below(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name[len(prefix) :]: own for name, own in tensors.items() if name.startswith(prefix)}
+
+
+def _choose_network(
+    path: Path, found: Mapping[str, ModuleType], tensors: Mapping[str, Tensor]
+) -> str:
+    """The prefix of the one network that the file stands for."""
+    prefixes = list(found)
+    for place in _USUAL_PLACES:
+        prefixes = [own for own in prefixes if own.startswith(place)] or prefixes
+    prefixes = [own for own in prefixes if not _AVERAGED_COPY.search(own.lower())] or prefixes
+    first, *others = (_below(prefix, tensors) for prefix in prefixes)
+    if all(
+        other.keys() == first.keys() and all(torch.equal(other[key], first[key]) for key in first)
+        for other in others
+    ):
+        return prefixes[0]
     raise InputError(
-        f"{path} holds none of the arcface_torch networks that can be loaded "
-        f"({', '.join(arcface_torch.NETWORKS)}); its first parameters are {list(weights)[:3]}. "
-        "Export it to ONNX with the code that trained it, and give that file."
+        f"{path} holds {len(prefixes)} different networks, under "
+        f"{' and '.join(map(repr, prefixes))}. Save the one that you mean to a file of its own."
     )
 
 
-def _read_tensors(path: Path) -> dict[str, Tensor]:
-    with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
-        try:
-            content = torch.load(file, map_location="cpu", weights_only=True)
-        except Exception as error:  # A damaged pickle can raise nearly anything.
-            raise InputError(
-                f"{path} cannot be read as a state dict ({type(error).__name__}). It is damaged, "
-                "is another kind of file, or holds Python objects, which are never unpickled. "
-                "Save the weights with torch.save(network.state_dict(), path)."
-            ) from error
-    if isinstance(content, Mapping):
-        content = content.get("state_dict_backbone", content.get("state_dict", content))
-    if not isinstance(content, Mapping) or not all(
-        isinstance(name, str) and isinstance(value, Tensor) for name, value in content.items()
-    ):
-        raise InputError(f"{path} is not a state dict. Give arcface_torch's model.pt.")
-    wrappers = re.compile(r"^(module\.|_orig_mod\.)+")  # of DDP and torch.compile
-    return {wrappers.sub("", name): tensor for name, tensor in content.items()}
+def _unknown(path: Path, tensors: Mapping[str, Tensor]) -> InputError:
+    first = ", ".join(f"{name!r} {tuple(own.shape)}" for name, own in list(tensors.items())[:3])
+    advice = "Export it to ONNX with the code that trained it, and give that file."
+    if path.suffix == ".safetensors":
+        advice += " If this package saved it, it has no model.json beside it: copy its folder."
+    return InputError(
+        f"{path} holds an unknown network: {len(tensors):,} tensors, beginning with {first}. "
+        f"These can be loaded: {'; '.join(family.SUPPORTED for family in _FAMILIES)}. {advice}"
+    )

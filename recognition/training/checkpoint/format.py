@@ -2,7 +2,7 @@
 
 manifest.json                      format version, sizes, checksums, settings and scalars
 model.safetensors, model.json      the backbone, as in a run's model/
-trainer.safetensors                the backbone's optimizer state and the margin's statistics
+trainer.safetensors                the backbone's optimizer state, and other named objects' tensors
 classes.jsonl                      each class's name, as one JSON string a line
 centers-START-STOP.safetensors     those global rows of the centres and their optimizer state
 """

@@ -21,6 +21,7 @@ from recognition.training.checkpoint.format import (
     write_rows,
     write_tensors,
 )
+from recognition.training.step.adapters import has_adapters, without_adapters
 from recognition.training.step.trainer import Trainer
 
 
@@ -42,21 +43,27 @@ class RunState:
         self, trainer: Trainer, backbone_spec: Mapping[str, Any], **more: Stateful
     ) -> None:
         self.trainer, self._backbone_spec = trainer, backbone_spec
-        self._first_row = trainer.head.shard.start * trainer.head.sub_centers
-        self._rows = {"centers": trainer.head.centers, **trainer.center_optimizer.row_state}
+        self._first_row, self._rows = 0, {}
         self._objects: dict[str, Stateful] = {
             "guard": trainer.guard,
-            "margin": trainer.head.margin,
             "optimizer": _ByParameterName(trainer.optimizer, trainer.backbone),
             **more,
         }
+        if (head := trainer.head) and trainer.center_optimizer:
+            self._first_row = head.shard.start * head.sub_centers
+            self._rows = {"centers": head.centers, **trainer.center_optimizer.row_state}
+            self._objects["margin"] = head.margin
+        if has_adapters(trainer.backbone):
+            # The model's own files hold merged weights, from which no rounding leads back.
+            self._objects["adapted"] = trainer.backbone
 
     def write(self, folder: Path, class_names: Path) -> tuple[FileRecords, dict[str, Any]]:
         """This rank's files, and the manifest's values. All but the centres is left to rank 0."""
-        records, backbone = write_rows(folder, self._first_row, self._rows), self.trainer.backbone
+        records = write_rows(folder, self._first_row, self._rows) if self._rows else {}
         values: dict[str, Any] = {"step": self.trainer.steps_done}
         if rank() != 0:
             return records, values
+        backbone = without_adapters(self.trainer.backbone)
         if not all(tensor.isfinite().all() for tensor in backbone.state_dict().values()):
             raise InputError(
                 f"The backbone's weights are not finite at step {values['step']}, so they are not "
@@ -80,8 +87,11 @@ class RunState:
         if rank() == 0:
             reader.verify(CLASSES_FILE)
             reader.verify(DESCRIPTION_FILE)
-        self.trainer.backbone.load_state_dict(reader.tensors(WEIGHTS_FILE))
-        reader.read_rows(self._first_row, self._rows)
+        weights = reader.tensors(WEIGHTS_FILE)
+        if "adapted" not in self._objects:
+            self.trainer.backbone.load_state_dict(weights)
+        if self._rows:
+            reader.read_rows(self._first_row, self._rows)
         tensors = [(*path.split("/", 1), own) for path, own in reader.tensors(TRAINER_FILE).items()]
         for name, owner in self._objects.items():
             own = {key: tensor for of, key, tensor in tensors if of == name}

@@ -23,6 +23,17 @@ from recognition.training.checkpoint.state import RunState
 logger = logging.getLogger(__name__)
 
 
+def saved_settings(run: RunLayout) -> dict[str, Any] | None:
+    """Those of the newest checkpoint that can be read. All ranks call it."""
+    settings = None
+    with failing_together():
+        for folder in run.saved_checkpoints().values() if rank() == 0 else []:
+            with suppress(DamagedCheckpoint):
+                settings = CheckpointReader(folder).manifest["settings"]
+                break
+    return gather_json(settings)[0]
+
+
 class Checkpoints:
     """All ranks call each method together. `settings` is what a checkpoint must agree with."""
 

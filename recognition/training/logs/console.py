@@ -12,6 +12,7 @@ logger = logging.getLogger(__name__)
 
 _FORMATS = {
     "train/loss": "loss {:.3f}",
+    "train/loss_teacher": "distance to teacher {:.3f}",
     "train/accuracy": "accuracy {:.1%}",
     "train/lr": "lr {:.2g}",
     "train/samples_per_second": "{:,.0f} samples/s",

@@ -1,7 +1,7 @@
 """The loss: a weighted sum of named terms, of which the head is the first.
 
-DDP averages the ranks' gradients. So each value here is made such that its mean over the ranks is
-the global batch's. The head's values are global already.
+A step's values are sums over its micro-batches, and DDP averages over the ranks. So each value here
+is weighted such that this sum and mean give the step's mean. The head's values are global already.
 """
 
 from collections.abc import Callable, Sequence
@@ -9,33 +9,63 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from recognition.distributed import rank
+from recognition.distributed import rank, world_size
 from recognition.head import PartialFC
 
 
 @dataclass(frozen=True)
+class MicroBatch:
+    """This rank's labelled samples, and then its extra ones, which have the label -1."""
+
+    images: Tensor  # uint8
+    labels: Tensor
+    sizes: Sequence[int]  # every rank's number of labelled samples
+    labelled_in_step: int
+    extra_in_step: int = 0
+
+
+@dataclass(frozen=True)
 class LossTerm:
-    """`mean(images, embeddings, labels)` is a mean over this rank's samples. Images are uint8."""
+    """`mean(images, embeddings, labels)` is a mean over the samples of this rank that it takes."""
 
     name: str
     mean: Callable[[Tensor, Tensor, Tensor], Tensor]
     weight: float = 1.0
+    takes_labelled: bool = True
+    takes_extra: bool = False
 
 
 @dataclass(frozen=True)
 class Losses:
-    head: PartialFC
+    head: PartialFC | None
     others: Sequence[LossTerm] = ()
+    head_weight: float = 1.0
 
     def __call__(
-        self, images: Tensor, embeddings: Tensor, labels: Tensor, sizes: Sequence[int]
+        self, batch: MicroBatch, embeddings: Tensor, lap: Callable[[str], None]
     ) -> dict[str, Tensor]:
-        """The `loss`, and figures to log. `sizes` has every rank's number of samples."""
-        loss = self.head(embeddings, labels, batch_sizes=sizes)
-        values = {"loss": loss, **self.head.statistics} | (
-            {"loss_head": loss} if self.others else {}
-        )
+        """The `loss`, and figures to log. `lap` is called with each term's name when it is done."""
+        labelled, values = batch.sizes[rank()], {}
+        if self.head is not None:
+            share = sum(batch.sizes) / batch.labelled_in_step
+            loss = self.head(
+                embeddings[:labelled], batch.labels[:labelled], batch_sizes=batch.sizes
+            )
+            found = {"loss": loss, **self.head.statistics}
+            found |= {"loss_head": loss} if self.others else {}
+            values = {name: share * value.double() for name, value in found.items()}
+            values["loss"] = self.head_weight * values["loss"]
+            lap("head")
         for term in self.others:
-            own = term.mean(images, embeddings, labels) * (sizes[rank()] * len(sizes) / sum(sizes))
-            values |= {"loss": values["loss"] + term.weight * own, f"loss_{term.name}": own}
+            rows = slice(
+                0 if term.takes_labelled else labelled, None if term.takes_extra else labelled
+            )
+            in_step = (
+                term.takes_labelled * batch.labelled_in_step
+                + term.takes_extra * batch.extra_in_step
+            )
+            own = term.mean(batch.images[rows], embeddings[rows], batch.labels[rows]).double()
+            own = own * (len(batch.labels[rows]) * world_size() / in_step)
+            values |= {"loss": values.get("loss", 0) + term.weight * own, f"loss_{term.name}": own}
+            lap(term.name)
         return values

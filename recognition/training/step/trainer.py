@@ -13,13 +13,14 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from recognition.backbones import Backbone
-from recognition.data import Batch, normalize_images
+from recognition.data import Batch
+from recognition.data.images import model_input
 from recognition.distributed import all_reduce, balanced_shard, rank, world_size
 from recognition.head import CenterOptimizer
 from recognition.optim import Schedule
 from recognition.seeding import derive_seed
 from recognition.training.step.guard import StepGuard
-from recognition.training.step.losses import Losses
+from recognition.training.step.losses import Losses, MicroBatch
 from recognition.training.step.stopwatch import Stopwatch
 from recognition.training.stopping import StopRequest
 
@@ -37,11 +38,13 @@ class StepSettings:
     compile: bool = False
     frozen_steps: int = 0
     max_skipped_steps: int = 20
+    extra_batch_size: int = 0  # unlabelled images beside the batch
 
-    def micro_batch_sizes(self) -> list[list[int]]:
-        """For each micro-batch, every rank's size."""
+    def micro_batch_sizes(self, extra: bool = False) -> list[list[int]]:
+        """For each micro-batch, every rank's number of labelled or of extra images."""
         ranks, count = world_size(), self.accumulate
-        shares = [len(balanced_shard(self.batch_size, ranks, own)) for own in range(ranks)]
+        total = self.extra_batch_size if extra else self.batch_size
+        shares = [len(balanced_shard(total, ranks, own)) for own in range(ranks)]
         return [[len(balanced_shard(share, count, i)) for share in shares] for i in range(count)]
 
 
@@ -57,25 +60,27 @@ class StepResult:
 
 
 class Trainer:
+    """Without a head in `losses`, there is no `center_optimizer` either."""
+
     def __init__(
         self,
         backbone: Backbone,
         losses: Losses,
         optimizer: torch.optim.Optimizer,
-        center_optimizer: CenterOptimizer,
+        center_optimizer: CenterOptimizer | None,
         schedule: Schedule,
         settings: StepSettings,
     ) -> None:
         self.backbone, self.losses, self.head = backbone, losses, losses.head
         self.schedule, self.settings = schedule, settings
         self.optimizer, self.center_optimizer = optimizer, center_optimizer
-        self.device = self.head.centers.device
+        self.device = next(backbone.parameters()).device
         self.steps_done = 0
         self.guard = StepGuard.for_fp16() if settings.dtype == torch.float16 else StepGuard()
         self.stopwatch = Stopwatch(self.device)
         self._sizes = settings.micro_batch_sizes()
         self._peak_rates = [group["lr"] for group in optimizer.param_groups]
-        self._statistics = [*backbone.buffers(), *self.head.margin.buffers()]
+        self._statistics = [*backbone.buffers(), *(self.head.margin.buffers() if self.head else [])]
         self._saved_statistics = [buffer.clone() for buffer in self._statistics]
         self._ddp = _under_ddp(backbone, self.device) if world_size() > 1 else None
         network = self._ddp or backbone
@@ -84,17 +89,21 @@ class Trainer:
             self._settle_buckets()
 
     def step(self, batch: Batch, stop: StopRequest) -> StepResult:
-        step = self.steps_done
+        step, centers = self.steps_done, self.center_optimizer
         self._seed_dropout(step)
-        self.head.calls = step * self.settings.accumulate
         for group, peak in zip(self.optimizer.param_groups, self._peak_rates, strict=True):
             group["lr"] = peak * self.schedule(step)
-        self.center_optimizer.set_rate(self.center_optimizer.defaults["lr"] * self.schedule(step))
+        if self.head and centers:
+            self.head.calls = step * self.settings.accumulate
+            centers.set_rate(centers.defaults["lr"] * self.schedule(step))
         _copy(self._saved_statistics, self._statistics)
 
         values = self._accumulate_gradients(batch, frozen=step < self.settings.frozen_steps)
         values["gradient_norm"] = self._unscale_and_clip()
-        checked = [self.center_optimizer.unscale(self.guard.scale), self._largest_statistic()]
+        checked = [
+            *([centers.unscale(self.guard.scale)] if centers else []),
+            self._largest_statistic(),
+        ]
         numbers, failed, unreadable, stop_signal = _agree(
             values, checked, len(batch.unreadable), stop
         )
@@ -106,11 +115,13 @@ class Trainer:
         else:
             self.optimizer.step()
             self.stopwatch.lap("backbone")
-            self.center_optimizer.step()
-            self.stopwatch.lap("head")
+            if centers:
+                centers.step()
+                self.stopwatch.lap("head")
             self.guard.after_update()
         self.optimizer.zero_grad()
-        self.center_optimizer.zero_grad()
+        if centers:
+            centers.zero_grad()
         seconds, lr = self.stopwatch.collect(), self.optimizer.param_groups[0]["lr"]
         return StepResult({} if failed else numbers, lr, seconds, unreadable, stop_signal)
 
@@ -120,7 +131,7 @@ class Trainer:
             images = images.contiguous(memory_format=torch.channels_last)
         dtype = self.settings.dtype
         with torch.autocast(self.device.type, dtype, enabled=dtype != torch.float32):
-            return network(normalize_images(images)).float()
+            return network(model_input(images, self.backbone.image_size)).float()
 
     @contextmanager
     def trial(self) -> Iterator[None]:
@@ -136,38 +147,46 @@ class Trainer:
 
     def _accumulate_gradients(self, batch: Batch, frozen: bool) -> dict[str, Tensor]:
         """The means of the losses' values over the micro-batches."""
-        own_sizes = [sizes[rank()] for sizes in self._sizes]
-        images = batch.images.to(self.device, non_blocking=True).split(own_sizes)
-        labels = batch.labels.to(self.device, non_blocking=True).split(own_sizes)
+        parts = self._micro_batches(batch)
         self.stopwatch.lap("data")
         if self.backbone.training == frozen:
             self.backbone.train(not frozen)
         means: dict[str, Any] = {}
-        for index, sizes in enumerate(self._sizes):
-            share = sum(sizes) / self.settings.batch_size
-            with self._syncing(index == len(self._sizes) - 1):
+        for part in parts:
+            with self._syncing(part is parts[-1]):
                 with torch.set_grad_enabled(not frozen):
-                    embeddings = self.embed(
-                        images[index], self.backbone if frozen else self._network
-                    )
+                    embeddings = self.embed(part.images, self.backbone if frozen else self._network)
                 self.stopwatch.lap("backbone")
                 # Two backward passes, so that the head's time can be told from the backbone's.
                 cut = embeddings.detach().requires_grad_(not frozen)
-                values = self.losses(images[index], cut, labels[index], sizes)
-                (values["loss"] * (share * self.guard.scale)).backward()
-                self.stopwatch.lap("head")
+                values = self.losses(part, cut, self.stopwatch.lap)
+                (values["loss"] * self.guard.scale).backward()
+                self.stopwatch.lap("head" if self.head else "backbone")
                 if not frozen:
                     embeddings.backward(cut.grad)
             for name, value in values.items():
-                means[name] = means.get(name, 0) + share * value.detach().double()
+                means[name] = means.get(name, 0) + value.detach()
         return means
+
+    def _micro_batches(self, batch: Batch) -> list[MicroBatch]:
+        def split(tensor: Tensor, sizes: list[list[int]]) -> list[Tensor]:
+            return list(tensor.to(self.device, non_blocking=True).split([n[rank()] for n in sizes]))
+
+        images, labels = split(batch.images, self._sizes), split(batch.labels, self._sizes)
+        if batch.extra_images is not None:
+            extra_sizes = self.settings.micro_batch_sizes(extra=True)
+            for index, extra in enumerate(split(batch.extra_images, extra_sizes)):
+                images[index] = torch.cat([images[index], extra])
+                labels[index] = nn.functional.pad(labels[index], (0, len(extra)), value=-1)
+        totals = self.settings.batch_size, self.settings.extra_batch_size
+        return [MicroBatch(*own, *totals) for own in zip(images, labels, self._sizes, strict=True)]
 
     def _unscale_and_clip(self) -> Tensor:
         """The backbone's gradient norm before clipping."""
         gradients = [p.grad for p in self.backbone.parameters() if p.grad is not None]
         scale, limit = self.guard.scale, self.settings.clip_norm
         if not gradients:
-            return self.head.centers.new_zeros(())
+            return torch.zeros((), device=self.device)
         norm = nn.utils.get_total_norm(gradients) / scale
         if limit or scale != 1:
             factor = (limit / (norm + 1e-6)).clamp(max=1) if limit else torch.ones_like(norm)

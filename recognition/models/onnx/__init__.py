@@ -1,0 +1,1 @@
+"""Running, writing, quantising and measuring ONNX files."""

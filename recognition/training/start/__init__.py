@@ -1,0 +1,1 @@
+"""What a run takes from trained models: its backbone, its centres and its teacher."""

@@ -1,0 +1,50 @@
+"""The architecture and the weights that `init_from` gives a run."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from recognition.backbones import PIXEL_KEYS, Backbone, complete_spec
+from recognition.errors import InputError
+from recognition.models import OpenedModel, open_trainable
+from recognition.models.load import empty_backbone, weights_difference
+
+
+def open_start(init_from: str) -> OpenedModel:
+    try:
+        return open_trainable(init_from)
+    except InputError as error:
+        raise InputError(f"init_from: {error}") from error
+
+
+def spec_for_start(
+    configured: Mapping[str, Any], typed_keys: Collection[str], start: OpenedModel
+) -> dict[str, Any]:
+    """The configured backbone if the weights fit it, and otherwise the model's own."""
+    assert start.spec is not None
+    spec = {key: start.spec[key] for key in PIXEL_KEYS if key in start.spec} | dict(configured)
+    if weights_difference(empty_backbone(spec), start.network.state_dict()):
+        return with_typed_keys(start.spec, configured, typed_keys)
+    return complete_spec(spec)
+
+
+def with_typed_keys(
+    stored: Mapping[str, Any], configured: Mapping[str, Any], typed_keys: Collection[str]
+) -> dict[str, Any]:
+    """A stored spec, changed by what the command line says about the backbone."""
+    if {"backbone", "backbone.name"} & set(typed_keys) and configured["name"] != stored["name"]:
+        return dict(configured)
+    typed = {key: value for key, value in configured.items() if f"backbone.{key}" in typed_keys}
+    # No checkpoint stores this one, as it may change.
+    free = {"activation_checkpointing": configured["activation_checkpointing"]}
+    return complete_spec({**stored, **typed, **free})
+
+
+def load_start(backbone: Backbone, start: OpenedModel) -> None:
+    weights = start.network.state_dict()
+    if difference := weights_difference(backbone, weights):
+        raise InputError(
+            f"init_from: {start.path} holds another architecture than the command asks for: "
+            f"{difference}. Leave out backbone= and the keys that set its shape, and the model's "
+            "own are used."
+        )
+    backbone.load_state_dict(weights)

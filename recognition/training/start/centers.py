@@ -1,0 +1,125 @@
+"""First values for the centres when a run starts from a trained model."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from recognition.backbones import Backbone
+from recognition.data import FaceDataset, normalize_images
+from recognition.distributed import all_reduce, failing_together
+from recognition.errors import InputError
+from recognition.head import PartialFC
+from recognition.models import find_model_folder
+from recognition.run_layout import RunLayout
+from recognition.training.checkpoint.format import MANIFEST, CheckpointReader
+from recognition.training.start.known_classes import find_known, saved_rows
+
+logger = logging.getLogger(__name__)
+
+_IMAGES_PER_CLASS = 8
+_CLASSES_AT_ONCE = 16
+
+
+def start_centers(
+    head: PartialFC,
+    backbone: Backbone,
+    dataset: FaceDataset,
+    source: Path | None,
+    from_embeddings: bool,
+) -> None:
+    """Identities that the model at `source` knows keep their centres. All ranks call it."""
+    kept, checkpoint = torch.zeros(len(head.shard), dtype=torch.bool), _checkpoint_of(source)
+    if checkpoint:
+        try:
+            kept = _copy_known(head, backbone, dataset, checkpoint)
+        except InputError as error:
+            raise InputError(
+                f"init_from's centres cannot be kept: {error}. Name another checkpoint, or set "
+                "head.keep_centers=false."
+            ) from error
+    norms = head.centers.norm(dim=1).view(len(kept), -1).mean(1).cpu().double()
+    count, total = all_reduce(torch.stack([kept.sum(), norms[kept].sum()]).to(head.centers.device))
+    if checkpoint:
+        logger.info(f"{int(count):,} of {head.num_classes:,} identities keep their centres.")
+    if from_embeddings:
+        with failing_together():
+            # A centre's norm sets how fast it turns, so new ones match the others'.
+            norm = float(total / count) if count else 0.01 * head.embedding_dim**0.5
+            is_new = np.zeros(head.num_classes, bool)
+            is_new[head.shard.start : head.shard.stop] = ~kept.numpy()
+            for labels, means in _mean_embeddings(backbone, dataset, is_new):
+                head.centers[(labels - head.shard.start) * head.sub_centers] = norm * means
+
+
+def _checkpoint_of(source: Path | None) -> Path | None:
+    """A run's model/ has no centres, but the checkpoint of its last step does."""
+    folder = None if source is None else find_model_folder(source)
+    if folder is None or (folder / MANIFEST).is_file():
+        return folder
+    run = RunLayout.around(folder)
+    return next(iter(run.saved_checkpoints().values()), None) if folder == run.model else None
+
+
+def _copy_known(head: PartialFC, backbone: Backbone, dataset: FaceDataset, folder: Path) -> Tensor:
+    """Returns which of this rank's classes were found."""
+
+    def embeddings_of(labels: Sequence[int]) -> Tensor:
+        rows = head.centers.new_zeros(len(labels), head.embedding_dim)
+        chosen = np.isin(np.arange(head.num_classes), labels)
+        for found, means in _mean_embeddings(backbone, dataset, chosen):
+            rows[[labels.index(label) for label in found.tolist()]] = means
+        return rows
+
+    with failing_together():
+        reader = CheckpointReader(folder)
+    known, numbers_refused = find_known(dataset, head.shard, reader, embeddings_of)
+    if numbers_refused:
+        logger.info(
+            "Labels that are only numbers do not keep init_from's centres, as nothing shows that "
+            "they stand for the same people."
+        )
+    per_class, saved_per_class = head.sub_centers, reader.manifest["settings"]["head.sub_centers"]
+    # For each of this rank's rows, the saved row that it starts from, or -1.
+    sources = torch.full((len(head.shard), per_class), -1)
+    new, old = torch.tensor(list(known.items()), dtype=torch.int64).view(-1, 2).unbind(1)
+    with failing_together():
+        if known and saved_per_class > per_class:
+            raise InputError(
+                f"{folder} has {saved_per_class} centres a class, and head.sub_centers is "
+                f"{per_class}"
+            )
+        within = torch.arange(min(saved_per_class, per_class))
+        sources[new - head.shard.start, :saved_per_class] = old[:, None] * saved_per_class + within
+        saved_rows(reader, sources.flatten(), head.centers)
+    return sources[:, 0] >= 0
+
+
+@torch.no_grad()
+def _mean_embeddings(
+    backbone: Backbone, dataset: FaceDataset, is_wanted: np.ndarray
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """A few classes at a time: their labels, and the unit mean over each one's first images."""
+    labels, device = dataset.labels, next(backbone.parameters()).device
+    indices = np.flatnonzero(is_wanted[labels])
+    indices = indices[np.argsort(labels[indices], kind="stable")]
+    starts = np.unique(labels[indices], return_index=True)[1]
+    backbone.eval()
+    for group in np.split(indices, starts[_CLASSES_AT_ONCE::_CLASSES_AT_ONCE]):
+        images, classes = [], []
+        for label in np.unique(labels[group]).tolist():
+            for index in group[labels[group] == label][:_IMAGES_PER_CLASS].tolist():
+                with suppress(InputError):  # Training counts and lists unreadable images.
+                    images.append(dataset.image(index, backbone.image_size))
+                    classes.append(label)
+        if images:
+            units = functional.normalize(backbone(normalize_images(torch.stack(images).to(device))))
+            found, places = torch.tensor(classes, device=device).unique(return_inverse=True)
+            sums = units.new_zeros(len(found), units.shape[1]).index_add_(0, places, units)
+            yield found, functional.normalize(sums)
+    backbone.train()
