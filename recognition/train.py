@@ -19,6 +19,8 @@ _PATH_KEYS = (
     *("data.root", "data.exclude", "eval.sets", "init_from", "output_dir"),
     *("teacher.model", "teacher.data", "train.frozen"),
 )
+# A value in quotes, or a list with such an item.
+_QUOTED_VALUE = re.compile(r"(\[(.*,)?)?\s*['\"]")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -83,7 +85,7 @@ def compose_config(overrides: Sequence[str], extra_folder: Path | None = None) -
 def _with_quoted_paths(override: str) -> str:
     """Hydra's grammar refuses "=", brackets and most non-ASCII letters in a bare path."""
     key, _, value = override.partition("=")
-    if key not in _PATH_KEYS or value in ("null", "[]") or re.match(r"\[?\s*['\"]", value):
+    if key not in _PATH_KEYS or value in ("null", "[]") or _QUOTED_VALUE.match(value):
         return override
     if value.startswith("[") and value.endswith("]"):
         paths = [path.strip() for path in value[1:-1].split(",")]

@@ -30,8 +30,9 @@ def fetch(address: str) -> tuple[Path, str | None]:
         raise InputError(f"{address} names no weights. Name a {', '.join(_SUFFIXES)} file.")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     import huggingface_hub as hub
+    from huggingface_hub import constants
 
-    source = "the Hub's cache" if hub.constants.HF_HUB_OFFLINE else hub.constants.ENDPOINT
+    source = "the Hub's cache" if constants.HF_HUB_OFFLINE else constants.ENDPOINT
     remark(f"Fetching the weights of {repo} from {source}.")
     try:
         names, licence = _look_up(hub, repo, revision)
@@ -62,11 +63,13 @@ def licence_line(name: str, licence: str | None) -> str:
 def _look_up(hub: Any, repo: str, revision: str | None) -> tuple[list[str], str | None]:
     """The repository's files and licence; or, with the Hub out of reach, the cached files."""
     try:
-        info = hub.model_info(repo, revision=revision, timeout=30)
+        info = hub.HfApi().model_info(repo, revision=revision, timeout=30)
     except Exception:
-        with suppress(hub.errors.LocalEntryNotFoundError):
+        with suppress(FileNotFoundError):
             folder = Path(
-                hub.snapshot_download(repo, revision=revision, local_files_only=True, allow_patterns=[])
+                hub.snapshot_download(
+                    repo, revision=revision, local_files_only=True, allow_patterns=[]
+                )
             )
             return [path.relative_to(folder).as_posix() for path in folder.rglob("*")], None
         raise

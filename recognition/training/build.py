@@ -26,8 +26,10 @@ def build_step_settings(config: Config, device: torch.device) -> StepSettings:
 
 
 def build_teacher(config: Config, teaching: Teaching, device: torch.device) -> Teacher:
-    dtype = build_step_settings(config, device).dtype
-    return Teacher(teaching.model.network, config.backbone["embedding_dim"], device, dtype)
+    settings, network = build_step_settings(config, device), teaching.model.network
+    if settings.channels_last:
+        network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return Teacher(network, config.backbone["embedding_dim"], device, settings.dtype)
 
 
 def build_trainer(

@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image
 
 from recognition.data import open_dataset
-from recognition.data.pairs.bin_file import format_bin, read_bin
+from recognition.data.pairs.bins import format_bin, read_bin
 
 
 def encoded(picture: Image.Image, kind: str, **options: int) -> bytes:
@@ -29,7 +29,7 @@ def low_resolution(picture: Image.Image) -> Image.Image:
 def dark(picture: Image.Image) -> Image.Image:
     """Grey, at an eighth of the light, with a sensor's noise."""
     levels = np.asarray(picture.convert("L"))
-    noise = np.random.default_rng(zlib.crc32(levels)).normal(0, 5, levels.shape)
+    noise = np.random.default_rng(zlib.crc32(levels.tobytes())).normal(0, 5, levels.shape)
     return Image.fromarray((levels / 8 + noise).clip(0, 255).astype(np.uint8)).convert("RGB")
 
 

@@ -20,6 +20,8 @@ FAMILIES = {
     "small": {"name": "small", "blocks": [1, 2]},
     "shallow": {"name": "shallow"},
     "timm": {"name": "timm", "model": "test_vit"},
+    "ir": {"name": "ir", "blocks": [2, 1, 1, 1], "squeeze_excite": True},
+    "edgeface": {"name": "edgeface", "rank_ratio": 0.5},
 }
 
 

@@ -1,20 +1,23 @@
 """The counts, digests and embeddings here were measured on arcface_torch's own networks."""
 
-import hashlib
 import json
-import zlib
 from fractions import Fraction
 
-import numpy as np
 import pytest
 import torch
 
-from recognition.backbones import build_backbone
 from recognition.errors import InputError
-from recognition.models import load_model
+from recognition.models import load_model, open_model
 from recognition.models.export import export_arcface_torch
 from recognition.models.importers import import_weights
 from tests.drawn_faces import smooth_images, write_model
+from tests.models.weights import (
+    empty_state,
+    layout_digest,
+    ramp_image,
+    save_without_values,
+    weights_from_names,
+)
 
 LARGE_MOBILE = {"name": "mobilefacenet", "scale": 4, "blocks": [2, 8, 12, 4]}
 LAYOUTS = [
@@ -37,45 +40,11 @@ EMBEDDINGS = {
 }
 
 
-def layout_digest(state):
-    layout = sorted((name, list(tensor.shape)) for name, tensor in state.items())
-    return hashlib.sha256(json.dumps(layout).encode()).hexdigest()[:12]
-
-
-def weights_from_names(state):
-    """Values that depend only on each tensor's name and shape."""
-    weights = {}
-    for name, tensor in state.items():
-        generator = np.random.default_rng(zlib.crc32(name.encode()))
-        noise = 2 * generator.random(tensor.shape or 1, dtype=np.float32) - 1
-        if tensor.ndim > 1:
-            noise *= (3 / tensor[0].numel()) ** 0.5
-        else:
-            is_scale = name.endswith(("running_var", "weight"))
-            noise = 0.2 * noise + (0.7 if is_scale else 0)
-        weights[name] = torch.from_numpy(noise).view(tensor.shape).to(tensor.dtype)
-    return weights
-
-
-def ramp_image():
-    return torch.arange(3 * 112 * 112).remainder(97).view(1, 3, 112, 112) / 48 - 1
-
-
-def empty_state(**spec):
-    with torch.device("meta"):
-        return build_backbone(**spec).state_dict()
-
-
-def save_without_values(state, path):
-    torch.save({name: torch.zeros(()).expand(value.shape) for name, value in state.items()}, path)
-    return path
-
-
 @pytest.mark.parametrize(("spec", "digest"), LAYOUTS)
 def test_names_and_shapes_are_theirs_and_the_architecture_is_detected(tmp_path, spec, digest):
     state = empty_state(**spec)
     assert layout_digest(state) == digest
-    detected, _ = import_weights(save_without_values(state, tmp_path / "model.pt"))
+    detected = import_weights(save_without_values(state, tmp_path / "model.pt")).spec
     assert detected.items() >= {**spec, "embedding_dim": 512}.items()
 
 
@@ -91,7 +60,7 @@ def test_their_weights_give_their_embeddings(tmp_path, name):
 def test_an_export_is_a_plain_state_dict_that_carries_the_description(tmp_path):
     spec = {"name": "mobilefacenet", "blocks": [1, 1, 1, 1], "scale": 1, "embedding_dim": 16}
     folder = write_model(tmp_path / "ours", spec, images=4)
-    export_arcface_torch(folder, tmp_path / "model.pt")
+    export_arcface_torch(open_model(folder), tmp_path / "model.pt")
     state = torch.load(tmp_path / "model.pt", weights_only=True)
     assert layout_digest(state) == layout_digest(empty_state(**spec))
     assert json.loads(state._metadata["recognition"]["description"])["input"]["size"] == 112
@@ -106,7 +75,7 @@ def test_an_export_is_a_plain_state_dict_that_carries_the_description(tmp_path):
 
 def test_a_backbone_that_they_lack_is_not_exported(tmp_path):
     with pytest.raises(InputError, match="arcface_torch has no small"):
-        export_arcface_torch(write_model(tmp_path / "ours"), tmp_path / "model.pt")
+        export_arcface_torch(open_model(write_model(tmp_path / "ours")), tmp_path / "model.pt")
     assert [path.name for path in tmp_path.iterdir()] == ["ours"]
 
 
@@ -114,8 +83,11 @@ def test_a_backbone_that_they_lack_is_not_exported(tmp_path):
     ("content", "message"),
     [
         ({"weight": Fraction(1, 2)}, "never unpickled"),
-        ([torch.zeros(1)], "is not a state dict"),
-        ({"weight": torch.zeros(1)}, "none of the arcface_torch networks"),
+        ([1, 2], "is not a state dict"),
+        (
+            {"weight": torch.zeros(1)},
+            r"unknown network.*'weight' \(1,\).*EdgeFace.*AdaFace.*iresnet",
+        ),
     ],
 )
 def test_other_pickles_are_refused(tmp_path, content, message):
@@ -129,3 +101,10 @@ def test_a_missing_tensor_is_named(tmp_path):
     del state["layer2.1.bn2.running_var"]
     with pytest.raises(InputError, match=r"lacks layer2\.1\.bn2\.running_var"):
         load_model(save_without_values(state, tmp_path / "model.pt"))
+
+
+@pytest.mark.parametrize("size", [64, 96, 128, 224])
+@pytest.mark.parametrize("name", ["iresnet18", "mobilefacenet", "vit_t"])
+def test_the_image_size_is_read_off_the_weights(tmp_path, name, size):
+    path = save_without_values(empty_state(name=name, image_size=size), tmp_path / "model.pt")
+    assert import_weights(path).spec["image_size"] == size

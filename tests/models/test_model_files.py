@@ -4,9 +4,8 @@ import shutil
 import pytest
 import torch
 
-from recognition.backbones import build_backbone
 from recognition.errors import InputError
-from recognition.models import find_model_folder, load_model, load_weights, save_model
+from recognition.models import find_model_folder, load_model, save_model
 from tests.drawn_faces import TINY, settled_backbone, smooth_images, write_model
 
 
@@ -117,16 +116,3 @@ def test_damaged_and_missing_files_are_named(tmp_path):
     }.items():
         with pytest.raises(InputError, match=message):
             load_model(tmp_path / name)
-
-
-def test_weights_load_into_a_backbone_with_other_training_settings(tmp_path):
-    backbone = build_backbone(**TINY, dropout=0.1, activation_checkpointing=True)
-    load_weights(backbone, write_model(tmp_path))
-    assert backbone.training
-    torch.testing.assert_close(backbone.state_dict(), settled_backbone(TINY).state_dict())
-
-
-def test_weights_of_another_architecture_are_refused_with_the_settings_that_fit(tmp_path):
-    backbone = build_backbone(**{**TINY, "embedding_dim": 16})
-    with pytest.raises(InputError, match=r"backbone=small backbone\.embedding_dim=48"):
-        load_weights(backbone, write_model(tmp_path))

@@ -1,13 +1,25 @@
 import json
 
-import numpy as np
 import pytest
 import torch
-from recognition.models.onnx_model import import_onnxruntime
+from PIL import Image
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
 
+from recognition.data import open_pair_set
 from recognition.errors import InputError
-from recognition.models import export, load_model, load_weights, save_model
-from tests.drawn_faces import TINY, settled_backbone, smooth_images, unit, write_model
+from recognition.models import export, load_model, open_model, save_model
+from recognition.models.onnx.runtime import import_onnxruntime
+from tests.cli.commands import refusal, succeed
+from tests.drawn_faces import (
+    TINY,
+    naive_features,
+    settled_backbone,
+    smooth_images,
+    unit,
+    write_model,
+    write_people,
+)
 
 
 @pytest.mark.parametrize(
@@ -19,6 +31,8 @@ from tests.drawn_faces import TINY, settled_backbone, smooth_images, unit, write
         {"name": "small"},
         {"name": "shallow"},
         {"name": "timm", "model": "test_resnet"},
+        {"name": "ir", "blocks": [1, 1, 1, 1], "squeeze_excite": True, "color_order": "BGR"},
+        {"name": "edgeface", "rank_ratio": 0.5},
     ],
     ids=lambda spec: spec["name"],
 )
@@ -28,7 +42,7 @@ def test_onnxruntime_gives_our_embeddings_at_any_batch(tmp_path, spec):
 
     folder = write_model(tmp_path / "model", {**spec, "image_size": 32}, images=8)
     out = tmp_path / "model.onnx"
-    export.export_onnx(folder, out)
+    report = export.export_onnx(open_model(folder), out)
     assert sorted(tmp_path.iterdir()) == [folder, out]
     session = import_onnxruntime().InferenceSession(out, providers=["CPUExecutionProvider"])
     model = load_model(folder)
@@ -42,16 +56,23 @@ def test_onnxruntime_gives_our_embeddings_at_any_batch(tmp_path, spec):
     assert b"site-packages" not in out.read_bytes()
     # InsightFace would take such names for a normalisation inside the graph.
     assert not any(node.name.startswith(("Sub", "Mul")) for node in onnx.load(out).graph.node)
+    # With gradients, PyTorch's attention takes the path that its counter knows.
+    with (
+        torch.enable_grad(),
+        sdpa_kernel(SDPBackend.MATH),
+        FlopCounterMode(display=False) as counter,
+    ):
+        model(smooth_images(1, 32))
+    assert 2 * report.multiply_adds == pytest.approx(counter.get_total_flops(), rel=0.02)
 
 
 def test_a_file_that_disagrees_with_pytorch_is_not_written(tmp_path, monkeypatch):
-    write = export._write_onnx
-    other = settled_backbone(TINY, seed=1)
-    monkeypatch.setattr(export, "_write_onnx", lambda path, _, spec: write(path, other, spec))
+    graph_of, other = export.graph_of, settled_backbone(TINY, seed=1)
+    monkeypatch.setattr(export, "graph_of", lambda _: graph_of(other))
     out = tmp_path / "model.onnx"
     out.write_text("the earlier export")
     with pytest.raises(InputError, match="was not written"):
-        export.export_onnx(write_model(tmp_path / "model"), out)
+        export.export_onnx(open_model(write_model(tmp_path / "model")), out)
     assert out.read_text() == "the earlier export"
 
 
@@ -60,46 +81,48 @@ def test_a_diverged_model_is_not_exported(tmp_path):
     backbone.norm.running_var[0] = torch.nan
     save_model(tmp_path, backbone, TINY)
     with pytest.raises(InputError, match=r"norm\.running_var is not finite"):
-        export.export_onnx(tmp_path, tmp_path / "model.onnx")
+        export.export_onnx(open_model(tmp_path), tmp_path / "model.onnx")
 
 
-def write_channel_means(path, shape, normalises=False):
-    """A foreign model whose embedding is the mean of each input channel."""
-    import onnx
-    from onnx import TensorProto, helper, numpy_helper
-
-    nodes = [
-        helper.make_node("Sub", ["data", "mean"], ["centred"], name="_minusscalar0"),
-        helper.make_node("Mul", ["centred", "scale"], ["scaled"], name="_mulscalar0"),
-    ][: 2 * normalises]
-    nodes.append(helper.make_node("GlobalAveragePool", ["scaled" if normalises else "data"], ["y"]))
-    graph = helper.make_graph(
-        nodes,
-        "means",
-        [helper.make_tensor_value_info("data", TensorProto.FLOAT, shape)],
-        [helper.make_tensor_value_info("y", TensorProto.FLOAT, [*shape[:2], 1, 1])],
-        [
-            numpy_helper.from_array(np.array(value, np.float32), name)
-            for name, value in (("mean", 127.5), ("scale", 1 / 127.5))
-        ],
-    )
-    opsets = [helper.make_opsetid("", 11)]
-    onnx.save(helper.make_model(graph, opset_imports=opsets, ir_version=7), path)
-    return path
+def test_int8_is_smaller_and_close_and_says_what_it_costs(tmp_path, monkeypatch):
+    model = write_model(tmp_path / "model", {**TINY, "width": 32})
+    faces = write_people(tmp_path / "faces", range(16), range(2))
+    fp32, int8 = tmp_path / "fp32.onnx", tmp_path / "int8.onnx"
+    succeed("export", model, "--out", fp32, "--calibrate", faces)
+    monkeypatch.setattr(export.costs, "latencies", lambda _: [1.0, 1.5])
+    printed = succeed("export", fp32, "--out", int8, "--int8", faces)
+    assert int8.stat().st_size < fp32.stat().st_size / 3
+    images = smooth_images(8, 32)
+    cosines = torch.cosine_similarity(load_model(int8)(images), load_model(model)(images))
+    assert 0.99 < cosines.min() < 1 - 1e-6
+    for words in ("parameters", "MFLOPs", "latency", "Cosine of int8", "takes 1.50 times as long"):
+        assert words in printed
+    assert open_model(fp32).facts.thresholds
+    assert not open_model(int8).facts.thresholds
+    assert "thresholds do not hold for int8" in printed
+    assert "quantised already" in refusal("export", int8, "--out", fp32, "--int8", faces)
 
 
-@pytest.mark.parametrize("normalises", [False, True])
-@pytest.mark.parametrize("batch", [1, 4, "N"])
-def test_foreign_files_with_a_fixed_batch_or_their_own_normalisation(tmp_path, batch, normalises):
-    model = load_model(write_channel_means(tmp_path / "m.onnx", [batch, 3, 20, 20], normalises))
-    assert (model.image_size, model.embedding_dim) == (20, 3)
-    images = smooth_images(7, 20)
-    torch.testing.assert_close(model(images), images.mean(dim=(2, 3)))
+def test_thresholds_hold_for_their_set_and_travel_through_every_format(tmp_path):
+    spec = {"name": "mobilefacenet", "blocks": [1, 1, 1, 1], "scale": 1, "embedding_dim": 16}
+    source = write_model(tmp_path / "source", spec, images=8)
+    faces = write_people(tmp_path / "faces", range(8), range(4), noise=1.5)
+    succeed("import", source, tmp_path / "model", "--calibrate", faces)
+    thresholds, pairs = open_model(tmp_path / "model").facts.thresholds, open_pair_set(faces)
+    assert {(own.set, own.mirror) for own in thresholds} == {("faces", True), ("faces", False)}
+    pictures = [
+        Image.fromarray(pairs.images.image(index, 112).permute(1, 2, 0).numpy())
+        for index in range(len(pairs.images))
+    ]
+    for own in thresholds:
+        rows = unit(naive_features(source, pictures, flip=own.mirror))
+        scores = (rows[pairs.pairs[:, 0]] * rows[pairs.pairs[:, 1]]).sum(1)
+        impostors = scores[~pairs.same]
+        assert own.far - 1 / len(impostors) < (impostors > own.cosine).mean() <= own.far
+        assert (scores[pairs.same] > own.cosine).mean() == pytest.approx(own.tar, abs=0.03)
 
-
-def test_other_onnx_files_and_uses_are_refused(tmp_path):
-    path = write_channel_means(tmp_path / "m.onnx", [1, 20, 20, 3])
-    with pytest.raises(InputError, match="not a face embedding model"):
-        load_model(path)
-    with pytest.raises(InputError, match="can be run but not trained"):
-        load_weights(settled_backbone(TINY), path)
+    for name in ("model.pt", "model.onnx"):
+        succeed("export", tmp_path / "model", "--out", tmp_path / name)
+        assert open_model(tmp_path / name).facts.thresholds == thresholds
+    succeed("import", tmp_path / "model", tmp_path / "bgr", "--color-order", "bgr")
+    assert not open_model(tmp_path / "bgr").facts.thresholds

@@ -1,6 +1,7 @@
 import pytest
 
 from tests.drawn_faces import write_people
+from tests.training.runs import run, settings
 
 
 @pytest.fixture(scope="session")
@@ -12,3 +13,10 @@ def faces(tmp_path_factory):
 @pytest.fixture(scope="session")
 def unseen(tmp_path_factory):
     return write_people(tmp_path_factory.mktemp("sets") / "unseen", range(50, 60), range(4), 1.5)
+
+
+@pytest.fixture(scope="session")
+def trained(faces, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trained")
+    run(settings(faces, folder))
+    return folder

@@ -67,7 +67,8 @@ def saved_tensors(folder):
     """Everything in a checkpoint, read without the trainer's code."""
     tensors = load_file(folder / "model.safetensors") | load_file(folder / "trainer.safetensors")
     blocks = [load_file(path) for path in sorted(folder.glob("centers-*"))]
-    return tensors | {f"rows/{key}": torch.cat([own[key] for own in blocks]) for key in blocks[0]}
+    keys = blocks[0] if blocks else ()
+    return tensors | {f"rows/{key}": torch.cat([own[key] for own in blocks]) for key in keys}
 
 
 def assert_identical(found, expected):

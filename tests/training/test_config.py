@@ -11,6 +11,7 @@ from recognition.config import flattened, settings_that_must_match
 from recognition.train import compose_config, config_folder, main
 from recognition.training import parts
 from recognition.training.run_folder import default_output_dir
+from tests.drawn_faces import TINY, write_model
 from tests.training.runs import ROOT, checkpoint_steps, metrics, refusal, run, settings
 
 OPTIONS = sorted(f"{path.parent.name}={path.stem}" for path in config_folder().glob("*/*.yaml"))
@@ -28,14 +29,27 @@ def test_every_option_composes_and_is_checked(option):
 
 
 @pytest.mark.parametrize("experiment", EXPERIMENTS)
-def test_every_experiment_needs_only_data_and_takes_a_step(experiment, tmp_path):
+def test_every_experiment_needs_only_its_inputs_and_takes_a_step(experiment, tmp_path):
     with pytest.raises(InputError, match=r"data\.root is not set"):
         compose_config([experiment])
     assert f"experiment={compose_config([experiment, 'data.root=faces']).name}" == experiment
     scaled_down = ["backbone.image_size=27", "train.batch_size=4", "train.accumulate=1"]
     synthetic = ["data.synthetic_classes=50", "wandb.mode=disabled", "train.device=cpu"]
-    run([experiment, *scaled_down, *synthetic, "train.max_steps=1", f"output_dir={tmp_path}"])
-    assert metrics(tmp_path)[-1]["train/loss"] > 0
+    key = {"experiment=finetune": "init_from", "experiment=distill": "teacher.model"}.get(
+        experiment
+    )
+    overrides = [
+        experiment,
+        *scaled_down,
+        *synthetic,
+        "train.max_steps=1",
+        f"output_dir={tmp_path}/run",
+    ]
+    if key:
+        assert f"Set {key}" in refusal(overrides)
+        overrides.append(f"{key}={write_model(tmp_path / 'model', {**TINY, 'image_size': 27})}")
+    run(overrides)
+    assert metrics(tmp_path / "run")[-1]["train/loss"] > 0
     for weights in tmp_path.rglob("*.safetensors"):  # They add up to gigabytes.
         weights.unlink()
 

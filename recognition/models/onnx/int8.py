@@ -42,7 +42,8 @@ def quantized_graph(model: OnnxModel, images: Tensor) -> Any:
                 graph = onnx.version_converter.convert_version(
                     graph, _FIRST_OPSET_WITH_CHANNEL_SCALES
                 )
-            tools.quant_pre_process(graph, prepared, skip_symbolic_shape=True)
+            onnx.save(graph, prepared)  # It fails on a graph that is not in a file.
+            tools.quant_pre_process(prepared, prepared, skip_symbolic_shape=True)
             tools.quantize_static(
                 prepared,
                 quantized,

@@ -178,6 +178,8 @@ class Trainer:
             for index, extra in enumerate(split(batch.extra_images, extra_sizes)):
                 images[index] = torch.cat([images[index], extra])
                 labels[index] = nn.functional.pad(labels[index], (0, len(extra)), value=-1)
+        if self.settings.channels_last:  # Here already, so that the loss terms get them so too.
+            images = [own.contiguous(memory_format=torch.channels_last) for own in images]
         totals = self.settings.batch_size, self.settings.extra_batch_size
         return [MicroBatch(*own, *totals) for own in zip(images, labels, self._sizes, strict=True)]
 

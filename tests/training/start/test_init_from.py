@@ -1,3 +1,6 @@
+import json
+import shutil
+
 import pytest
 import torch
 from PIL import Image
@@ -5,11 +8,12 @@ from torch.nn import functional
 
 from recognition import load_model
 from recognition.distributed import gather_rows
+from recognition.models import open_model
 from recognition.train import compose_config
 from recognition.training.build import build_trainer
 from recognition.training.parts import build_dataset
 from tests.cli.commands import succeed
-from tests.drawn_faces import naive_features, unit, write_model, write_people
+from tests.drawn_faces import TINY, naive_features, unit, write_model, write_people
 from tests.training.runs import (
     assert_identical,
     checkpoint,
@@ -19,13 +23,6 @@ from tests.training.runs import (
     saved_tensors,
     settings,
 )
-
-
-@pytest.fixture(scope="module")
-def trained(faces, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("trained")
-    run(settings(faces, folder))
-    return folder
 
 
 def first_state(overrides):
@@ -101,3 +98,68 @@ def test_a_timm_backbone_starts_from_its_weights_and_ships_without_them(faces, t
     run(overrides)
     assert metrics(tmp_path / "run")[-1]["step"] == 2
     assert load_model(tmp_path / "run")(torch.zeros(1, 3, 32, 32)).shape == (1, 512)
+
+
+def test_the_architecture_is_the_models_and_the_run_resumes_without_it(
+    faces, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    spec = {**TINY, "name": "shallow", "color_order": "BGR"}
+    start = write_model(tmp_path / "start", spec)
+    overrides = [f"init_from={start}", f"data.root={faces}", "backbone.dropout=0.25"]
+    overrides += ["train.batch_size=8", "train.max_steps=2", "wandb.mode=disabled"]
+    run([*overrides, "train.stop_after_steps=1"])
+    shutil.rmtree(start)
+    run(overrides)
+    (folder,) = (tmp_path / "runs").iterdir()
+    assert open_model(folder / "model").spec.items() >= {**spec, "dropout": 0.25}.items()
+
+
+@pytest.mark.parametrize("old_comes_first", [True, False])
+def test_the_old_set_keeps_its_centres_in_a_mix(ranks, faces, trained, tmp_path, old_comes_first):
+    # Another person who has an old name.
+    new = write_people(tmp_path / "new", {"p003": 70, "z": 71}, range(2))
+    roots = f"[{faces},{new}]" if old_comes_first else f"[{new},{faces}]"
+    centers = ranks(2, first_state, settings(roots, tmp_path / "run", f"init_from={trained}"))[0][1]
+    saved = saved_tensors(checkpoint(trained, 12))["rows/centers"]
+    old, others = centers.split([23, 2]) if old_comes_first else centers.split([2, 23])[::-1]
+    assert_identical(old, saved)
+    assert not (others[:, None] == saved).all(2).any()
+
+
+def test_numbers_keep_their_centres_only_for_the_same_people(ranks, tmp_path):
+    def numbered(name, first, shots):
+        return write_people(tmp_path / name, {str(n): first + n for n in range(12)}, shots)
+
+    run(settings(numbered("old", 0, range(4)), tmp_path / "run", "train.max_steps=40"))
+    saved = saved_tensors(checkpoint(tmp_path / "run", 40))["rows/centers"]
+
+    def kept(faces):
+        overrides = settings(faces, tmp_path / "next", f"init_from={tmp_path / 'run'}")
+        return int((ranks(2, first_state, overrides)[0][1] == saved).all(1).sum())
+
+    assert kept(tmp_path / "old") == kept(numbered("grown", 0, range(6))) == 12
+    assert kept(numbered("strangers", 100, range(4))) == 0
+
+
+def test_a_run_that_only_harms_keeps_step_0_as_best_and_says_so(
+    faces, unseen, trained, tmp_path, capsys
+):
+    ruin = ["optimizer.lr=1000", "train.clip_norm=null", "train.max_steps=4", "checkpoint.keep=1"]
+    overrides = settings(faces, tmp_path, f"init_from={trained}", f"eval.sets=[{unseen}]", *ruin)
+    run([*overrides, "train.stop_after_steps=2"])
+    run(overrides)
+    first, last = (metrics(tmp_path)[at]["eval/unseen/accuracy"] for at in (0, -1))
+    assert last < first
+    printed = "".join(capsys.readouterr())
+    assert f"ends worse than it began on unseen: its accuracy fell from {first:.2%}" in printed
+    assert_identical(load_model(tmp_path / "best").state_dict(), load_model(trained).state_dict())
+
+
+def test_a_finished_model_has_the_thresholds_of_its_last_verification(faces, unseen, tmp_path):
+    run(settings(faces, tmp_path, f"eval.sets=[{unseen}]"))
+    succeed("evaluate", tmp_path, unseen, "--json", tmp_path / "out.json")
+    measured = json.loads((tmp_path / "out.json").read_text())["unseen"]
+    (threshold,) = (own for own in open_model(tmp_path).facts.thresholds if own.far == 0.1)
+    assert (threshold.set, threshold.mirror) == ("unseen", True)
+    assert threshold.cosine == pytest.approx(measured["thresholds"]["tar_at_far_1e-1"], abs=1e-5)
