@@ -14,7 +14,7 @@ ENV PATH=/opt/venv/bin:$PATH PYTHONUNBUFFERED=1
 WORKDIR /src
 COPY pyproject.toml constraints.txt ./
 RUN python -c 'import tomllib; p = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
-    e = p["optional-dependencies"]; print(*p["dependencies"], *e["demo"], *e["onnx"], sep="\n")' \
+    e = p["optional-dependencies"]; print(*p["dependencies"], *e["demo"], *e["onnx"], *e["timm"], sep="\n")' \
     > requirements.txt \
     && pip install --no-cache-dir -c constraints.txt -r requirements.txt
 

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from recognition.data import RecordIODataset as RecordIODataset
+    from recognition.data import align_face as align_face
     from recognition.errors import InputError as InputError
     from recognition.evaluation import verification_metrics as verification_metrics
     from recognition.head import AdaFace as AdaFace
@@ -24,17 +25,21 @@ if TYPE_CHECKING:
     from recognition.head import margin_cross_entropy as margin_cross_entropy
     from recognition.head import shard_index as shard_index
     from recognition.head import sharded_one_hot as sharded_one_hot
+    from recognition.inference.detection.detector import FaceDetector as FaceDetector
+    from recognition.inference.recognizer import Recognizer as Recognizer
     from recognition.models import load_model as load_model
     from recognition.optim import Lamb as Lamb
 
 # Imported on first use, so that `recognition --help` does not wait for PyTorch.
 _NAMES = {
-    "data": "RecordIODataset",
+    "data": "RecordIODataset align_face",
     "errors": "InputError",
     "evaluation": "verification_metrics",
     "head": """PartialFC CenterAdamW CenterLamb CenterSGD Margin AdaFace ArcFace CombinedMargin
         CosFace CurricularFace ElasticFace MagFace SphereFace class_center_sample
         margin_cross_entropy shard_index sharded_one_hot""",
+    "inference.detection.detector": "FaceDetector",
+    "inference.recognizer": "Recognizer",
     "models": "load_model",
     "optim": "Lamb",
 }

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from recognition.errors import InputError
+
 
 def flush_to_disk(path: Path) -> None:
     """Wait until a file's bytes, or a folder's entries, would survive a power cut."""
@@ -20,6 +22,15 @@ def flush_to_disk(path: Path) -> None:
 def sha256_of(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def stamp_of(path: Path | str) -> list[int]:
+    """Numbers that change when the file or folder does."""
+    try:
+        status = os.stat(path)  # noqa: PTH116 (a Path for each of millions of folders is slow)
+    except OSError:
+        return [-1, -1, -1]
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
 def remove(path: Path) -> None:
@@ -46,6 +57,11 @@ def atomic_path(destination: Path) -> Iterator[Path]:
         flush_to_disk(destination.parent)
     finally:
         remove(partial)
+
+
+def check_new_folder(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} exists and is not an empty folder. Name a new folder.")
 
 
 def write_text_atomically(destination: Path, text: str) -> None:

@@ -44,3 +44,20 @@ def ranks():
     pool = RankPool()
     yield pool.run
     pool.close()
+
+
+@pytest.fixture
+def marks(monkeypatch):
+    """Commands detect with the stand-in, which this returns."""
+    from tests.marked_faces import MarkFinder
+
+    finder = MarkFinder()
+    monkeypatch.setattr("recognition.inference.detection.yunet.YuNet", lambda path: finder)
+    return finder
+
+
+@pytest.fixture
+def yunet(shared, tmp_path, monkeypatch):
+    """The real detector's file. The copy that commands keep at hand stays within the test."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    return shared / "models" / "face_detection_yunet_2023mar.onnx"

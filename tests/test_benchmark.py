@@ -106,3 +106,19 @@ def test_the_index_and_the_templates_are_checked_as_they_are_measured(results, m
     monkeypatch.setattr(index, "_STEPS", (1, 2))
     assert [own["records"] for own in results("index", "--records=500")] == [50, 500]
     assert [own["pairs"] for own in results("templates", "--fraction=0.001")] == [15_658] * 2
+
+
+@linux_only
+def test_the_search_benchmark_finds_its_people(results):
+    assert [row["right"] > 0.99 for row in results("search", "--faces", 1000)] == [True, True]
+
+
+@linux_only
+def test_the_align_benchmark_runs_both_methods_on_every_copy(results, shared):
+    detector = shared / "models" / "face_detection_yunet_2023mar.onnx"
+    options = ["--detector", detector, "--copies", 2, "--repeats", 1]
+    rows = results("align", shared / "faces" / "lfw_unaligned", *options)
+    assert [(row["method"], row["photographs"]) for row in rows] == [
+        ("OpenCV", 22),
+        ("ours", 22),
+    ] * 2

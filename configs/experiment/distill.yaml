@@ -11,6 +11,6 @@ teacher: {weight: 40.0, blend: 0.9}
 head: {weight: 0.0}
 backbone: {dropout: 0.0, blocks: [1, 1, 1]}
 optimizer: {lr: 0.1, weight_decay: 2.0e-3}
-train: {epochs: 70}
+train: {epochs: 60}
 eval: {every_steps: 1000}
 checkpoint: {every_steps: 500}

@@ -128,6 +128,14 @@ def _parser() -> argparse.ArgumentParser:
     add = command("templates", "scoring a made-up set of IJB-C's size", repeats=0)
     add("--fraction", type=float, default=1.0, help="of IJB-C's images and pairs")
     add("--anywhere", action="store_true", help="pair any two templates, not gallery with probe")
+
+    add = command("align", "`data align` against OpenCV's own single pass", repeats=3)
+    add("photos", type=Path, help="a folder of photographs")
+    add("--detector", type=Path, metavar="FILE", help="YuNet's file, which is otherwise fetched")
+    add("--copies", type=int, default=1, help="make the album this many times as large")
+
+    add = command("search", "`identify` and `cluster` on made-up embeddings", repeats=0)
+    add("--faces", type=int, default=100_000, help="default: %(default)s")
     return parser
 
 

@@ -9,6 +9,7 @@ from recognition.cli.options import (
     add_inference_options,
     check_writable,
     inference,
+    number_within,
     positive_integer,
     user_path,
 )
@@ -34,13 +35,13 @@ def register(commands: Any) -> None:
     add("--out", type=user_path, default="audit", metavar="FOLDER", help="new; default: audit")
     add(
         "--margin",
-        type=_number_within(2),
+        type=number_within(-2, 2),
         help="exclude an image whose cosine to another identity exceeds that to its own by this "
         "much; default: estimated",
     )
     add(
         "--same-person",
-        type=_number_within(1),
+        type=number_within(-1, 1),
         metavar="COSINE",
         help="take two identities above this cosine for one person; default: estimated",
     )
@@ -54,20 +55,12 @@ def register(commands: Any) -> None:
     add_inference_options(add)
 
 
-def _number_within(limit: float) -> Any:
-    def number(text: str) -> float:
-        if not -limit <= float(text) <= limit:
-            raise argparse.ArgumentTypeError(f"{text} is not between -{limit} and {limit}")
-        return float(text)
-
-    return number
-
-
 def run(arguments: argparse.Namespace) -> None:
     from recognition.data import open_dataset
     from recognition.distributed import failing_together, rank
     from recognition.evaluation.audit.findings import (
         EXCLUSIONS_FILE,
+        REVIEW_FILE,
         cell_text,
         rank_findings,
         write_findings,
@@ -75,6 +68,7 @@ def run(arguments: argparse.Namespace) -> None:
     from recognition.evaluation.audit.people import open_people
     from recognition.evaluation.audit.scores import audit
     from recognition.evaluation.naming import name_sets
+    from recognition.inference.detection.unaligned import warn_if_unaligned
 
     out = arguments.out.resolve()
     with inference(arguments) as open_model:
@@ -90,18 +84,22 @@ def run(arguments: argparse.Namespace) -> None:
             embedder = open_model(arguments.model)
             dataset = open_dataset(arguments.source)
             sets = {name: open_people(path) for name, path in name_sets(arguments.against).items()}
+        warn_if_unaligned([dataset])
         result = audit(embedder, dataset, sets, arguments.same_person, arguments.margin)
     if not is_first:
         return
     findings = rank_findings(result, dataset, sets, arguments.top)
-    write_findings(out, findings)
+    write_findings(out, findings, f"Audit of {arguments.source}")
     print(
         f"{len(dataset):,} images of {dataset.num_classes:,} identities. Excluding at "
         f"--margin {result.margin:.3f} --same-person {result.same_person:.3f}"
     )
     for finding in findings:
         rows = [list(map(cell_text, row)) for row in finding.rows[:_PRINTED_ROWS]]
+        for row, file in zip(rows, finding.files or [], strict=False):
+            row[0] = file
         title = f"{finding.name}.csv: {finding.excluded:,} excluded"
         print_table(ResultTable(title, finding.header, rows))
     print()
-    say(f"Review the lists, then train with data.exclude={out / EXCLUSIONS_FILE}")
+    say(f"Review them by eye in {out / REVIEW_FILE}.")
+    say(f"To take them as they are, train with data.exclude={out / EXCLUSIONS_FILE}")

@@ -1,4 +1,4 @@
-"""`recognition data check`, `pack` and `pairs`."""
+"""`recognition data check`, `pack`, `split` and `pairs`."""
 
 import argparse
 import json
@@ -6,9 +6,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from recognition.cli.options import add_command
+from recognition.cli.faces import add_detector_option, add_face_options, open_detector, open_finder
+from recognition.cli.options import add_command, number_within
 from recognition.errors import InputError
-from recognition.files import write_text_atomically
+from recognition.files import check_new_folder, write_text_atomically
 from recognition.printing import say
 
 _SHOWN = 10
@@ -30,12 +31,13 @@ def register(commands: Any) -> None:
     )
     add("--kind", choices=("training", "pairs"), help="what PATH is (default: detected)")
     add("--images", metavar="FOLDER", help="a pair list's images, if they are not near it")
+    add_detector_option(add, "check with this copy of YuNet that the faces are aligned")
 
     summary = "write a set as InsightFace RecordIO, aligning it if asked"
     add = pack = add_command(commands, "pack", _pack, summary)
     add("source", metavar="SOURCE", help=_SOURCES)
     add("destination", type=_path, metavar="DEST", help="a new folder")
-    add("--landmarks", metavar="FILE", help="align faces from lines `image x1 y1 ... x5 y5`")
+    add_face_options(add)
     add("--size", type=int, metavar="PIXELS", help="the side to resize or align to")
     add("--lossless", action="store_true", help="store changed images as PNG instead of JPEG")
     add("--exclude", metavar="FILE", help="an exclusion list")
@@ -46,7 +48,17 @@ def register(commands: Any) -> None:
         metavar="SHARE",
         help="skip and list unreadable images up to this share (default: %(default)s)",
     )
-    for add in (check, pack):
+
+    summary = "divide a set by person, into DEST/train, DEST/validation and DEST/test"
+    add = split = add_command(commands, "split", _split, summary)
+    add("source", metavar="SOURCE", help="folders of identities, a list file or RecordIO")
+    add("destination", type=_path, metavar="DEST", help="a new folder")
+    for name in ("--validation", "--test"):
+        meaning = "its share of the people (default: %(default)s)"
+        add(name, type=number_within(0, 1), default=0.1, metavar="SHARE", help=meaning)
+    add("--exclude", metavar="FILE", help="an exclusion list")
+    add("--seed", type=int, default=0, help="default: %(default)s")
+    for add in (check, pack, split):
         add("--workers", type=int, metavar="N", help="default: one for each core")
 
     add = add_command(commands, "pairs", _pairs, "draw a balanced ten-fold verification set")
@@ -65,6 +77,7 @@ def _check(args: argparse.Namespace) -> int:
     from recognition.data import open_dataset, open_pair_set, write_exclusions
     from recognition.data.tools import check
     from recognition.data.tools.contact_sheet import SHEET_SUFFIXES, save_contact_sheet
+    from recognition.inference.detection.unaligned import warn_if_unaligned
 
     if args.contact_sheet and args.contact_sheet.suffix.lower() not in SHEET_SUFFIXES:
         raise InputError(f"--contact-sheet {args.contact_sheet} must end in .png or .jpg.")
@@ -72,6 +85,7 @@ def _check(args: argparse.Namespace) -> int:
         if output and (output.is_dir() or output == _path(args.path)):
             raise InputError(f"{output} is a folder or the set itself. Name a file to write.")
     data: Any
+    detector = open_detector(args) if args.detector else None
     if (args.kind or ("pairs" if args.images else check.kind_of(args.path))) == "pairs":
         if args.write_exclusions:
             raise InputError("--write-exclusions is for training sets, and this is a set of pairs.")
@@ -82,6 +96,7 @@ def _check(args: argparse.Namespace) -> int:
         report = check.check_dataset(data, args.workers)
     for line in _report_lines(report):
         say(line)
+    warn_if_unaligned([getattr(data, "images", data)], detector)
     if args.json:
         write_text_atomically(args.json, json.dumps(report, indent=1) + "\n")
     if args.contact_sheet:
@@ -129,7 +144,9 @@ def _counts(counts: dict[str, int]) -> str:
 
 
 def _duplicate_line(group: dict[str, list[str]]) -> str:
-    line = " = ".join(group["images"][:4]) + (" = ..." if len(group["images"]) > 4 else "")
+    line = " = ".join(group.get("files", group["images"])[:4]) + (
+        " = ..." if len(group["images"]) > 4 else ""
+    )
     people = list(dict.fromkeys(group.get("identities", ())))
     return line + (f" (identities {', '.join(people[:4])})" if len(people) > 1 else "")
 
@@ -141,20 +158,36 @@ def _first_few(lines: Sequence[str]) -> Iterator[str]:
 
 
 def _pack(args: argparse.Namespace) -> None:
-    from recognition.data import open_dataset, read_landmarks
-    from recognition.data.sources import resolve_source
+    from recognition.data import open_dataset
     from recognition.data.tools.pack import pack
+    from recognition.inference.detection.unaligned import warn_if_unaligned
 
+    check_new_folder(args.destination)
+    dataset = open_dataset(args.source, exclude=args.exclude, sequential=True)
+    if not (finder := open_finder(args, skips_unreadable=True)):
+        warn_if_unaligned([dataset])
     packed = pack(
-        open_dataset(args.source, exclude=args.exclude, sequential=True),
+        dataset,
         args.destination,
-        landmarks=read_landmarks(resolve_source(args.landmarks)) if args.landmarks else None,
+        landmarks=finder.landmarks(dataset) if finder else None,
         size=args.size,
         lossless=args.lossless,
         workers=args.workers,
         max_unreadable_share=args.max_unreadable_share,
     )
     say(f"Packed {packed.images:,} images of {packed.classes:,} identities in {args.destination}")
+
+
+def _split(args: argparse.Namespace) -> None:
+    from recognition.data import open_dataset
+    from recognition.data.tools.split import split
+    from recognition.inference.detection.unaligned import warn_if_unaligned
+
+    dataset = open_dataset(args.source, exclude=args.exclude)
+    warn_if_unaligned([dataset])
+    shares = {"test": args.test, "validation": args.validation}
+    for name, packed in split(dataset, args.destination, shares, args.seed, args.workers).items():
+        say(f"{packed.images:,} images of {packed.classes:,} people in {args.destination / name}")
 
 
 def _pairs(args: argparse.Namespace) -> None:

@@ -3,6 +3,7 @@
 import argparse
 from typing import Any
 
+from recognition.cli.faces import add_face_options, open_finder
 from recognition.cli.options import (
     MODEL_HELP,
     add_command,
@@ -18,7 +19,7 @@ def register(commands: Any) -> None:
     summary = "write an embedding for each image"
     add = add_command(commands, "embed", run, summary)
     add("model", metavar="MODEL", help=MODEL_HELP)
-    add("images", metavar="IMAGES", help="a folder, a list, RecordIO or one image")
+    add("sets", metavar="IMAGES", nargs="+", help="folders, lists, RecordIO or image files")
     add(
         "--out",
         type=user_path,
@@ -26,19 +27,14 @@ def register(commands: Any) -> None:
         metavar="FILE.npz",
         help="gets paths, embeddings and norms; a new folder gets them as .npy files",
     )
-    add(
-        "--landmarks",
-        type=user_path,
-        metavar="FILE",
-        help="align each image first, by its line `image x1 y1 ... x5 y5`",
-    )
+    add_face_options(add)
     add_inference_options(add)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from recognition.data import open_images
-    from recognition.data.text.landmarks import with_landmarks
+    from recognition.data.sources import open_several
     from recognition.distributed import failing_together, rank
+    from recognition.inference.detection.unaligned import warn_if_unaligned
     from recognition.inference.embedding_files import write_embeddings
 
     with inference(arguments) as open_model:
@@ -46,9 +42,11 @@ def run(arguments: argparse.Namespace) -> None:
             if rank() == 0:
                 check_writable(arguments.out)
             embedder = open_model(arguments.model)
-            images = open_images(arguments.images)
-            if arguments.landmarks:
-                images = with_landmarks(images, arguments.landmarks)
+            images, finder = open_several(arguments.sets), open_finder(arguments)
+        if finder:
+            images = finder.faces(images)
+        else:
+            warn_if_unaligned([images])
         write_embeddings(embedder, images, arguments.out)
         if rank() == 0:
             count = f"{len(images):,} embeddings of {embedder.embedding_dim} numbers"

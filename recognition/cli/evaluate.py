@@ -2,10 +2,14 @@
 
 import argparse
 import json
+import logging
 import textwrap
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from recognition.cli.faces import add_face_options, open_finder
 from recognition.cli.options import (
     MODEL_HELP,
     add_command,
@@ -45,6 +49,7 @@ def register(commands: Any) -> None:
     add("--json", type=user_path, metavar="FILE", help="write every figure")
     add("--report", type=user_path, metavar="FILE", help="write an HTML page")
     add("--no-faces", action="store_true", help="leave faces out of the report")
+    add_face_options(add)
     add_inference_options(add)
 
 
@@ -54,13 +59,18 @@ def run(arguments: argparse.Namespace) -> None:
     from recognition.evaluation.report.comparison import compare
     from recognition.evaluation.report.history import training_curves
     from recognition.evaluation.report.page import report_page
+    from recognition.inference.detection.unaligned import warn_if_unaligned
 
-    with inference(arguments) as open_model:
+    with inference(arguments) as open_model, _keeping_warnings() as warnings:
         with failing_together():
             paths = name_models([arguments.model, *arguments.compare])
             _check_outputs(arguments, list(paths.values()))
             embedders = {name: open_model(path) for name, path in paths.items()}
-            sets = _open_sets(arguments)
+            sets, finder = _open_sets(arguments), open_finder(arguments)
+        if finder:
+            sets = {name: own.with_faces(finder) for name, own in sets.items()}
+        else:
+            warn_if_unaligned(images for own in sets.values() for images in own.unchecked_images())
         is_first = rank() == 0
         outcomes, comparisons = {}, {}
         for name, evaluation_set in sets.items():
@@ -77,9 +87,34 @@ def run(arguments: argparse.Namespace) -> None:
         write_text_atomically(arguments.json, json.dumps(comparisons, indent=2) + "\n")
     if is_first and arguments.report:
         curves = {name: training_curves(Path(path)) for name, path in paths.items()}
-        page = report_page(sets, outcomes, comparisons, curves, faces=not arguments.no_faces)
+        faces = not arguments.no_faces
+        shown = warnings if faces else list(map(_without_names, warnings))
+        page = report_page(sets, outcomes, comparisons, curves, faces=faces, warnings=shown)
         write_text_atomically(arguments.report, page)
         say(f"Wrote {arguments.report}")
+
+
+@contextmanager
+def _keeping_warnings() -> Iterator[list[str]]:
+    warnings: list[str] = []
+
+    class Keeper(logging.StreamHandler):
+        def emit(self, record: logging.LogRecord) -> None:
+            warnings.append(record.getMessage())
+            super().emit(record)  # With a handler of ours, Python's own would print nothing.
+
+    logger, keeper = logging.getLogger("recognition"), Keeper()
+    logger.addHandler(keeper)
+    try:
+        yield warnings
+    finally:
+        logger.removeHandler(keeper)
+
+
+def _without_names(warning: str) -> str:
+    if "unaligned" in warning or "not aligned" in warning:
+        return "Some images seem not to be aligned, which costs accuracy. --detect aligns them."
+    return "The command printed a warning, which is left out here as it may name people."
 
 
 def _check_outputs(arguments: argparse.Namespace, models: list[str]) -> None:
@@ -87,6 +122,7 @@ def _check_outputs(arguments: argparse.Namespace, models: list[str]) -> None:
     from recognition.evaluation.naming import name_sets
 
     taken = [*models, *name_sets(arguments.sets).values(), arguments.gallery, arguments.probes]
+    taken += [arguments.landmarks, arguments.detector]
     for path in (arguments.json, arguments.report):
         if path and rank() == 0:
             check_output_file(path, *filter(None, taken))

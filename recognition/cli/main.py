@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Sequence
 
-from recognition.cli import audit, data, embed, evaluate, export
+from recognition.cli import align, answers, audit, cluster, data, embed, evaluate, export
 from recognition.errors import InputError
 
 _SECONDS_FOR_FIRST_RANK = 10
@@ -48,11 +48,11 @@ def _parser() -> argparse.ArgumentParser:
         epilog="To train, run train.py or python -m recognition.train.",
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (evaluate, embed, export):
+    for module in (answers, evaluate, embed, export):
         module.register(commands)
-    summary = "check, pack and audit data sets"
+    summary = "align, split, check, pack, cluster and audit data sets"
     data_parser = commands.add_parser("data", help=summary, description=summary)
     data_commands = data_parser.add_subparsers(required=True, metavar="COMMAND")
-    data.register(data_commands)
-    audit.register(data_commands)
+    for module in (align, data, cluster, audit):
+        module.register(data_commands)
     return parser

@@ -11,8 +11,10 @@ from recognition.errors import InputError
 
 if TYPE_CHECKING:
     from recognition.inference.embedder import Embedder
+    from recognition.models import OpenedModel
 
 MODEL_HELP = "a run's folder, a checkpoint, published weights, an .onnx file or hf:OWNER/REPO"
+DEVICES = ("auto", "cpu", "cuda")
 
 
 def add_command(commands: Any, name: str, run: Any, summary: str, epilog: str = "") -> Any:
@@ -28,6 +30,15 @@ def positive_integer(text: str) -> int:
     return int(text)
 
 
+def number_within(low: float, high: float) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not low <= float(text) <= high:
+            raise argparse.ArgumentTypeError(f"{text} is not between {low:g} and {high:g}")
+        return float(text)
+
+    return number
+
+
 def user_path(text: str) -> Path:
     if not text:
         raise argparse.ArgumentTypeError("the path is empty")
@@ -35,27 +46,30 @@ def user_path(text: str) -> Path:
 
 
 def add_inference_options(add: Any) -> None:
-    add("--device", choices=("auto", "cpu", "cuda"), default="auto")
+    add("--device", choices=DEVICES, default="auto")
+    # Abbreviations that --detect would make ambiguous.
+    add("--d", "--de", dest="device", choices=DEVICES, default="auto", help=argparse.SUPPRESS)
     add("--batch-size", type=positive_integer, default=64, metavar="N", help="default: 64")
     add("--no-flip", action="store_true", help="do not add the mirror image's embedding")
+
+
+def embedder_for(model: "OpenedModel", arguments: argparse.Namespace) -> "Embedder":
+    from recognition.distributed import choose_device
+    from recognition.inference.embedder import Embedder
+
+    device, flip = choose_device(arguments.device), not arguments.no_flip
+    network = model.network.to(device)
+    return Embedder(network, device, arguments.batch_size, flip=flip, show_progress=True)
 
 
 @contextmanager
 def inference(arguments: argparse.Namespace) -> Iterator[Callable[[str], "Embedder"]]:
     """Join torchrun's processes, if any, and yield a function that opens a model on the device."""
     from recognition.distributed import choose_device, process_group
-    from recognition.inference.embedder import Embedder
-    from recognition.models import load_model
+    from recognition.models import open_model
 
-    device = choose_device(arguments.device)
-
-    def open_model(path: str) -> Embedder:
-        model = load_model(path).to(device)
-        flip = not arguments.no_flip
-        return Embedder(model, device, arguments.batch_size, flip=flip, show_progress=True)
-
-    with process_group(device):
-        yield open_model
+    with process_group(choose_device(arguments.device)):
+        yield lambda path: embedder_for(open_model(path), arguments)
 
 
 def check_output_file(path: Path, *inputs: str | Path) -> None:

@@ -3,9 +3,8 @@
 import numpy as np
 from numpy.typing import ArrayLike
 from PIL import Image
-from torch import Tensor
 
-from recognition.data.images import ALIGNED_SIZE, to_rgb, to_tensor
+from recognition.data.images import ALIGNED_SIZE
 from recognition.errors import InputError
 
 # (x, y) of the eyes, the nose and the mouth's corners, each from the left of the picture.
@@ -23,23 +22,25 @@ _TEMPLATE = ALIGNMENT_TEMPLATE @ np.array([1, 1j])
 MAX_COORDINATE = 1e6
 
 
-def align_face(image: Tensor | Image.Image, landmarks: ArrayLike, size: int = 112) -> Tensor:
-    """A uint8 RGB (3, H, W) image and its (5, 2) landmarks in, uint8 (3, size, size) out."""
-    if isinstance(image, Tensor):
-        image = Image.fromarray(image.permute(1, 2, 0).cpu().numpy())
-    return to_tensor(align_picture(to_rgb(image), landmarks, size))
-
-
 def align_picture(picture: Image.Image, landmarks: ArrayLike, size: int) -> Image.Image:
-    """Bilinear with a black border, as OpenCV's warpAffine is."""
-    scale, shift = (value * size / ALIGNED_SIZE for value in _similarity(_as_points(landmarks)))
+    return warp(picture, *to_template(landmarks, size), (size, size))
+
+
+def to_template(landmarks: ArrayLike, size: int = ALIGNED_SIZE) -> tuple[complex, complex]:
+    """The z → scale·z + shift that aligns a face, for points z = x + iy."""
+    scale, shift = _similarity(_as_points(landmarks))
+    return scale * size / ALIGNED_SIZE, shift * size / ALIGNED_SIZE
+
+
+def warp(
+    picture: Image.Image, scale: complex, shift: complex, size: tuple[int, int]
+) -> Image.Image:
+    """Moves z to scale·z + shift. It is bilinear with a black border, as OpenCV's warpAffine is."""
     # From output to input. Pillow puts pixel centres at halves, and landmarks at whole numbers.
     half = 0.5 + 0.5j
     factor, origin = 1 / scale, half - (shift + half) / scale
     to_source = (factor.real, -factor.imag, origin.real, factor.imag, factor.real, origin.imag)
-    return picture.transform(
-        (size, size), Image.Transform.AFFINE, to_source, Image.Resampling.BILINEAR
-    )
+    return picture.transform(size, Image.Transform.AFFINE, to_source, Image.Resampling.BILINEAR)
 
 
 def template_distance(landmarks: ArrayLike) -> float:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from recognition.data.images import ALIGNED_SIZE, decode_image, resize, to_tensor
 from recognition.data.index.names import composed
+from recognition.data.photo import Photo
 from recognition.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -24,6 +25,7 @@ class ImageSet(ABC):
     source: str  # where the images come from, for messages
     format: str
     applies_exif = False
+    has_later_types = False  # files in a folder that end in one of LATER_SUFFIXES
     _size_warning_given = False
 
     @abstractmethod
@@ -37,12 +39,20 @@ class ImageSet(ABC):
     def encoded(self, index: int) -> bytes:
         """The image as it is stored. Raises InputError if it is unreadable."""
 
+    def origin(self, index: int) -> str:
+        """The name of the file that a packed image was made from, or else the image's own name."""
+        return self.image_name(index)
+
     def describe(self, index: int) -> str:
         return f"{self.source}, image {self.image_name(index)}"
 
     def picture(self, index: int) -> Image.Image:
         """The image in RGB at its own size. Raises InputError if it is unreadable."""
         return decode_image(self.encoded(index), self.describe(index), upright=self.applies_exif)
+
+    def photo(self, index: int) -> Photo:
+        """The image as a photograph, to find or align a face in."""
+        return Photo(self.encoded(index), self.describe(index), self.applies_exif)
 
     def image(self, index: int, size: int | None = None) -> Tensor:
         """uint8 RGB (3, H, W), or (3, size, size). Raises InputError if it is unreadable."""
@@ -63,7 +73,7 @@ class ImageSet(ABC):
             logger.warning(
                 f"{self.describe(index)} is {found[0]}×{found[1]}. Images of another size are "
                 f"resized to {wanted}×{wanted}, but may be unaligned, which costs accuracy. "
-                "`recognition data pack --landmarks` aligns them."
+                "`recognition data align` or --detect aligns them."
             )
 
     def find_images(self, names: Collection[str]) -> dict[str, list[int]]:

@@ -4,6 +4,7 @@ import io
 import os
 import re
 import unicodedata
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -11,14 +12,18 @@ import torch
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
-from recognition.errors import InputError
+from recognition.errors import InputError, import_extra
 
 MAX_PIXELS = 2**26
 MAX_IMAGE_BYTES = 2**26
 ALIGNED_SIZE = 112
-IMAGE_SUFFIXES = (".jpg", ".png", ".jpeg", ".pgm", ".ppm", ".bmp", ".webp", ".jfif", ".jpe")
-UNSUPPORTED_SUFFIXES = (".heic", ".heif", ".avif", ".tif", ".tiff", ".gif", ".jp2", ".jxl")
-_FORMATS = ("JPEG", "PNG", "PPM", "BMP", "WEBP")
+FIRST_SUFFIXES = (".jpg", ".png", ".jpeg", ".pgm", ".ppm", ".bmp", ".webp", ".jfif", ".jpe")
+# The first release passed over these in a folder, so the runs that it began go on without them.
+LATER_SUFFIXES = (".heic", ".heif", ".tif", ".tiff")
+IMAGE_SUFFIXES = FIRST_SUFFIXES + LATER_SUFFIXES
+UNSUPPORTED_SUFFIXES = (".avif", ".gif", ".jp2", ".jxl")
+_FORMATS = ("JPEG", "PNG", "PPM", "BMP", "WEBP", "TIFF")
+_HEIF = re.compile(rb"....ftyp(hei|hev|mif1|msf1)", re.DOTALL)
 _PNG_BIT_DEPTH_AT = 24
 
 # How libjpeg starts a colour file: JFIF, quantisation tables, then the frame's height and width.
@@ -27,35 +32,61 @@ _PLAIN_JPEG = re.compile(
     rb"\xff[\xc0\xc2]\x00\x11\x08(..)(..)\x03",
     re.DOTALL,
 )
+# Our own limits hold instead. Pillow's warning begins below a 100-megapixel photograph.
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
 def is_image_name(name: str) -> bool:
     return name.lower().endswith(IMAGE_SUFFIXES)
 
 
-def decode_image(data: bytes, where: str, *, upright: bool = False) -> Image.Image:
-    """An RGB picture. `upright` applies EXIF rotation; `where` names the image in errors."""
+def decode_image(
+    data: bytes, where: str, *, upright: bool = False, max_pixels: int = MAX_PIXELS, shrink: int = 1
+) -> Image.Image:
+    """An RGB picture. `upright` applies EXIF rotation; `where` names the image in errors.
+
+    A JPEG can be decoded with sides that are 2, 4 or 8 times shorter: that is `shrink`.
+    """
     try:
         # Pillow's header parser takes longer than decoding a 112×112 face does.
         plain = _PLAIN_JPEG.match(data)
-        if plain and not (upright and b"Exif\0\0" in data):
+        if plain and shrink == 1 and not (upright and b"Exif\0\0" in data):
             size = int.from_bytes(plain[2]), int.from_bytes(plain[1])
-            _check_size(size)
+            _check_size(size, max_pixels)
             return Image.frombytes("RGB", size, data, "jpeg", "RGB", "")
-        picture: Image.Image = Image.open(io.BytesIO(data), formats=_FORMATS)
-        _check_size(picture.size)
+        picture = _open(data)
+        _check_size(picture.size, max_pixels)
+        if shrink > 1:
+            picture.draft(None, (picture.width // shrink, picture.height // shrink))
         picture.load()
         return to_rgb(_turned_upright(picture) if upright else picture)
     except Exception as error:  # Pillow raises a dozen kinds of error for damaged files.
-        unknown = isinstance(error, UnidentifiedImageError)
         # Text, as the error in a local would form a cycle that keeps the pixels in memory.
-        cause = "it is not a JPEG, PNG, PGM, PPM, BMP or WebP image" if unknown else str(error)
-        raise InputError(f"{where} cannot be read: {cause}. Replace or exclude it.") from error
+        cause = f"{str(error).rstrip('.')}."
+        if isinstance(error, UnidentifiedImageError):
+            cause = "it is not a JPEG, PNG, PGM, PPM, BMP, WebP, TIFF or HEIC image."
+        advice = "" if isinstance(error, InputError) else " Replace or exclude it."
+        raise InputError(f"{where} cannot be read: {cause}{advice}") from error
 
 
-def _check_size(size: tuple[int, int]) -> None:
-    if not 0 < size[0] * size[1] <= MAX_PIXELS:
-        raise ValueError(f"it has {size[0]}×{size[1]} pixels, and the limit is {MAX_PIXELS:,}")
+def jpeg_size(data: bytes, upright: bool) -> tuple[int, int] | None:
+    """The size that decoding would give, if this is a JPEG that can be decoded shrunk."""
+    picture = _open(data)
+    if picture.format not in ("JPEG", "MPO") or min(picture.size) < 8:
+        return None
+    is_sideways = upright and picture.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+    return (picture.height, picture.width) if is_sideways else picture.size
+
+
+def _open(data: bytes) -> Image.Image:
+    if _HEIF.match(data):
+        return import_extra("pillow_heif", "heic").HeifImageFile(io.BytesIO(data))
+    return Image.open(io.BytesIO(data), formats=_FORMATS)
+
+
+def _check_size(size: tuple[int, int], limit: int) -> None:
+    if not 0 < size[0] * size[1] <= limit:
+        raise ValueError(f"it has {size[0]}×{size[1]} pixels, and the limit is {limit:,}")
 
 
 def _turned_upright(picture: Image.Image) -> Image.Image:
@@ -80,7 +111,7 @@ def reads_alike_everywhere(data: bytes) -> bool:
     """Whether a readable image is an 8-bit RGB or grey JPEG or PNG without EXIF rotation."""
     if _PLAIN_JPEG.match(data) and b"Exif\0\0" not in data:
         return True
-    picture = Image.open(io.BytesIO(data), formats=_FORMATS)
+    picture = _open(data)
     if picture.format not in ("JPEG", "PNG") or picture.mode not in ("RGB", "L"):
         return False
     if picture.format == "PNG" and data[_PNG_BIT_DEPTH_AT] != 8:
@@ -115,21 +146,21 @@ def find_file(path: Path) -> Path | None:
         return None
 
 
-def read_image_file(path: Path) -> bytes:
+def read_image_file(path: Path, max_bytes: int = MAX_IMAGE_BYTES) -> bytes:
     found = find_file(path)
     if found is None:
         raise InputError(f"{path} cannot be read: there is no such file. Restore or exclude it.")
     try:
-        check_image_bytes(found.stat().st_size, str(path))
+        check_image_bytes(found.stat().st_size, str(path), max_bytes)
         return found.read_bytes()
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from error
 
 
-def check_image_bytes(size: int, where: str) -> None:
-    if size > MAX_IMAGE_BYTES:
+def check_image_bytes(size: int, where: str, limit: int = MAX_IMAGE_BYTES) -> None:
+    if size > limit:
         raise InputError(
-            f"{where} takes {size:,} bytes, and the limit for an image is {MAX_IMAGE_BYTES:,}. "
+            f"{where} takes {size:,} bytes, and the limit for an image is {limit:,}. "
             "Shrink or remove it."
         )
 

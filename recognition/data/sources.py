@@ -14,7 +14,7 @@ from recognition.data.formats.shards import find_shards
 from recognition.data.formats.tar import TarShards
 from recognition.data.images import is_image_name
 from recognition.data.text.exclusions import without_excluded
-from recognition.data.views import MixedDataset, UnlabelledDataset
+from recognition.data.views import JoinedImages, MixedDataset, UnlabelledDataset
 from recognition.errors import InputError
 
 Source: TypeAlias = str | Path
@@ -41,18 +41,22 @@ def open_dataset(
     exclude: Source | Sequence[Source | None] | None = None,
     sequential: bool = False,
     labelled: bool = True,
+    later_types: bool = True,
 ) -> FaceDataset:
     """RecordIO, folders of identities, a list file or "demo:train"; or several of them, mixed.
 
     `exclude` is one exclusion list for the result, or a list (or None) for each source.
     `sequential` promises reading in order, which admits tar and Parquet shards. Without
-    `labelled`, a source is anything that `open_images` takes, and its labels are not read.
+    `labelled`, a source is anything that `open_images` takes, and its labels are not read. Without
+    `later_types`, folders are listed as the first release did.
     """
     listed = [sources] if isinstance(sources, str | Path) else list(sources)
     if not listed:
         raise InputError("No data set is named. Name a folder, a .rec file or a list file.")
     parts = [
-        _open_one(source, sequential) if labelled else UnlabelledDataset(open_images(source))
+        _open_one(source, sequential, later_types)
+        if labelled
+        else UnlabelledDataset(open_images(source))
         for source in listed
     ]
     if len({part.source for part in parts}) < len(parts):
@@ -74,7 +78,7 @@ def open_dataset(
     return dataset if exclude is None else without_excluded(dataset, resolve_source(exclude))
 
 
-def _open_one(source: Source, sequential: bool) -> FaceDataset:
+def _open_one(source: Source, sequential: bool, later_types: bool) -> FaceDataset:
     if is_demo(source):
         return DemoDataset(str(source))
     path = resolve_source(source)
@@ -88,7 +92,7 @@ def _open_one(source: Source, sequential: bool) -> FaceDataset:
             )
         return _open_shards(path, shards)
     if path.is_dir():
-        return open_identity_folders(path)
+        return open_identity_folders(path, later_types)
     if path.suffix.lower() == ".bin" or is_image_name(path.name):
         raise InputError(
             f"{path} has no identities to train on. Name RecordIO, folders of identities or a "
@@ -124,3 +128,15 @@ def open_images(source: Source) -> ImageSet:
     if is_image_name(path.name):
         return ImageFiles(path.parent, [path.name], path)
     return open_path_list(path)
+
+
+def open_several(sources: Sequence[str]) -> ImageSet:
+    """With more than one source, an image's name begins with its source as it was typed."""
+    parts = list(map(open_images, sources))
+    prefixes = [
+        source.removesuffix(Path(source).name)
+        if is_image_name(source)
+        else f"{source.rstrip('/')}/"
+        for source in sources
+    ]
+    return parts[0] if len(parts) == 1 else JoinedImages(parts, prefixes)

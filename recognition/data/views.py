@@ -11,9 +11,11 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from recognition.data.alignment import align_face
+from recognition.data.alignment import align_picture
 from recognition.data.dataset import FaceDataset, ImageSet
+from recognition.data.images import ALIGNED_SIZE, to_tensor
 from recognition.data.index.names import LazyNames
+from recognition.data.photo import Photo
 from recognition.errors import InputError
 
 
@@ -38,6 +40,14 @@ class _View(ImageSet):
         part, position = self._locate(index)
         return part.picture(position)
 
+    def photo(self, index: int) -> Photo:
+        part, position = self._locate(index)
+        return part.photo(position)
+
+    def origin(self, index: int) -> str:
+        part, position = self._locate(index)
+        return part.origin(position)
+
     def may_be_unaligned(self, index: int, found: tuple[int, int], wanted: int) -> bool:
         part, position = self._locate(index)
         return part.may_be_unaligned(position, found, wanted)
@@ -56,7 +66,10 @@ class ChosenImages(_View):
 
 
 class AlignedImages(ChosenImages):
-    """Images that are aligned as they are read. `landmarks` holds (5, 2) points for each."""
+    """Images that are aligned as they are read, exactly as InsightFace's IJB script does.
+
+    `landmarks` holds (5, 2) points for each.
+    """
 
     def __init__(self, images: ImageSet, landmarks: Sequence[np.ndarray] | np.ndarray) -> None:
         super().__init__(images, range(len(images)))
@@ -65,9 +78,50 @@ class AlignedImages(ChosenImages):
     def image(self, index: int, size: int | None = None) -> Tensor:
         picture = self.picture(index)
         try:
-            return align_face(picture, self._landmarks[index], size or 112)
+            return to_tensor(align_picture(picture, self._landmarks[index], size or ALIGNED_SIZE))
         except InputError as error:
             raise InputError(f"{self.describe(index)}: {error}") from error
+
+
+class FacesInPhotos(ChosenImages):
+    """The aligned faces of those photographs that have one: `kept` holds their positions.
+
+    `landmarks` has (5, 2) points for each photograph, which are NaN where it has no face.
+    """
+
+    def __init__(self, photos: ImageSet, landmarks: np.ndarray) -> None:
+        self.kept = np.flatnonzero(~np.isnan(landmarks[:, 0, 0]))
+        super().__init__(photos, self.kept.data)
+        self._landmarks = landmarks[self.kept]
+
+    def picture(self, index: int, size: int = ALIGNED_SIZE) -> Image.Image:
+        return self.photo(index).aligned(self._landmarks[index], size)
+
+    def image(self, index: int, size: int | None = None) -> Tensor:
+        return to_tensor(self.picture(index, size or ALIGNED_SIZE))
+
+
+class JoinedImages(_View):
+    """Sets one after another. An image's name gets its set's prefix."""
+
+    format = "several sets"
+
+    def __init__(self, parts: Sequence[ImageSet], prefixes: Sequence[str]) -> None:
+        self.parts, self._prefixes = parts, prefixes
+        self.source = " + ".join(part.source for part in parts[:3]) + " + ..." * (len(parts) > 3)
+        self.applies_exif = any(part.applies_exif for part in parts)
+        self._starts = [0, *itertools.accumulate(len(part) for part in parts)]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def _locate(self, index: int) -> tuple[ImageSet, int]:
+        number = bisect.bisect_right(self._starts, index) - 1
+        return self.parts[number], index - self._starts[number]
+
+    def image_name(self, index: int) -> str:
+        prefix = self._prefixes[bisect.bisect_right(self._starts, index) - 1]
+        return prefix + super().image_name(index)
 
 
 class UnlabelledDataset(ChosenImages, FaceDataset):
@@ -86,17 +140,17 @@ class UnlabelledDataset(ChosenImages, FaceDataset):
         return hashlib.sha256(json.dumps([len(self), *names]).encode()).hexdigest()
 
 
-class MixedDataset(_View, FaceDataset):
+class MixedDataset(JoinedImages, FaceDataset):
     """Sets one after another, sharing no class. Names get their set's number: "1:", "2:", ..."""
 
+    parts: Sequence[FaceDataset]
     _fingerprinted_images = 0
 
     def __init__(self, parts: Sequence[FaceDataset]) -> None:
-        self.parts = parts
+        super().__init__(parts, [f"{number + 1}:" for number in range(len(parts))])
         self.source = " + ".join(part.source for part in parts)
         self.format = " + ".join(part.format for part in parts)
-        self.applies_exif = any(part.applies_exif for part in parts)
-        self._starts = [0, *itertools.accumulate(len(part) for part in parts)]
+        self.has_later_types = any(part.has_later_types for part in parts)
         self._class_starts = [0, *itertools.accumulate(part.num_classes for part in parts)]
         self.labels = np.concatenate([part.labels for part in parts], dtype=np.int32)
         for number in range(1, len(parts)):
@@ -104,16 +158,9 @@ class MixedDataset(_View, FaceDataset):
             self.labels[start:stop] += self._class_starts[number]
         self.class_names = LazyNames(self._class_starts[-1], self._class_name)
 
-    def _locate(self, index: int) -> tuple[FaceDataset, int]:
-        number = bisect.bisect_right(self._starts, index) - 1
-        return self.parts[number], index - self._starts[number]
-
     def _class_name(self, label: int) -> str:
         number = bisect.bisect_right(self._class_starts, label) - 1
         return f"{number + 1}:{self.parts[number].class_names[label - self._class_starts[number]]}"
-
-    def image_name(self, index: int) -> str:
-        return f"{bisect.bisect_right(self._starts, index)}:{super().image_name(index)}"
 
     def find_images(self, names: Collection[str]) -> dict[str, list[int]]:
         found = {}
@@ -134,7 +181,7 @@ class FilteredDataset(_View, FaceDataset):
     _fingerprinted_images = 0
 
     def __init__(self, whole: FaceDataset, keep: np.ndarray) -> None:
-        self.whole = whole
+        self.whole, self.has_later_types = whole, whole.has_later_types
         self.source, self.format, self.applies_exif = whole.source, whole.format, whole.applies_exif
         dropped = np.flatnonzero(~keep)
         self._kept_before_dropped = dropped - np.arange(len(dropped))

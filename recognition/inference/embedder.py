@@ -17,6 +17,10 @@ from recognition.progress import progress
 
 # Ranks exchange their results after about this many images each, which bounds the memory held.
 _IMAGES_PER_ROUND = 512
+_DIVERGED = (
+    "so its weights or BatchNorm statistics have diverged. Use an earlier checkpoint, or a lower "
+    "learning rate."
+)
 
 
 @dataclass(frozen=True)
@@ -62,6 +66,19 @@ class Embedder:
             first = max(0, start - keep.start)
             embeddings[first : first + len(kept)] = functional.normalize(kept.double())
         return embeddings
+
+    def embed_here(self, images: Tensor) -> Tensor:
+        """uint8 (N, 3, size, size) in, unit rows on the CPU out. No other rank takes part."""
+        features = [torch.empty(0, self.embedding_dim)]
+        with _inference(self.model, self.device):
+            for part in images.split(self.batch_size) if len(images) else []:
+                features.append(self._features(normalize_images(part.to(self.device))))
+        rows = torch.cat(features)
+        if not (rows.isfinite().all() and rows.any(dim=1).all()):
+            raise InputError(
+                f"The model gives an embedding that is zero or not finite, {_DIVERGED}"
+            )
+        return functional.normalize(rows)
 
     @property
     def embedding_dim(self) -> int:
@@ -118,7 +135,4 @@ def _check_features(features: Tensor, images: ImageSet, start: int) -> None:
     for usable, fault in ((finite, "non-finite"), (features.any(dim=1), "zero")):
         if not usable.all():
             name = images.describe(start + int(usable.int().argmin()))
-            raise InputError(
-                f"The model gives a {fault} embedding for {name}, so its weights or BatchNorm "
-                "statistics have diverged. Use an earlier checkpoint, or a lower learning rate."
-            )
+            raise InputError(f"The model gives a {fault} embedding for {name}, {_DIVERGED}")

@@ -2,12 +2,16 @@
 
 import os
 import re
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import unquote
 
 from recognition.errors import InputError
+from recognition.files import sha256_of
 from recognition.models.folder import DESCRIPTION_FILE, WEIGHTS_FILE
 from recognition.printing import remark
 
@@ -15,6 +19,32 @@ _ADDRESS = re.compile(r"hf:(?://)?([\w.-]+/[\w.-]+)(?:@([^/]+))?(?:/(.*))?")
 # Where a repository has one model in several forms, the earliest of these is taken.
 _FORMS = ((".safetensors",), (".pt", ".pth", ".ckpt", ".bin"), (".onnx",))
 _SUFFIXES = tuple(suffix for form in _FORMS for suffix in form)
+
+
+@dataclass(frozen=True)
+class PinnedFile:
+    repo: str
+    name: str
+    revision: str
+    sha256: str
+    summary: str
+
+    def cached(self) -> Path | None:
+        found = _client().try_to_load_from_cache(self.repo, self.name, revision=self.revision)
+        return Path(found) if isinstance(found, str) else None
+
+    def fetch(self, option: str) -> Path:
+        """`option` is how a user gives the file instead."""
+        advice = (
+            f"Download {self.name} from https://huggingface.co/{self.repo} by other means, and "
+            f"give it with {option}."
+        )
+        if (path := self.cached()) is None:
+            with _fetching(f"{self.summary}, {self.repo},", self.name, advice) as hub:
+                path = Path(hub.hf_hub_download(self.repo, self.name, revision=self.revision))
+        if sha256_of(path) != self.sha256:
+            raise InputError(f"{path} has the wrong checksum. Delete {path.resolve()}. {advice}")
+        return path
 
 
 def is_hub_address(model: str | os.PathLike[str]) -> bool:
@@ -28,27 +58,16 @@ def fetch(address: str) -> tuple[Path, str | None]:
     repo, revision, file = match[1], match[2] and unquote(match[2]), match[3]
     if file and not file.lower().endswith(_SUFFIXES):
         raise InputError(f"{address} names no weights. Name a {', '.join(_SUFFIXES)} file.")
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    import huggingface_hub as hub
-    from huggingface_hub import constants
-
-    source = "the Hub's cache" if constants.HF_HUB_OFFLINE else constants.ENDPOINT
-    remark(f"Fetching the weights of {repo} from {source}.")
-    try:
+    advice = (
+        f"Check the name. Or download the weights from https://huggingface.co/{repo} by other "
+        "means, and give the file's path in place of this address."
+    )
+    with _fetching(f"the weights of {repo}", address, advice) as hub:
         names, licence = _look_up(hub, repo, revision)
         file = file or _choose_file(address, names)
         for name in _companions(file, names):
             hub.hf_hub_download(repo, name, revision=revision)
         path = Path(hub.hf_hub_download(repo, file, revision=revision))
-    except InputError:
-        raise
-    except Exception as error:  # The errors of its HTTP library share no base class with its own.
-        cause = " ".join(str(error).split())[:300]
-        raise InputError(
-            f"{address} could not be fetched ({type(error).__name__}: {cause})\nCheck the name. "
-            f"Or download the weights from https://huggingface.co/{repo} by other means, and give "
-            "the file's path in place of this address."
-        ) from error
     remark(licence_line(repo, licence))
     return path, licence
 
@@ -58,6 +77,26 @@ def licence_line(name: str, licence: str | None) -> str:
         return f"The licence of {name} is not known here. Many face models are for research only."
     is_limited = re.search(r"\bnc\b|non.?commercial", licence, re.IGNORECASE)
     return f"Licence of {name}: {licence}{', which forbids commercial use' if is_limited else ''}."
+
+
+@contextmanager
+def _fetching(what: str, name: str, advice: str) -> Iterator[Any]:
+    """Says what is fetched, and yields the Hub's client."""
+    hub, constants = _client(), import_module("huggingface_hub.constants")
+    source = "the Hub's cache" if constants.HF_HUB_OFFLINE else constants.ENDPOINT
+    remark(f"Fetching {what} from {source}.")
+    try:
+        yield hub
+    except InputError:
+        raise
+    except Exception as error:  # The errors of its HTTP library share no base class with its own.
+        cause = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+        raise InputError(f"{name} could not be fetched ({cause})\n{advice}") from error
+
+
+def _client() -> Any:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    return import_module("huggingface_hub")
 
 
 def _look_up(hub: Any, repo: str, revision: str | None) -> tuple[list[str], str | None]:

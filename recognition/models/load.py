@@ -1,21 +1,25 @@
 """One way in for every kind of saved model."""
 
+import hashlib
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import torch
 from torch import Tensor, nn
 
 from recognition.backbones import PIXEL_KEYS, Backbone, Pixels, build_backbone, complete_spec
 from recognition.errors import InputError
+from recognition.files import sha256_of
 from recognition.models.description import Facts, StoredModel
 from recognition.models.folder import (
     DESCRIPTION_FILE,
     WEIGHTS_FILE,
     find_model_folder,
+    plain_weights,
     read_model_folder,
 )
 from recognition.models.hub import fetch, is_hub_address
@@ -30,6 +34,15 @@ class OpenedModel:
     spec: dict[str, Any] | None  # the arguments of `build_backbone`; None for ONNX
     facts: Facts
     path: Path  # the local file or folder
+
+    def digest(self) -> str:
+        """Tells whether two models give the same embeddings."""
+        if self.spec is None:
+            weights = sha256_of(self.path)
+        else:
+            content = safetensors.torch.save(plain_weights(self.network))
+            weights = hashlib.sha256(content).hexdigest()
+        return f"{weights[:32]}, {self.network.pixels}"
 
 
 def load_model(path: str | os.PathLike[str]) -> Backbone:

@@ -34,11 +34,15 @@ from recognition.training.step.trainer import StepSettings
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def build_dataset(data: DataConfig, image_size: int, labelled: bool = True) -> FaceDataset:
+def build_dataset(
+    data: DataConfig, image_size: int, labelled: bool = True, later_types: bool = True
+) -> FaceDataset:
     if data.root is None and data.synthetic_classes is not None:
         return SyntheticDataset(data.synthetic_images, data.synthetic_classes, image_size)
     try:
-        dataset = open_dataset(data.root, exclude=data.exclude, labelled=labelled)
+        dataset = open_dataset(
+            data.root, exclude=data.exclude, labelled=labelled, later_types=later_types
+        )
     except InputError as error:
         raise InputError(f"data.root: {error}") from error
     if labelled and dataset.num_classes < 2:

@@ -3,7 +3,8 @@
 import copy
 import logging
 import os
-from dataclasses import asdict, dataclass
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ import torch
 from recognition.config import Config, as_yaml, settings_that_must_match
 from recognition.data import FaceDataset
 from recognition.data.formats.demo import is_demo
+from recognition.data.tools.overlap import overlaps
 from recognition.distributed import (
     choose_device,
     failing_together,
@@ -23,6 +25,7 @@ from recognition.distributed import (
 from recognition.errors import InputError
 from recognition.evaluation import open_verification_sets
 from recognition.files import atomic_path
+from recognition.inference.detection.unaligned import warn_if_unaligned
 from recognition.models import Facts, OpenedModel, save_model
 from recognition.training import parts
 from recognition.training.build import (
@@ -63,16 +66,41 @@ def train(config: Config) -> int:
         with failing_together():
             parts.build_margin(config.margin)
             build_step_settings(config, device)
-        inputs = _open_inputs(config)
+        inputs = _as_first_listed(config, _open_inputs(config))
         # Named before init_from is read, so that a run is found again without that model.
         settings = _agreed_settings(config, inputs)
-        run = RunFolder(Path(config.output_dir or default_output_dir(config.name, settings)))
+        run = _folder_for(config, settings)
         with run.claimed():
             config, start = _with_start(config, run)
             settings = _agreed_settings(config, inputs) if config.init_from else settings
             checkpoints = Checkpoints(run, settings, config.checkpoint.keep)
             stop_signal = _continue(config, device, inputs, start, run, checkpoints)
     return 128 + stop_signal if stop_signal else 0
+
+
+def _folder_for(config: Config, settings: dict[str, Any]) -> RunFolder:
+    return RunFolder(Path(config.output_dir or default_output_dir(config.name, settings)))
+
+
+def _as_first_listed(config: Config, inputs: _Inputs) -> _Inputs:
+    """A run that began when HEIC and TIFF files were passed over goes on without them."""
+    if not any(gather_json(inputs.dataset.has_later_types)):
+        return inputs
+    dataset = inputs.dataset
+    with suppress(InputError):  # Without them, there may be no set at all.
+        dataset = parts.build_dataset(config.data, config.backbone["image_size"], later_types=False)
+    earlier = replace(inputs, dataset=dataset)
+    saved = saved_settings(_folder_for(config, _agreed_settings(config, earlier))) or {}
+    return earlier if saved.get(DATA_FINGERPRINT) == dataset.fingerprint else inputs
+
+
+def _warn_about_data(config: Config, inputs: _Inputs) -> None:
+    sets = inputs.verification.sets
+    with failing_together():
+        if rank() == 0 and config.data.root is not None:
+            warn_if_unaligned([inputs.dataset, *(own.images for own in sets.values())])
+            for warning in overlaps(inputs.dataset, sets):
+                logger.warning(warning)
 
 
 def _with_start(config: Config, run: RunFolder) -> tuple[Config, OpenedModel | None]:
@@ -104,6 +132,7 @@ def _continue(
     saved_step, stop_after = checkpoints.newest_step(), config.train.stop_after_steps
     if saved_step is None:
         run.check_unused()
+        _warn_about_data(config, inputs)
     elif gather_json(run.model.is_dir())[0]:
         logger.info(
             f"This run has already finished, and its model is {run.model}. "

@@ -1,10 +1,13 @@
 import csv
+import shutil
 
 import numpy as np
 import pytest
 
 from recognition.data import open_dataset, read_exclusions
 from recognition.evaluation.audit import scores as audit
+from recognition.inference import search
+from tests.browser import in_chromium, needs_chromium
 from tests.cli.commands import refusal, succeed
 from tests.drawn_faces import draw, naive_features, unit, write_model, write_people
 
@@ -29,7 +32,7 @@ def folder(tmp_path_factory):
 def audited(folder, out, *options):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(audit, "_ROWS_AT_ONCE", 5)
-        patch.setattr(audit, "_COLUMNS_AT_ONCE", 7)
+        patch.setattr(search, "_COLUMNS_AT_ONCE", 7)
         return succeed("data", "audit", folder / "model", folder / "train", "--out", out, *options)
 
 
@@ -103,3 +106,39 @@ def test_one_identity_is_refused(folder, tmp_path):
     people = write_people(tmp_path / "people", [0], range(3))
     message = refusal("data", "audit", folder / "model", people, "--out", tmp_path / "out")
     assert "one identity" in message
+
+
+TICKS = """
+const box = (text) => all("input").find((own) => own.parentNode.innerText.includes(text));
+const before = all("#list")[0].value;
+box("p004/wrong.png").click();
+box("p002/3.png").click();
+return {
+  before, saved: decodeURIComponent(all("#save")[0].href.split(",")[1]),
+  tags: all("*").map((element) => element.localName),
+  captions: all("figcaption").map((element) => element.innerText),
+  widths: all("img").map((image) => image.naturalWidth),
+};"""
+
+
+@needs_chromium
+def test_ticks_in_a_browser_exclude_the_files_of_a_packed_set(folder, tmp_path):
+    hostile = "\"><u onclick='x'>&amp;"
+    shutil.copytree(folder / "train", tmp_path / "train")
+    (tmp_path / "train" / "twin").rename(tmp_path / "train" / hostile)
+    packed, out = tmp_path / "packed", tmp_path / "audit"
+    succeed("data", "pack", tmp_path / "train", packed)
+    assert "p001/wrong.png" in succeed("data", "audit", folder / "model", packed, "--out", out)
+    files = [row["file"].lstrip("'") for row in read_list(out / "mislabelled.csv")]
+    assert set(files[:3]) == set(WRONG)
+
+    page = in_chromium(out / "review.html", TICKS)
+    assert (set(page["widths"]), "u" in page["tags"]) == ({96}, False)
+    assert hostile in page["captions"]
+    for name in ("before", "saved"):
+        (tmp_path / name).write_text(page[name])
+    assert read_exclusions(tmp_path / "before") == read_exclusions(out / "exclusions.txt")
+    whole, kept = open_dataset(packed), open_dataset(packed, exclude=tmp_path / "saved")
+    gone = set(map(whole.origin, range(len(whole)))) - set(map(kept.origin, range(len(kept))))
+    twin = {f"{hostile}/{shot}.png" for shot in range(10, 14)}
+    assert gone == {"p001/wrong.png", "=1+1/wrong.png", "p002/3.png", *twin}

@@ -59,7 +59,7 @@ def test_recordio_images_are_named_by_key(folder, fixtures, tmp_path):
     assert saved["embeddings"][-1] @ unit(naive_features(folder / "model", [last]))[0] > 0.9999
 
 
-def test_landmarks_align_each_image(folder, tmp_path):
+def test_landmarks_align_each_image(folder, tmp_path, caplog):
     (tmp_path / "loose").mkdir()
     lines = []
     for person, corner in enumerate([(3, 20), (25, 4)]):
@@ -75,8 +75,19 @@ def test_landmarks_align_each_image(folder, tmp_path):
     assert (saved["embeddings"] * expected).sum(axis=1).min() > 0.999
 
     landmarks.write_text(lines[0])
-    arguments = [folder / "model", tmp_path / "loose", "--out", out, "--landmarks", landmarks]
-    assert "no landmarks for 1 of 2 images, such as '1.png'" in refusal("embed", *arguments)
+    saved = embed(folder, tmp_path / "loose", out, "--landmarks", landmarks)
+    assert saved["paths"].tolist() == ["0.png"]
+    assert f"have no landmarks in {landmarks}: '1.png'. They are left out." in caplog.text
+
+
+def test_several_files_and_folders_are_named_as_they_were_typed(folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(folder)
+    out = tmp_path / "out.npz"
+    succeed("embed", "model", "people/ann/2.png", "people/Zoë/", "--out", out, "people/ann/0.png")
+    paths = ["people/ann/2.png", *(f"people/Zoë/{n}.png" for n in range(3)), "people/ann/0.png"]
+    assert np.load(out)["paths"].tolist() == paths
+    expected = unit(naive_features("model", map(Image.open, paths)))
+    np.testing.assert_allclose(np.load(out)["embeddings"], expected, atol=1e-5)
 
 
 def test_two_ranks_write_the_arrays_of_one(ranks, folder, tmp_path):

@@ -41,7 +41,7 @@ def test_stray_files_are_passed_over(folder):
 
 @pytest.mark.parametrize("opener", [open_dataset, open_images])
 def test_images_of_other_types_are_not_dropped_silently(folder, opener, caplog):
-    write_files(folder, {"ann/3.heic": b"x", "bob/3.TIF": b"x"})
+    write_files(folder, {"ann/3.avif": b"x", "bob/3.GIF": b"x"})
     assert names(opener(folder)) == list(FILES)
     assert "2 image(s), such as" in caplog.text
 
@@ -65,7 +65,7 @@ def test_numbered_folders_are_in_numeric_order(tmp_path):
         (["train/ann/1.jpg", "test/bob/1.jpg"], "one level above"),
         (["images/1.jpg", "label.txt"], "not people. Name the list file"),
         (["train/1.jpg", "test/1.jpg"], "not people"),
-        (["ann/1.HEIC"], "1.HEIC, are of a type that is not read"),
+        (["ann/1.GIF"], "1.GIF, are passed over"),
         (["a.rec", "b.rec"], "several .rec files"),
         (["0.tar"], "recognition data pack"),
     ],

@@ -11,6 +11,7 @@ import torch
 
 from recognition import InputError, load_model
 from recognition.models import open_model
+from recognition.models.hub import PinnedFile
 from tests.cli.commands import succeed
 from tests.drawn_faces import settled_backbone, smooth_images, write_model
 
@@ -106,3 +107,17 @@ def test_a_failure_says_what_to_do(hub, address, message):
     hub.files["other.pt"] = b""
     with pytest.raises(InputError, match=f"(?s){message}"):
         load_model(address)
+
+
+def test_a_pinned_file_is_fetched_once_and_checked(hub):
+    digest = hashlib.sha256(hub.files["w/faces.pt"]).hexdigest()
+    pinned = PinnedFile("makers/faces", "w/faces.pt", COMMIT, digest, "a detector")
+    assert pinned.cached() is None
+    path = pinned.fetch("--detector FILE")
+    assert set(hub.asked) == {f"/makers/faces/resolve/{COMMIT}/w/faces.pt"}
+    hub.asked.clear()
+    assert pinned.fetch("--detector FILE") == path
+    assert not hub.asked
+    path.write_bytes(b"changed")
+    with pytest.raises(InputError, match="wrong checksum"):
+        pinned.fetch("--detector FILE")

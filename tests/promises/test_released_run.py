@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from recognition import config, load_model
 from recognition.train import main
-from tests.drawn_faces import write_bitmaps
+from tests.drawn_faces import draw, write_bitmaps
 from tests.training.runs import TINY_NET, checkpoint_steps, metrics, refusal
 
 # That release ran this with train.stop_after_steps=3, and then to the end for final.safetensors.
@@ -67,3 +67,11 @@ def test_another_value_of_a_later_key_is_another_run(stopped, value):
     assert main([*COMMAND, f"head.later={value}"]) == 0
     assert len(list(stopped.parent.iterdir())) == 2
     assert checkpoint_steps(stopped) == [3]
+
+
+def test_it_goes_on_without_the_tiff_files_that_it_passed_over(stopped, capsys):
+    draw(0, 5, size=16).save("faces/p0/scan.tif")
+    assert main(COMMAND) == 0
+    assert "Resuming from step 3." in capsys.readouterr().out
+    assert main([*COMMAND, "seed=1"]) == 0
+    assert "on 11 images" in capsys.readouterr().out

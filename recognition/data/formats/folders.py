@@ -2,21 +2,28 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
+
+import numpy as np
 
 from recognition.data.dataset import FaceDataset, ImageSet
 from recognition.data.images import (
+    FIRST_SUFFIXES,
     IMAGE_SUFFIXES,
+    LATER_SUFFIXES,
     UNSUPPORTED_SUFFIXES,
-    is_image_name,
     read_image_file,
 )
 from recognition.data.index.cache import Index, Watch, cached_index
 from recognition.data.index.names import LabelCollector, NamePacker, PackedNames, in_class_order
+from recognition.data.photo import Photo, open_photo
 from recognition.errors import InputError
 from recognition.progress import progress
 
 _STRAY_FOLDERS = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "lost+found", "System Volume Information"}
+# What `recognition data align` leaves beside the faces.
+ALIGN_JOURNAL, ALIGN_SHEET = ".align.sqlite", "review.png"
 _NOT_PEOPLE = {
     *("train", "training", "val", "valid", "validation", "dev", "test", "testing"),
     *("images", "imgs", "img", "data", "faces", "photos"),
@@ -46,6 +53,9 @@ class ImageFiles(ImageSet):
     def encoded(self, index: int) -> bytes:
         return read_image_file(self.root / self._names[index])
 
+    def photo(self, index: int) -> Photo:
+        return open_photo(self.root / self._names[index])
+
 
 class LabelledFiles(ImageFiles, FaceDataset):
     """Files with the `images`, `labels` and `classes` of an index."""
@@ -55,23 +65,37 @@ class LabelledFiles(ImageFiles, FaceDataset):
         self.format = format
         self.labels = index.arrays["labels"]
         self.class_names = PackedNames(index.arrays, "classes")
-        self._digest = index.digest
+        self._digest, self.has_later_types = index.digest, "later_types" in index.arrays
 
     def _layout_digest(self) -> str:
         return self._digest
 
 
-def open_identity_folders(root: Path) -> LabelledFiles:
-    """Each folder directly in `root` is one identity, with all the images below it."""
-    index = cached_index("folders", root, lambda watch: _index_identities(root, watch))
+def open_identity_folders(root: Path, later_types: bool = True) -> LabelledFiles:
+    """Each folder directly in `root` is one identity, with all the images below it.
+
+    Without `later_types`, the files that the first release passed over are left out.
+    """
+
+    def build(suffixes: tuple[str, ...], watch: Watch) -> Index:
+        return _index_identities(root, _Walk(watch, suffixes))
+
+    index = cached_index("folders", root, partial(build, IMAGE_SUFFIXES), _may_lack_later_types)
+    if "later_types" in index.arrays and not later_types:
+        index = cached_index("first-folders", root, partial(build, FIRST_SUFFIXES))
     return LabelledFiles(root, index, root, "folders of identities")
+
+
+def _may_lack_later_types(index: Index) -> bool:
+    """The first release worded its note on passed-over files so."""
+    return any("are of a type that is not read" in note for note in index.warnings)
 
 
 def open_image_folder(root: Path) -> ImageFiles:
     """All the images in and below `root`."""
 
     def build(watch: Watch) -> Index:
-        names, walk = NamePacker(), _Walk(watch)
+        names, walk = NamePacker(), _Walk(watch, IMAGE_SUFFIXES)
         with progress(f"Listing {root.name}") as bar:
             for name in walk.images_below(str(root), "", frozenset()):
                 names.append(name)
@@ -80,14 +104,14 @@ def open_image_folder(root: Path) -> ImageFiles:
             raise _no_images(root, walk.notes())
         return Index(names.arrays("images"), walk.notes())
 
-    return ImageFiles(root, PackedNames(cached_index("images", root, build).arrays, "images"))
+    index = cached_index("images", root, build, _may_lack_later_types)
+    return ImageFiles(root, PackedNames(index.arrays, "images"))
 
 
-def _index_identities(root: Path, watch: Watch) -> Index:
-    walk = _Walk(watch)
+def _index_identities(root: Path, walk: "_Walk") -> Index:
     loose, folders = walk.entries(str(root))
     names, labels = NamePacker(), LabelCollector()
-    identities, any_direct = [], False
+    identities, any_direct, later_types = [], False, 0
     with progress(f"Listing {root.name}", len(folders), " folders") as bar:
         for folder in in_class_order(folders):
             found = list(
@@ -96,6 +120,7 @@ def _index_identities(root: Path, watch: Watch) -> Index:
             for name in found:
                 names.append(name)
                 labels.append(folder)
+                later_types += name.lower().endswith(LATER_SUFFIXES)
             if found:
                 identities.append(folder)
                 any_direct |= found[0].count("/") == 1
@@ -130,7 +155,8 @@ def _index_identities(root: Path, watch: Watch) -> Index:
             f"{len(loose):,} image(s) directly in {root}, such as {loose[0]}, are in no "
             "identity's folder and are not used."
         )
-    return Index(names.arrays("images") | labels.arrays(), notes)
+    later = {"later_types": np.array([later_types])} if later_types else {}
+    return Index(names.arrays("images") | labels.arrays() | later, notes)
 
 
 def _no_images(root: Path, notes: list[str]) -> InputError:
@@ -141,8 +167,8 @@ def _no_images(root: Path, notes: list[str]) -> InputError:
 class _Walk:
     """Lists folders, watching each, and counts the images that it must pass over."""
 
-    def __init__(self, watch: Watch) -> None:
-        self._watch = watch
+    def __init__(self, watch: Watch, suffixes: tuple[str, ...]) -> None:
+        self._watch, self._suffixes = watch, suffixes
         self._unsupported, self._example = 0, ""
 
     def entries(self, folder: str) -> tuple[list[str], list[str]]:
@@ -156,13 +182,15 @@ class _Walk:
                         continue
                     if entry.is_dir():
                         folders.append(entry.name)
-                    elif is_image_name(entry.name):
+                    elif entry.name.lower().endswith(self._suffixes):
                         images.append(entry.name)
                     elif entry.name.lower().endswith(UNSUPPORTED_SUFFIXES):
                         self._unsupported += 1
                         self._example = self._example or entry.path
         except OSError as error:
             raise InputError(f"{error.filename} cannot be listed: {error.strerror}.") from error
+        if ALIGN_SHEET in images and Path(folder, ALIGN_JOURNAL).exists():
+            images.remove(ALIGN_SHEET)
         return sorted(images), sorted(folders)
 
     def images_below(self, folder: str, prefix: str, above: frozenset[str]) -> Iterator[str]:
@@ -180,6 +208,6 @@ class _Walk:
         if not self._unsupported:
             return []
         return [
-            f"{self._unsupported:,} image(s), such as {self._example}, are of a type that is not "
-            "read. Convert them to JPEG or PNG."
+            f"{self._unsupported:,} image(s), such as {self._example}, are passed over, as their "
+            "type is not read. Convert them to JPEG or PNG."
         ]

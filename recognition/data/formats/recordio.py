@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from recognition.data.dataset import FaceDataset, ImageSet
+from recognition.data.dataset import FaceDataset, ImageSet, find_names
+from recognition.data.formats.origins import read_origins
 from recognition.data.formats.record_index import build_record_index
 from recognition.data.formats.records import MAX_EXACT_LABEL, read_record
 from recognition.data.index.cache import Index, Watch, cached_index
@@ -79,6 +80,13 @@ class RecordImages(ImageSet):
     def image_name(self, index: int) -> str:
         return str(self._keys[index])
 
+    @cached_property
+    def _origins(self) -> Sequence[str]:
+        return read_origins(self._rec, len(self))
+
+    def origin(self, index: int) -> str:
+        return self._origins[index] if self._origins else self.image_name(index)
+
     def describe(self, index: int) -> str:
         return f"{self._rec}, key {self._keys[index]} at offset {self._offsets[index]}"
 
@@ -92,7 +100,8 @@ class RecordImages(ImageSet):
         return os.pread(self._descriptor, size, offset)
 
     def find_images(self, names: Collection[str]) -> dict[str, list[int]]:
-        found = {}
+        files = {name for name in names if whole_number(name) is None}
+        found = find_names(self._origins, files) if files else {}
         for name in names:
             key = whole_number(name)
             if key is not None and 0 <= key <= int(self._keys[-1]):

@@ -20,7 +20,7 @@ import numpy as np
 from filelock import FileLock
 
 from recognition.data.index.names import NamePacker, PackedNames
-from recognition.files import atomic_path, cache_home, remove
+from recognition.files import atomic_path, cache_home, remove, stamp_of
 
 logger = logging.getLogger(__name__)
 CACHE_VERSION = 1
@@ -43,7 +43,7 @@ class Watch:
 
     def add(self, path: Path | str) -> None:
         """Call this before reading `path`, which need not exist."""
-        stamp = _stamp(path)
+        stamp = stamp_of(path)
         # A second change within one tick of the file system's clock would leave no trace.
         if 0 <= time.time() - stamp[-1] / 1e9 < _CLOCK_TICK_SECONDS:
             time.sleep(_CLOCK_TICK_SECONDS)
@@ -55,29 +55,26 @@ class Watch:
         return {"watched_stamps": stamps, **self._paths.arrays("watched")}
 
 
-def _stamp(path: Path | str) -> list[int]:
-    try:
-        status = os.stat(path)  # noqa: PTH116 (a Path for each of millions of folders is slow)
-    except OSError:
-        return [-1, -1, -1]
-    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-
-
 def cache_folder() -> Path:
     return cache_home() / f"indexes-v{CACHE_VERSION}"
 
 
-def cached_index(kind: str, source: Path, build: Callable[[Watch], Index]) -> Index:
+def cached_index(
+    kind: str,
+    source: Path,
+    build: Callable[[Watch], Index],
+    is_outdated: Callable[[Index], bool] = lambda _: False,
+) -> Index:
     """The stored index of `source` if it is up to date, else the one that `build` makes."""
     # Stored file names hold only for the locale that decoded them.
     key = os.fsencode(f"{sys.getfilesystemencoding()}:{source}")
     entry = cache_folder() / f"{kind}-{hashlib.sha256(key).hexdigest()[:24]}"
-    index = _load_if_fresh(entry)
+    index = _load_if_fresh(entry, is_outdated)
     if index is None:
         with ExitStack() as stack:
             with suppress(OSError):  # Without locks the work is merely done twice.
                 stack.enter_context(FileLock(entry.with_suffix(".lock"), fallback_to_soft=False))
-            index = _load_if_fresh(entry) or _build_and_store(entry, source, build)
+            index = _load_if_fresh(entry, is_outdated) or _build_and_store(entry, source, build)
     for warning in index.warnings:
         logger.warning(warning)
     return index
@@ -129,9 +126,9 @@ def load_entry(entry: Path) -> Index | None:
         return None
 
 
-def _load_if_fresh(entry: Path) -> Index | None:
+def _load_if_fresh(entry: Path, is_outdated: Callable[[Index], bool]) -> Index | None:
     index = load_entry(entry)
-    if index is None:
+    if index is None or is_outdated(index):
         return None
     watched = zip(PackedNames(index.arrays, "watched"), index.arrays["watched_stamps"], strict=True)
-    return index if all(_stamp(path) == stamp.tolist() for path, stamp in watched) else None
+    return index if all(stamp_of(path) == stamp.tolist() for path, stamp in watched) else None

@@ -9,11 +9,16 @@ from recognition.errors import InputError
 from recognition.progress import progress
 
 Result = TypeVar("Result")
-_CHUNK_IMAGES = 128
+# Images a task. Photographs take long, so that larger tasks would leave workers idle at the end.
+FACES_AT_ONCE, PHOTOS_AT_ONCE = 128, 8
 
 
 def scan(
-    function: Callable[[int], Result], count: int, description: str, workers: int | None
+    function: Callable[[int], Result],
+    count: int,
+    description: str,
+    workers: int | None,
+    at_once: int = FACES_AT_ONCE,
 ) -> Generator[Result | InputError, None, None]:
     """`function(i)` for each i below `count`, or the InputError that it raised.
 
@@ -29,11 +34,11 @@ def scan(
             return InputError(str(error))  # without the traceback, which holds the image
 
     def chunk(start: int) -> list[Result | InputError]:
-        return [attempt(index) for index in range(start, min(start + _CHUNK_IMAGES, count))]
+        return [attempt(index) for index in range(start, min(start + at_once, count))]
 
     if workers is None:
-        workers = available_cores() if count > _CHUNK_IMAGES else 0
-    chunks = map_in_workers(chunk, range(0, count, _CHUNK_IMAGES), workers)
+        workers = available_cores() if count > at_once else 0
+    chunks = map_in_workers(chunk, range(0, count, at_once), workers)
     with closing(chunks), progress(description, count) as bar:
         for results in chunks:
             yield from results

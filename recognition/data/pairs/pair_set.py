@@ -1,12 +1,12 @@
 """Verification sets: pairs of images, in an order whose ten contiguous folds are right."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from recognition.data.dataset import ImageSet
+from recognition.data.dataset import FaceDataset, ImageSet
 from recognition.data.formats.demo import is_demo
 from recognition.data.formats.folders import ImageFiles
 from recognition.data.formats.listed_files import candidate_roots
@@ -26,9 +26,10 @@ _OTHER_SUFFIXES = (".jpg", ".png", ".jpeg", ".JPG", ".PNG", ".JPEG", ".bmp", ".w
 @dataclass
 class PairSet:
     images: ImageSet  # each image once
-    pairs: np.ndarray  # int64 (N, 2): indices into `images`
+    pairs: np.ndarray  # int64 (N, 2): indices into `images`, or -1 for a face that was not found
     same: np.ndarray  # bool (N,)
     groups: Sequence[str] | None = None  # a name for each pair
+    people: Collection[str] = ()  # their names, where the set tells them
 
     def __len__(self) -> int:
         return len(self.same)
@@ -79,13 +80,15 @@ def open_pair_set(
             if is_cfp_split(split):
                 raise InputError(f"{path} holds CFP's protocols. Name one, such as {split}.")
     dataset = open_dataset(source)
-    return drawn_pair_set(dataset, dataset.labels, num_pairs, seed)
+    return drawn_pair_set(dataset, num_pairs, seed)
 
 
-def drawn_pair_set(images: ImageSet, labels: np.ndarray, count: int | None, seed: int) -> PairSet:
-    pairs, same = draw_pairs(labels, images.source, count=count, seed=seed)
+def drawn_pair_set(dataset: FaceDataset, count: int | None, seed: int) -> PairSet:
+    pairs, same = draw_pairs(dataset.labels, dataset.source, count=count, seed=seed)
     used, renumbered = np.unique(pairs, return_inverse=True)
-    return PairSet(ChosenImages(images, used.tolist()), renumbered.reshape(-1, 2), same)
+    people = {dataset.class_names[label] for label in dataset.labels[used].tolist()}
+    images = ChosenImages(dataset, used.tolist())
+    return PairSet(images, renumbered.reshape(-1, 2), same, people=people)
 
 
 def fold_order(same: np.ndarray) -> np.ndarray:
@@ -130,6 +133,7 @@ def _open_list(path: Path, folder: Path | None, allow_missing: bool) -> PairSet:
         np.array([(number[pair.first], number[pair.second]) for pair in listed], np.int64),
         np.array([pair.same for pair in listed]),
         None if listed[0].group is None else [pair.group or "" for pair in listed],
+        {PurePosixPath(name).parent.name for name in names},
     )
 
 

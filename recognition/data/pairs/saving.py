@@ -9,7 +9,7 @@ from recognition.data.formats.folders import ImageFiles
 from recognition.data.images import encode_image, reads_alike_everywhere
 from recognition.data.pairs.bins import format_bin
 from recognition.data.pairs.pair_set import PairSet, drawn_pair_set
-from recognition.data.text.tables import format_rows
+from recognition.data.text.tables import format_rows, listed_path
 from recognition.data.views import FilteredDataset
 from recognition.errors import InputError
 from recognition.files import atomic_path, write_text_atomically
@@ -21,7 +21,7 @@ def save_drawn_pairs(
     """Draw pairs, and write a .bin if `destination` ends so, else `path1 path2 label` lines."""
     if destination.exists():
         raise InputError(f"{destination} exists. Delete it, or name a new file.")
-    pair_set = drawn_pair_set(dataset, dataset.labels, count, seed)
+    pair_set = drawn_pair_set(dataset, count, seed)
     files = dataset.whole if isinstance(dataset, FilteredDataset) else dataset
     if destination.suffix.lower() == ".bin":
         _save_bin(pair_set, destination)
@@ -54,8 +54,7 @@ def _save_list(pair_set: PairSet, root: Path, destination: Path) -> None:
         path = os.path.relpath(
             root / pair_set.images.image_name(index), destination.parent.resolve()
         )
-        # A spreadsheet would take "=..." for a formula, and our reader "#..." for a comment.
-        paths.append(path if path[0].isalnum() or path.startswith("../") else f"./{path}")
+        paths.append(listed_path(path))
     separator = "," if destination.suffix.lower() == ".csv" else "\t"
     rows = [
         (paths[first], paths[second], str(int(same)))

@@ -16,6 +16,7 @@ from recognition.errors import InputError
 from recognition.files import write_text_atomically
 
 logger = logging.getLogger(__name__)
+EXCLUSIONS_TITLE = "# Images and identities to leave out. Delete a line to keep its entry.\n"
 _KINDS = ("image", "identity")
 _EXPECTED = "expected 'image' or 'identity' and then a name, or only the path of an image."
 # A spreadsheet would run such a name as a formula, so it is written after an apostrophe.
@@ -70,13 +71,12 @@ def _names_something(fields: Sequence[str]) -> bool:
 
 
 def write_exclusions(path: Path | str, images: Iterable[str], identities: Iterable[str]) -> None:
-    rows = [
-        (kind, f"'{name}" if _FORMULA.match(name) else name)
-        for kind, names in (("identity", identities), ("image", images))
-        for name in names
-    ]
-    title = "# Images and identities to leave out. Delete a line to keep its entry.\n"
-    write_text_atomically(Path(path), title + format_rows(rows))
+    lines = exclusion_lines("identity", identities) + exclusion_lines("image", images)
+    write_text_atomically(Path(path), EXCLUSIONS_TITLE + lines)
+
+
+def exclusion_lines(kind: str, names: Iterable[str]) -> str:
+    return format_rows((kind, f"'{name}" if _FORMULA.match(name) else name) for name in names)
 
 
 def without_excluded(dataset: FaceDataset, path: Path) -> FaceDataset:

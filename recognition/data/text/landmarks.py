@@ -9,9 +9,17 @@ import numpy as np
 from recognition.data.alignment import MAX_COORDINATE, template_distance
 from recognition.data.dataset import ImageSet
 from recognition.data.images import is_image_name
+from recognition.data.index.names import LazyNames
+from recognition.data.text.matching import match_names
 from recognition.data.text.tables import Table, is_number, portable_path
-from recognition.data.views import AlignedImages
 from recognition.errors import InputError
+
+# Orders in which landmarks are often given by mistake.
+_MISREADINGS = {
+    "all x before all y": [0, 5, 1, 6, 2, 7, 3, 8, 4, 9],
+    # Both are reflections, so they fit alike.
+    "y before x, or right before left": [1, 0, 3, 2, 5, 4, 7, 6, 9, 8],
+}
 
 
 def read_landmarks(path: Path | str) -> dict[str, np.ndarray]:
@@ -84,14 +92,28 @@ def _named_columns(table: Table) -> list[int]:
     return [names[0], *points] if names else []
 
 
-def with_landmarks(images: ImageSet, path: Path) -> AlignedImages:
-    """Every image must have a line in the file: unaligned, it would get a wrong embedding."""
-    landmarks = read_landmarks(path)
-    names = [images.image_name(index) for index in range(len(images))]
-    if missing := [name for name in names if name not in landmarks]:
+def landmarks_for(images: ImageSet, path: Path) -> np.ndarray:
+    """(N, 5, 2): each image's points in the file, or NaN if it has no line there."""
+    listed, names = read_landmarks(path), LazyNames(len(images), images.origin)
+    places = match_names(LazyNames(len(images), images.image_name), list(listed), path)
+    if places.max() < 0:
+        places = match_names(names, list(listed), path)
+    if places.max() < 0:
         raise InputError(
-            f"{path} has no landmarks for {len(missing):,} of {len(names):,} images, such as "
-            f"{missing[0]!r}; it names images like {next(iter(landmarks))!r}. Add them, or embed "
-            "a list of the images that have landmarks."
+            f"The images of {images.source}, such as {names[0]!r}, have no landmarks in {path}, "
+            f"which names images like {next(iter(listed))!r}. Give this set's own file."
         )
-    return AlignedImages(images, [landmarks[name] for name in names])
+    points = np.stack([*listed.values(), np.full((5, 2), np.nan)])
+    _check_order(points[: -1 : max(1, len(listed) // 200)].reshape(-1, 10), path)
+    return points[places]
+
+
+def _check_order(rows: np.ndarray, path: Path) -> None:
+    distance = np.median([template_distance(row) for row in rows])
+    for mistake, order in _MISREADINGS.items():
+        if np.median([template_distance(row) for row in rows[:, order]]) < distance / 2:
+            raise InputError(
+                f"The landmarks in {path} seem to give {mistake}. Give x then y for each of: the "
+                "eye on the picture's left, the other eye, the nose, the mouth's corner on the "
+                "left, the other corner."
+            )

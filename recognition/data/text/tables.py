@@ -61,6 +61,16 @@ def portable_path(text: str) -> str:
     return text.replace("\\", "/").removeprefix("./")
 
 
+def listed_path(path: str) -> str:
+    """A spreadsheet would take "=..." for a formula, and our reader "#..." for a comment."""
+    return path if path[0].isalnum() or path.startswith(("../", "/")) else f"./{path}"
+
+
+def spreadsheet_text(text: str) -> str:
+    """For a cell that only people read. A spreadsheet would run some text as a formula."""
+    return f"'{text}" if re.match(r"\s*[=+\-@]|[\t\r]", text) else text
+
+
 class Table:
     """Iterating gives the data rows, streamed from the file.
 

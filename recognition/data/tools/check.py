@@ -1,6 +1,8 @@
 """Finding out what a data set is, and what is wrong with it."""
 
 import hashlib
+import logging
+from array import array
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing
@@ -17,7 +19,10 @@ from recognition.data.pairs.drawing import FOLDS
 from recognition.data.pairs.pair_set import PairSet
 from recognition.data.sources import Source, resolve_source
 from recognition.data.text.pair_lists import is_cfp_split, looks_like_pair_list
+from recognition.data.views import ChosenImages
 from recognition.errors import InputError
+
+logger = logging.getLogger(__name__)
 
 
 def kind_of(source: Source) -> Literal["training", "pairs"]:
@@ -42,6 +47,9 @@ def check_dataset(dataset: FaceDataset, workers: int | None = None) -> dict[str,
         }
         for group in duplicates
     ]
+    for group, indices in zip(groups, duplicates, strict=True):
+        if (files := list(map(dataset.origin, indices))) != group["images"]:
+            group["files"] = files
     return report | {
         "classes": dataset.num_classes,
         "images_per_class": {
@@ -105,6 +113,22 @@ def _check_images(images: ImageSet, workers: int | None) -> tuple[dict[str, Any]
         "unreadable": unreadable,
     }
     return report, _equal_groups(np.frombuffer(digests, "S16"), np.flatnonzero(readable))
+
+
+def readable_images(images: ImageSet) -> ImageSet:
+    """The others are left out, with a warning."""
+    kept, errors = array("q"), []
+    with closing(scan(lambda i: images.picture(i).size, len(images), "Checking", None)) as results:
+        for index, result in enumerate(results):
+            if isinstance(result, InputError):
+                errors.append(result)
+            else:
+                kept.append(index)
+    if not kept:
+        raise errors[0]
+    if errors:
+        logger.warning(f"{len(errors):,} unreadable image(s) are left out. The first: {errors[0]}")
+    return ChosenImages(images, kept)
 
 
 def _equal_groups(digests: np.ndarray, indices: np.ndarray) -> list[list[int]]:

@@ -1,30 +1,32 @@
 """A picture of a data set, on which wrong labels, colours and alignment show at a glance."""
 
 import random
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageDraw
 
-from recognition.data.dataset import FaceDataset, ImageSet
-from recognition.data.images import ALIGNED_SIZE, resize
+from recognition.data.dataset import FaceDataset
+from recognition.data.images import ALIGNED_SIZE
 from recognition.data.pairs.pair_set import PairSet
+from recognition.data.photo import Photo
 from recognition.errors import InputError
 from recognition.files import atomic_path
 
 SHEET_SUFFIXES = (".png", ".jpg", ".jpeg")
 _ROWS, _COLUMNS, _CAPTION_HEIGHT = 10, 10, 16
 _Cell = tuple[int, str]  # an image and its caption
+Tile = tuple[Callable[[], Photo], Sequence[str]]  # how to open a picture, and the lines below it
 
 
 def save_contact_sheet(data: FaceDataset | PairSet, path: Path) -> None:
     """A row for each of ten identities; or rows of genuine and of impostor pairs."""
-    if isinstance(data, PairSet):
-        sheet = _draw(data.images, _pair_rows(data))
-    else:
-        sheet = _draw(data, _identity_rows(data))
-    with atomic_path(path) as partial:
-        sheet.save(partial)
+    images = data.images if isinstance(data, PairSet) else data
+    rows = _pair_rows(data) if isinstance(data, PairSet) else _identity_rows(data)
+    tiles = [[(partial(images.photo, index), [text]) for index, text in row] for row in rows]
+    save_tiles(tiles, path)
 
 
 def _some(values: np.ndarray, count: int) -> list[int]:
@@ -51,18 +53,22 @@ def _pair_rows(pair_set: PairSet) -> list[list[_Cell]]:
     return rows
 
 
-def _draw(images: ImageSet, rows: list[list[_Cell]]) -> Image.Image:
-    width, height = ALIGNED_SIZE, ALIGNED_SIZE + _CAPTION_HEIGHT
+def save_tiles(rows: Sequence[Sequence[Tile]], path: Path) -> None:
+    lines = max(len(captions) for tiles in rows for _, captions in tiles)
+    width, height = ALIGNED_SIZE, ALIGNED_SIZE + lines * _CAPTION_HEIGHT
     sheet = Image.new("RGB", (max(map(len, rows)) * width, len(rows) * height), "white")
-    for row, cells in enumerate(rows):
-        for column, (index, caption) in enumerate(cells):
+    for row, tiles in enumerate(rows):
+        for column, (photo, captions) in enumerate(tiles):
             tile = Image.new("RGB", (width, height), "white")
             pen = ImageDraw.Draw(tile)
             try:
-                tile.paste(resize(images.picture(index), ALIGNED_SIZE))
+                tile.paste(photo().thumbnail(ALIGNED_SIZE))
             except InputError:
                 pen.text((28, 50), "unreadable", "red")
-            # The built-in font has few letters beyond ASCII.
-            pen.text((2, width + 1), caption[:40].encode("ascii", "replace").decode(), "black")
+            for line, caption in enumerate(captions):
+                # The built-in font has few letters beyond ASCII.
+                text = caption[:40].encode("ascii", "replace").decode()
+                pen.text((2, width + 1 + line * _CAPTION_HEIGHT), text, "black")
             sheet.paste(tile, (column * width, row * height))
-    return sheet
+    with atomic_path(path) as unfinished:
+        sheet.save(unfinished)

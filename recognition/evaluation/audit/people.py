@@ -5,12 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from scipy.sparse import coo_matrix
-from scipy.sparse.csgraph import connected_components
 
 from recognition.data import ImageSet, PairSet, open_dataset, open_pair_set
 from recognition.data.formats.recordio import find_rec
 from recognition.data.text.pair_lists import is_cfp_split
+from recognition.data.tools.copies import linked_groups
 from recognition.evaluation.protocols.ijb import is_ijb, open_ijb_images
 
 
@@ -30,12 +29,6 @@ def open_people(source: str) -> People:
         return _linked_by_genuine_pairs(open_pair_set(source))
     dataset = open_dataset(source)
     return People(dataset, np.asarray(dataset.labels), dataset.class_names)
-
-
-def linked_groups(count: int, first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """A number for each of `count` items, shared by those that a chain of links connects."""
-    links = coo_matrix((np.ones(len(first)), (first, second)), (count, count))
-    return connected_components(links, directed=False)[1]
 
 
 def _linked_by_genuine_pairs(pair_set: PairSet) -> People:

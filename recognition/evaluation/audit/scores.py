@@ -16,14 +16,15 @@ from torch import Tensor
 from torch.nn import functional
 
 from recognition.data import FaceDataset
+from recognition.data.tools.copies import linked_groups
 from recognition.distributed import failing_together, gather_rows, rank, world_size
 from recognition.errors import InputError
-from recognition.evaluation.audit.people import People, linked_groups
+from recognition.evaluation.audit.people import People
 from recognition.inference.embedder import Embedder
+from recognition.inference.search import nearest
 from recognition.progress import progress
 
 _ROWS_AT_ONCE = 1024
-_COLUMNS_AT_ONCE = 16384
 # Scores differ from model to model, so a limit lies this many deviations above the usual score.
 _DEVIATIONS = 4.0
 _SAME_PERSON_RANGE = (0.5, 0.9)
@@ -151,7 +152,7 @@ def _judge_images(
     # Without the image itself, which would vouch for its own label.
     rest = centers[labels] * lengths[:, None] - images
     own = functional.cosine_similarity(images, rest)
-    cosine, other = _nearest(
+    cosine, other = nearest(
         functional.normalize(images),
         centers,
         lambda columns: persons[labels, None] == persons[columns],
@@ -171,22 +172,6 @@ def _in_order(parts: list[Tensor], width: int, embedder: Embedder) -> np.ndarray
     return rows[rows[:, 0].argsort()].numpy()
 
 
-def _nearest(
-    queries: Tensor, candidates: Tensor, barred: Callable[[slice], Tensor] | None
-) -> tuple[Tensor, Tensor]:
-    best = queries.new_full((len(queries),), -torch.inf)
-    index = torch.zeros_like(best, dtype=torch.int64)
-    for start in range(0, len(candidates), _COLUMNS_AT_ONCE):
-        columns = slice(start, start + _COLUMNS_AT_ONCE)
-        cosines = queries @ candidates[columns].T
-        if barred is not None:
-            cosines.masked_fill_(barred(columns), -torch.inf)
-        tile_best, tile_index = cosines.max(dim=1)
-        index = torch.where(tile_best > best, tile_index + start, index)
-        best = torch.maximum(best, tile_best)
-    return best, index
-
-
 def _search(
     queries: Tensor, candidates: Tensor, embedder: Embedder, barred: _Barred | None = None
 ) -> Nearest:
@@ -195,7 +180,7 @@ def _search(
     for start in range(0, len(queries), _ROWS_AT_ONCE)[rank(group) :: world_size(group)]:
         rows = slice(start, start + _ROWS_AT_ONCE)
         barred_here = None if barred is None else partial(barred, rows)
-        parts.append(_rows(start, *_nearest(queries[rows], candidates, barred_here)))
+        parts.append(_rows(start, *nearest(queries[rows], candidates, barred_here)))
     _, cosine, index = _in_order(parts, 3, embedder).T
     return Nearest(cosine, index.astype(np.int64))
 

@@ -10,10 +10,12 @@ from torch.nn import functional
 
 from recognition.data import ImageSet, open_dataset
 from recognition.data.index.names import spelling_doubt
+from recognition.data.views import FacesInPhotos
 from recognition.distributed import balanced_shard, gather_rows, rank, world_size
 from recognition.errors import InputError
 from recognition.evaluation.metrics.outcome import Outcome
 from recognition.evaluation.metrics.roc import Roc
+from recognition.inference.detection.sets import FaceFinder
 from recognition.inference.embedder import Embedder
 
 RANKS = (1, 5, 10, 20)
@@ -62,12 +64,25 @@ class Search:
 
 @dataclass(frozen=True)
 class Identification:
-    """Labels number the gallery's identities; a probe of anyone else has -1."""
+    """Labels number the gallery's identities; a probe of anyone else has -1.
+
+    After those of `probes`, `probe_labels` has the labels of the probes whose face was not found.
+    """
 
     gallery: ImageSet
     gallery_labels: np.ndarray
     probes: ImageSet
     probe_labels: np.ndarray
+
+    def with_faces(self, finder: FaceFinder) -> "Identification":
+        gallery = finder.faces(self.gallery, "They are not enrolled.")
+        probes = finder.faces(self.probes, "They count as rejected.")
+        labels = [self.probe_labels[probes.kept], np.delete(self.probe_labels, probes.kept)]
+        enrolled = self.gallery_labels[gallery.kept]
+        return Identification(gallery, enrolled, probes, np.concatenate(labels))
+
+    def unchecked_images(self) -> list[ImageSet]:
+        return [self.gallery, self.probes]
 
     def run(self, embedder: Embedder, title: str) -> Outcome:
         group, device = embedder.group, embedder.device
@@ -94,7 +109,9 @@ class Identification:
         return self._outcome(own_scores, other_scores)
 
     def _outcome(self, own: np.ndarray, others: np.ndarray) -> Outcome:
-        mated = self.probe_labels >= 0
+        mated, undetected = self.probe_labels >= 0, len(self.probe_labels) - len(own)
+        own = np.pad(own, (0, undetected), constant_values=_NO_SCORE)
+        others = np.pad(others, ((0, undetected), (0, 0)), constant_values=_NO_SCORE)
         # A tie counts against the probe, or a model that gives one embedding would be perfect.
         ranks = 1 + (others >= own[:, None]).sum(axis=1)
         scores = np.where(mated, np.where(ranks == 1, own, _NO_SCORE), others[:, 0])
@@ -114,6 +131,11 @@ class Identification:
                 "non_mated_probes": len(mated) - mated_count,
             },
         )
+        if isinstance(self.probes, FacesInPhotos):
+            outcome.details["undetected_probes"] = undetected
+            outcome.protocol += (
+                f" {undetected:,} probe(s) with an undetected face count as rejected."
+            )
         for k in RANKS:
             # With no more identities than k, every probe would be within rank k.
             outcome.figures[f"rank_{k}"] = None

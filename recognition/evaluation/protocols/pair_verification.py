@@ -1,13 +1,14 @@
 """Pair verification: LFW, CFP-FP, AgeDB-30, CALFW, CPLFW, RFW and sets like them."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 
 from recognition.backbones import Backbone
-from recognition.data import PairSet, open_pair_set
+from recognition.data import ImageSet, PairSet, open_pair_set
+from recognition.data.views import FacesInPhotos
 from recognition.distributed import Group
 from recognition.errors import InputError
 from recognition.evaluation.metrics.outcome import Outcome
@@ -18,6 +19,7 @@ from recognition.evaluation.metrics.verification import (
     verification_metrics,
 )
 from recognition.evaluation.naming import name_sets
+from recognition.inference.detection.sets import FaceFinder
 from recognition.inference.embedder import Embedder
 
 _PAIRS_AT_ONCE = 4096
@@ -60,7 +62,23 @@ class PairVerification:
 
     def run(self, embedder: Embedder, title: str) -> Outcome:
         scores = score_pairs(embedder, self.pair_set, title)
-        return pair_outcome(verification_metrics(scores, self.pair_set.same), self.pair_set.groups)
+        metrics = verification_metrics(scores, self.pair_set.same)
+        outcome = pair_outcome(metrics, self.pair_set.groups)
+        if isinstance(self.pair_set.images, FacesInPhotos):
+            rejected = int((self.pair_set.pairs < 0).any(axis=1).sum())
+            outcome.details["undetected_pairs"] = rejected
+            outcome.protocol += f" {rejected:,} pair(s) with an undetected face count as rejected."
+        return outcome
+
+    def with_faces(self, finder: FaceFinder) -> "PairVerification":
+        faces = finder.faces(self.pair_set.images, "Their pairs count as rejected.")
+        places = np.full(len(self.pair_set.images), -1)
+        places[faces.kept] = np.arange(len(faces))
+        pairs = places[self.pair_set.pairs]
+        return PairVerification(replace(self.pair_set, images=faces, pairs=pairs))
+
+    def unchecked_images(self) -> list[ImageSet]:
+        return [self.pair_set.images]
 
 
 def pair_outcome(metrics: VerificationMetrics, groups: Iterable[str] | None = None) -> Outcome:
@@ -95,11 +113,11 @@ def pair_outcome(metrics: VerificationMetrics, groups: Iterable[str] | None = No
 
 
 def score_pairs(embedder: Embedder, pair_set: PairSet, title: str = "Embedding") -> np.ndarray:
-    """Each pair's cosine."""
+    """Each pair's cosine. It is -1, which no threshold accepts, where a face was not found."""
     embeddings = embedder.unit_embeddings(pair_set.images, title)
     parts = torch.tensor(pair_set.pairs, dtype=torch.int64).split(_PAIRS_AT_ONCE)
     cosines = [(embeddings[part[:, 0]].double() * embeddings[part[:, 1]]).sum(1) for part in parts]
-    return torch.cat(cosines).clamp(-1, 1).numpy()
+    return np.where((pair_set.pairs < 0).any(axis=1), -1, torch.cat(cosines).clamp(-1, 1).numpy())
 
 
 def hardest_pairs(

@@ -9,6 +9,7 @@ from recognition.evaluation.protocols.pair_verification import PairVerification,
 from recognition.evaluation.protocols.templates import TemplateVerification
 
 # Each has `run(embedder, title)`, which all ranks call together for the same outcome.
+# `with_faces(finder)` aligns its images, and `unchecked_images()` are those taken to be aligned.
 EvaluationSet: TypeAlias = PairVerification | TemplateVerification | Identification
 
 

@@ -13,7 +13,9 @@ from recognition.data import ImageSet
 from recognition.distributed import Group, all_reduce, collective_device, rank, world_size
 from recognition.evaluation.metrics.outcome import Outcome
 from recognition.evaluation.metrics.roc import FARS, Roc, rate_label
+from recognition.inference.detection.sets import FaceFinder
 from recognition.inference.embedder import Embedder
+from recognition.printing import remark
 
 _SCORES_PER_BLOCK = 2**23
 _GATHERED_AT_ONCE = 4096
@@ -113,6 +115,13 @@ class TemplateVerification:
         pooled = self.templates.pool(embedder.stream(self.images, title), embedder.embedding_dim)
         scores = score_template_pairs(pooled.to(embedder.device), self.pairs, embedder.group)
         return template_outcome(scores, self.pairs.same, len(pooled))
+
+    def with_faces(self, finder: FaceFinder) -> "TemplateVerification":
+        remark(f"{self.images.source} is aligned by its own landmarks, as its protocol asks.")
+        return self
+
+    def unchecked_images(self) -> list[ImageSet]:
+        return []
 
 
 def template_outcome(scores: np.ndarray, same: np.ndarray, templates: int) -> Outcome:

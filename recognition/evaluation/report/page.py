@@ -1,15 +1,14 @@
 """One self-contained HTML page, from page.html. It holds no script and loads nothing."""
 
-import base64
-import io
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+import numpy as np
 from PIL import Image
 
 from recognition.data import ImageSet, PairSet
 from recognition.evaluation.metrics.outcome import Outcome
+from recognition.evaluation.pages import render_page
 from recognition.evaluation.protocols.identification import Identification
 from recognition.evaluation.protocols.pair_verification import PairVerification, hardest_pairs
 from recognition.evaluation.protocols.sets import EvaluationSet
@@ -28,12 +27,12 @@ def report_page(
     curves: Mapping[str, Mapping[str, Curve]],
     *,
     faces: bool = True,
+    warnings: Sequence[str] = (),
 ) -> str:
     """The first three are by set (`outcomes` then by model), and `curves` by model."""
-    loader = PackageLoader(__package__, ".")
-    templates = Environment(loader=loader, autoescape=True, undefined=StrictUndefined)
-    templates.filters["inline"] = _data_address
-    page = templates.get_template("page.html").render(
+    return render_page(
+        "report/page.html",
+        warnings=warnings,
         models=list(curves),
         comparisons=comparisons,
         tables=tables,
@@ -45,8 +44,6 @@ def report_page(
             if faces and isinstance(own, PairVerification)
         },
     )
-    # A file name that is not valid Unicode must not stop the page from being written.
-    return page.encode(errors="replace").decode()
 
 
 def _training_plots(curves: Mapping[str, Mapping[str, Curve]]) -> Iterator[_Captioned]:
@@ -68,20 +65,14 @@ def _set_plots(scored: EvaluationSet, outcomes: Mapping[str, Outcome]) -> Iterat
 def _hardest(pair_set: PairSet, outcomes: Mapping[str, Outcome]) -> Iterator[tuple[str, list[Any]]]:
     """Titled rows of (pair's number, cosine, both faces)."""
     titles = ("same person, lowest cosines", "different people, highest cosines")
+    (scored,) = np.nonzero((pair_set.pairs >= 0).all(axis=1))
     for model, own in outcomes.items():
-        for title, pairs in zip(
-            titles, hardest_pairs(own.scores, own.same, _HARDEST_PAIRS), strict=True
-        ):
+        hardest = hardest_pairs(own.scores[scored], own.same[scored], _HARDEST_PAIRS)
+        for title, pairs in zip(titles, (scored[places] for places in hardest), strict=True):
             faces = ([_named(pair_set.images, i) for i in pair_set.pairs[pair]] for pair in pairs)
             yield f"{model}: {title}", list(zip(pairs + 1, own.scores[pairs], faces, strict=True))
 
 
 def _named(images: ImageSet, index: int) -> _Captioned:
-    name = images.image_name(int(index))
+    name = images.origin(int(index))
     return f"image {name}" if name.isdecimal() else name, face(images, index)
-
-
-def _data_address(picture: Image.Image, kind: str = "png") -> str:
-    encoded = io.BytesIO()
-    picture.save(encoded, kind, quality=90)
-    return f"data:image/{kind};base64,{base64.b64encode(encoded.getvalue()).decode()}"

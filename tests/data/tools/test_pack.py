@@ -11,8 +11,8 @@ from recognition.data import (
     SyntheticDataset,
     open_dataset,
     open_images,
-    read_landmarks,
 )
+from recognition.data.text.landmarks import landmarks_for
 from recognition.data.tools.pack import pack
 from recognition.errors import InputError
 from tests.data.makers import (
@@ -132,12 +132,12 @@ def test_unreadable_images_are_listed_or_leave_nothing_behind(tmp_path):
 
 def test_aligning_reproduces_the_reference_faces(shared, tmp_path):
     source = open_dataset(shared / "faces/lfw_unaligned")
-    landmarks = read_landmarks(shared / "faces/lfw_unaligned/landmarks.txt")
+    landmarks = landmarks_for(source, shared / "faces/lfw_unaligned/landmarks.txt")
     pack(source, tmp_path / "exact", landmarks=landmarks, lossless=True)
     pack(
         source,
         tmp_path / "off",
-        landmarks={k: v + 0.5 for k, v in landmarks.items()},
+        landmarks=landmarks + 0.5,
         lossless=True,
     )
     exact, off = open_dataset(tmp_path / "exact"), open_dataset(tmp_path / "off")
@@ -165,7 +165,50 @@ def test_aligning_reproduces_the_reference_faces(shared, tmp_path):
 )
 def test_wrong_landmarks_are_refused(tmp_path, landmarks, message):
     with pytest.raises(InputError, match=message):
-        pack(open_dataset(write_files(tmp_path / "a", FILES)), tmp_path / "b", landmarks=landmarks)
+        pack_with_landmarks(tmp_path, landmarks)
+
+
+def pack_with_landmarks(folder, landmarks):
+    lines = [" ".join([name, *map(str, own.ravel())]) for name, own in landmarks.items()]
+    (folder / "points.txt").write_text("\n".join(lines))
+    source = open_dataset(write_files(folder / "a", FILES))
+    return pack(source, folder / "b", landmarks=landmarks_for(source, folder / "points.txt"))
+
+
+def test_an_image_without_landmarks_is_left_out_and_listed(tmp_path):
+    missing, *others = FILES
+    assert pack_with_landmarks(tmp_path, dict.fromkeys(others, ALIGNMENT_TEMPLATE)).skipped == 1
+    assert missing in (tmp_path / "b" / "skipped.txt").read_text()
+    packed = open_dataset(tmp_path / "b")
+    assert sorted(map(packed.origin, range(len(packed)))) == sorted(others)
+
+
+def test_a_packed_image_remembers_its_file_and_is_excluded_by_it(tmp_path, caplog):
+    write_files(tmp_path / "a", FILES)
+    (tmp_path / "a" / "list.txt").write_text(
+        "".join(f"{name} {number % 3}\n" for number, name in enumerate(FILES))
+    )
+    pack(open_dataset(tmp_path / "a" / "list.txt"), tmp_path / "b")
+    pack(open_dataset(tmp_path / "b"), tmp_path / "c")
+    packed = open_dataset(tmp_path / "c")
+    assert all(packed.encoded(i) == FILES[packed.origin(i)] for i in range(len(FILES)))
+    (tmp_path / "drop.txt").write_text(packed.origin(0))
+    assert open_dataset(tmp_path / "c", exclude=tmp_path / "drop.txt").origin(0) == packed.origin(1)
+
+    (tmp_path / "c" / "sources.jsonl").write_text("{")
+    assert open_dataset(tmp_path / "c").origin(0) == "1"
+    assert "sources.jsonl cannot be used" in caplog.text
+
+
+def test_sources_of_version_1_still_open(fixtures):
+    packed = open_dataset(fixtures / "album_v1" / "packed")
+    assert [packed.origin(index) for index in (0, 3)] == ["ann/0.png", "bob/1.png"]
+
+
+def test_resizing_does_not_hide_that_images_may_be_unaligned(tmp_path, caplog):
+    source = open_dataset(write_files(tmp_path / "a", people({"ann": 2, "bob": 1}, (250, 250))))
+    pack(source, tmp_path / "b", size=112)
+    assert "3 image(s) are not 112×112 and may be unaligned" in caplog.text
 
 
 @pytest.mark.parametrize("kept", [0, 700, 1536, 1600, 2560])

@@ -1,33 +1,23 @@
 import json
-import os
-import shutil
-import subprocess
-from urllib.parse import unquote
 
 import pytest
 
 from recognition.evaluation.report.history import training_curves
+from tests.browser import in_chromium, needs_chromium
 from tests.cli.commands import succeed
 from tests.drawn_faces import write_model, write_people
 
-CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "google-chrome"))), None)
 MODEL, SET, GROUP = "<b>$x^$ &amp; co", "<i>set", "<u>group"
 PERSON = "\"><img src=x onerror=alert(1)><script>'"
-# The report allows no script, so this page opens it in a frame and says what it finds there.
-PROBE = """<!doctype html><meta charset="utf-8"><iframe src="report.html" width="1200"></iframe>
-<pre></pre><script>
-onload = () => {
-  const page = frames[0].document, all = (query) => [...page.querySelectorAll(query)];
-  const texts = (query) => all(query).map((element) => element.innerText);
-  document.querySelector("pre").textContent = encodeURIComponent(JSON.stringify({
-    title: page.title,
-    tags: all("*").map((element) => element.localName),
-    headings: texts("h2"), cells: texts("th, td"), captions: texts("figcaption"),
-    images: all("img").map((image) => [image.alt, image.naturalWidth, image.src.slice(0, 5)]),
-    overflows: page.documentElement.scrollWidth > page.documentElement.clientWidth,
-  }));
-};
-</script>"""
+PROBE = """
+const texts = (query) => all(query).map((element) => element.innerText);
+return {
+  title: page.title,
+  tags: all("*").map((element) => element.localName),
+  headings: texts("h2"), cells: texts("th, td"), captions: texts("figcaption"),
+  images: all("img").map((image) => [image.alt, image.naturalWidth, image.src.slice(0, 5)]),
+  overflows: page.documentElement.scrollWidth > page.documentElement.clientWidth,
+};"""
 
 
 @pytest.fixture(scope="module")
@@ -56,23 +46,10 @@ def write_report(folder, out, *options):
     return out.read_text()
 
 
-def as_chromium_shows_it(folder):
-    (folder / "probe.html").write_text(PROBE)
-    flags = ["--headless", "--disable-gpu", "--allow-file-access-from-files"]
-    if os.geteuid() == 0:  # As root, Chromium starts only without its sandbox.
-        flags.append("--no-sandbox")
-    offline = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND"]
-    page = [f"--user-data-dir={folder / 'profile'}", "--dump-dom", (folder / "probe.html").as_uri()]
-    shown = subprocess.run(
-        [CHROMIUM, *flags, *offline, *page], capture_output=True, text=True, timeout=120, check=True
-    )
-    return json.loads(unquote(shown.stdout.partition("<pre>")[2].partition("</pre>")[0]))
-
-
-@pytest.mark.skipif(CHROMIUM is None, reason="needs Chromium")
+@needs_chromium
 def test_a_browser_shows_every_picture_and_names_as_text(folder, tmp_path):
     write_report(folder, tmp_path / "report.html", "--json", tmp_path / "figures.json")
-    page = as_chromium_shows_it(tmp_path)
+    page = in_chromium(tmp_path / "report.html", PROBE)
     assert page["title"] == f"Evaluation of {MODEL}"
     assert page["headings"] == [SET, "Training", f"Hardest pairs of {SET}"]
     assert not {"b", "i", "u", "script", "link"} & set(page["tags"])

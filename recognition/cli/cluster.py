@@ -1,0 +1,141 @@
+"""`recognition data cluster`."""
+
+import argparse
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from recognition.cli.faces import add_face_options, open_finder
+from recognition.cli.options import (
+    MODEL_HELP,
+    add_command,
+    add_inference_options,
+    check_output_file,
+    embedder_for,
+    number_within,
+    user_path,
+)
+from recognition.errors import InputError
+from recognition.files import write_text_atomically
+from recognition.printing import say
+
+if TYPE_CHECKING:
+    import numpy as np
+    from torch import Tensor
+
+    from recognition.data import ImageSet
+    from recognition.models import OpenedModel
+
+_TYPICAL, _DOUBTFUL = 7, 3
+
+
+def register(commands: Any) -> None:
+    summary = "group unlabelled faces by person, into a training list"
+    add = add_command(commands, "cluster", run, summary)
+    add("model", metavar="MODEL", help=MODEL_HELP)
+    add("images", metavar="IMAGES", help="a folder, or a list of paths")
+    meaning = "a new list of path,label; FILE.html gets the groups' pictures"
+    add("--out", type=user_path, required=True, metavar="FILE.csv", help=meaning)
+    meaning = "groups join while their mean cosine is above this; default: from the model's"
+    add("--threshold", type=number_within(-1, 1), metavar="COSINE", help=meaning)
+    add_face_options(add)
+    add_inference_options(add)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    import numpy as np
+
+    from recognition.data import open_images
+    from recognition.data.formats.folders import ImageFiles
+    from recognition.data.text.tables import format_rows, listed_path
+    from recognition.data.tools.check import readable_images
+    from recognition.inference.clustering import cluster
+    from recognition.inference.detection.unaligned import warn_if_unaligned
+    from recognition.models import open_model
+
+    out, page = arguments.out, arguments.out.with_suffix(".html")
+    _check_outputs(out, page)
+    model, files = open_model(arguments.model), open_images(arguments.images)
+    if not isinstance(files, ImageFiles) or files.source.startswith("demo:"):
+        raise InputError(f"A list cannot name the images in {files.source}. Give loose files.")
+    start = os.path.relpath(files.root, out.parent.resolve())
+
+    def path_of(name: str) -> str:
+        return listed_path(os.path.normpath(Path(start, name)))
+
+    # A name that no list can hold is refused before the work.
+    format_rows([path_of(files.image_name(index))] for index in range(len(files)))
+    finder = open_finder(arguments, skips_unreadable=True)
+    faces = finder.faces(files) if finder else readable_images(files)
+    warn_if_unaligned([] if finder else [faces])
+    embeddings = embedder_for(model, arguments).unit_embeddings(faces)
+    labels = cluster(embeddings, _threshold(model, embeddings, arguments))
+    sizes = np.bincount(labels)
+    names = [f"person_{number + 1:0{len(str(len(sizes)))}}" for number in range(len(sizes))]
+    order = np.argsort(labels, kind="stable").tolist()
+    rows = [(path_of(faces.image_name(index)), names[labels[index]]) for index in order]
+    write_text_atomically(out, format_rows([("path", "label"), *rows], ","))
+    write_text_atomically(page, _page(faces, embeddings, labels, names))
+    say(
+        f"{len(faces):,} faces make {len(sizes):,} people, of whom {np.sum(sizes == 1):,} have one "
+        f"image. Wrote {out}; review it by eye in {page}."
+    )
+    if finder:
+        say("The list names whole photographs, so give `data pack` the same option to align them.")
+
+
+def _check_outputs(out: Path, page: Path) -> None:
+    if out.suffix.lower() != ".csv":
+        raise InputError(f"--out {out} must end in .csv.")
+    for path in (out, page):
+        check_output_file(path)
+        if path.exists():
+            raise InputError(
+                f"{path} exists, and may hold labels that you have mended. Delete {out.name} and "
+                f"{page.name}, or give another --out."
+            )
+
+
+def _threshold(model: "OpenedModel", embeddings: "Tensor", arguments: argparse.Namespace) -> float:
+    from recognition.inference.clustering import estimate_threshold, far_for
+    from recognition.inference.thresholds import cutoff_at, usable_thresholds
+
+    if arguments.threshold is not None:
+        return arguments.threshold
+    stored = usable_thresholds(model.facts.thresholds, not arguments.no_flip)
+    cutoff = cutoff_at(stored, far_for(len(embeddings)))
+    threshold = cutoff.cosine if cutoff else estimate_threshold(embeddings)
+    basis = "estimated from these faces, as the model stores none"
+    if cutoff:
+        basis = f"for a FAR of {cutoff.far:.1e}, {cutoff.basis}"
+    say(f"--threshold {threshold:.4f}, {basis}. A higher one splits more, a lower one joins more.")
+    return threshold
+
+
+def _page(
+    faces: "ImageSet", embeddings: "Tensor", labels: "np.ndarray", names: Sequence[str]
+) -> str:
+    from recognition.evaluation.audit.review import (
+        MOST_ENTRIES,
+        Entry,
+        Members,
+        Section,
+        Shown,
+        review_page,
+    )
+
+    members, entries = Members(labels), []
+    for label, name in enumerate(names[:MOST_ENTRIES]):
+        own = embeddings[members[label]]
+        order = members[label][(own @ own.mean(0)).argsort(descending=True).numpy()].tolist()
+        groups = [
+            Shown("most typical", faces, order[:_TYPICAL]),
+            Shown("least typical", faces, order[_TYPICAL:][-_DOUBTFUL:]),
+        ]
+        entries.append(Entry(f"{name}: {len(order):,} image(s)", groups))
+    explanation = (
+        f"The largest {len(entries):,} of {len(names):,}. Point at a face for its file's name. To "
+        "mend a mistake, change that file's label in the list."
+    )
+    return review_page(f"The people in {faces.source}", [Section("Groups", explanation, entries)])

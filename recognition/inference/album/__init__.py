@@ -1,0 +1,1 @@
+"""Turning an album of photographs into a tree of aligned faces."""

@@ -1,0 +1,88 @@
+"""What has been found in an album so far, so that a stopped job carries on."""
+
+import json
+import os
+import sqlite3
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from recognition.errors import InputError
+from recognition.inference.detection.face import Face
+
+JOURNAL_VERSION = 1
+_SECONDS_BETWEEN_COMMITS = 1.0
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One photograph."""
+
+    stamp: list[int]  # its size and time of change
+    size: tuple[int, int]
+    faces: list[Face]  # the most prominent first
+    embeddings: np.ndarray  # float16 unit rows, of no length if there is no model
+    written: int = 0  # the face that is in the aligned tree
+    written_bytes: int = 0
+
+
+class Journal:
+    def __init__(self, database: sqlite3.Connection) -> None:
+        self._database, self._committed = database, time.monotonic()
+
+    def setting(self, key: str) -> str | None:
+        row = self._database.execute("SELECT value FROM settings WHERE key = ?", [key]).fetchone()
+        return row and json.loads(row[0])
+
+    def set(self, key: str, value: str) -> None:
+        self._database.execute("REPLACE INTO settings VALUES (?, ?)", [key, json.dumps(value)])
+
+    def clear(self) -> None:
+        self._database.execute("DELETE FROM photos")
+
+    def get(self, name: str) -> Entry | None:
+        query = "SELECT facts, embeddings FROM photos WHERE name = ?"
+        if not (row := self._database.execute(query, [os.fsencode(name)]).fetchone()):
+            return None
+        stamp, size, listed, *written = json.loads(row[0])
+        faces = [Face(tuple(box), np.array(points), score) for box, points, score in listed]
+        embeddings = np.frombuffer(row[1], "<f2").reshape(len(faces), -1 if row[1] else 0)
+        return Entry(stamp, tuple(size), faces, embeddings, *written)
+
+    def put(self, name: str, entry: Entry) -> None:
+        faces = [(face.box, face.landmarks.tolist(), face.score) for face in entry.faces]
+        facts = json.dumps([entry.stamp, entry.size, faces, entry.written, entry.written_bytes])
+        row = [os.fsencode(name), facts, entry.embeddings.astype("<f2").tobytes()]
+        self._database.execute("REPLACE INTO photos VALUES (?, ?, ?)", row)
+        if time.monotonic() > self._committed + _SECONDS_BETWEEN_COMMITS:
+            self._database.commit()
+            self._committed = time.monotonic()
+
+
+@contextmanager
+def open_journal(path: Path) -> Iterator[Journal]:
+    """It is locked against other processes for as long as it is open."""
+    try:
+        with closing(sqlite3.connect(path, timeout=0)) as database:
+            database.executescript("PRAGMA locking_mode = EXCLUSIVE; BEGIN EXCLUSIVE; COMMIT;")
+            (version,) = database.execute("PRAGMA user_version").fetchone()
+            if version > JOURNAL_VERSION:
+                raise InputError(f"{path} is from a later release. Upgrade, or name a new folder.")
+            database.executescript(
+                f"""PRAGMA user_version = {JOURNAL_VERSION};
+                CREATE TABLE IF NOT EXISTS settings (key PRIMARY KEY, value);
+                CREATE TABLE IF NOT EXISTS photos (name PRIMARY KEY, facts, embeddings);"""
+            )
+            try:
+                yield Journal(database)
+            finally:
+                database.commit()
+    except sqlite3.DatabaseError as error:
+        advice = "Free some space, or if the file is damaged, name a new folder."
+        if "locked" in str(error):
+            advice = "Another `recognition data align` is writing there. Wait for it."
+        raise InputError(f"{path} cannot be used: {error}. {advice}") from error

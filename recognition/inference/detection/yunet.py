@@ -1,0 +1,74 @@
+"""YuNet (Wu, Peng and Yu, 2023), run by OpenCV, and where its file comes from."""
+
+import os
+import shutil
+import threading
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from recognition.errors import InputError, import_extra
+from recognition.files import atomic_path, cache_home, sha256_of
+from recognition.inference.detection.face import Face
+from recognition.models.hub import PinnedFile
+
+YUNET = PinnedFile(
+    "opencv/face_detection_yunet",
+    "face_detection_yunet_2023mar.onnx",
+    revision="3cc26e7f1014a5ee5d74a42acee58bafc9d0a310",
+    sha256="8f2383e4dd3cfbb4553ea8718107fc0423210dc964f9f4280604804ed2552fa4",
+    summary="the face detector (0.2 MB, MIT licence)",
+)
+_LOWEST_SCORE, _MOST_OVERLAP = 0.5, 0.3
+_KEPT_NETWORKS, _LARGEST_KEPT_PIXELS = 6, 2**19
+
+
+class YuNet:
+    """One look at an RGB picture, as it is. It finds faces of about 10 to 300 pixels."""
+
+    def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
+        self._cv2 = import_extra("cv2", "detect")
+        self._cv2.utils.logging.setLogLevel(self._cv2.utils.logging.LOG_LEVEL_SILENT)
+        self.path = YUNET.fetch("--detector FILE") if path is None else Path(path).expanduser()
+        if not self.path.is_file():
+            raise InputError(f"The detector {self.path} is not a file. Name {YUNET.name}.")
+        self.digest, self._lock = sha256_of(self.path), threading.Lock()
+        self._networks: dict[tuple[int, int], object] = {}
+        try:
+            self(Image.new("RGB", (32, 32)))
+        except self._cv2.error as error:
+            raise InputError(
+                f"OpenCV cannot run {self.path} as a YuNet face detector. Name {YUNET.name}, or "
+                "leave the detector out, and it is fetched."
+            ) from error
+
+    def __call__(self, picture: Image.Image) -> list[Face]:
+        pixels = np.frombuffer(picture.tobytes("raw", "BGR"), np.uint8)
+        with self._lock:
+            # A network plans its memory anew whenever its size changes, so each size has its own.
+            network: Any = self._networks.pop(picture.size, None)
+            network = network or self._cv2.FaceDetectorYN.create(
+                str(self.path), "", picture.size, _LOWEST_SCORE, _MOST_OVERLAP
+            )
+            rows = network.detect(pixels.reshape(picture.height, picture.width, 3))[1]
+            if picture.width * picture.height <= _LARGEST_KEPT_PIXELS:
+                recent = [*self._networks.items(), (picture.size, network)]
+                self._networks = dict(recent[-_KEPT_NETWORKS:])
+        return [
+            Face((x, y, x + width, y + height), np.reshape(points, (5, 2)), score)
+            for x, y, width, height, *points, score in ([] if rows is None else rows.tolist())
+        ]
+
+    def keep_at_hand(self) -> None:
+        if self.digest == YUNET.sha256 and file_at_hand() is None:
+            with suppress(OSError), atomic_path(cache_home() / YUNET.name) as partial:
+                shutil.copyfile(self.path, partial)
+
+
+def file_at_hand() -> Path | None:
+    """The detector's file, if it has been fetched or used before."""
+    copy = cache_home() / YUNET.name
+    return copy if copy.is_file() else YUNET.cached()

@@ -1,0 +1,86 @@
+"""A model that answers questions about photographs."""
+
+import os
+from collections.abc import Callable, Iterable, Sequence
+from itertools import islice
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from recognition.data.images import resize, to_tensor
+from recognition.data.photo import AnyPhoto, Photo, open_photo
+from recognition.errors import InputError
+from recognition.inference.detection.detector import FaceDetector
+from recognition.inference.detection.face import Face, prominence
+from recognition.inference.detection.sets import RUNNERS_UP
+from recognition.inference.embedder import Embedder
+from recognition.inference.thresholds import usable_thresholds
+from recognition.models import open_model
+
+_PHOTOS_AT_ONCE = 64
+
+
+class Recognizer:
+    """`model` is anything that `load_model` opens. A photograph is a path, a PIL image or a uint8
+    RGB tensor (3, H, W).
+
+    `detector` is a `FaceDetector`, or any function from a PIL image to faces with `.box`,
+    `.landmarks` and `.score`. With None, the photographs must be aligned faces already.
+
+    `thresholds` maps a false accept rate to an object with the `.cosine` above which two faces are
+    one person, and the `.set` that this was measured on. It may be empty.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        detector: Callable[[Image.Image], Sequence[Face]] | None = None,
+        *,
+        device: str | torch.device = "cpu",
+    ) -> None:
+        opened = open_model(model)
+        self._detector = detector
+        self._embedder = Embedder(opened.network.to(device), torch.device(device))
+        self.thresholds = usable_thresholds(opened.facts.thresholds, mirror=True)
+
+    def embed(self, photos: Iterable[AnyPhoto]) -> Tensor:
+        """(N, D) on the CPU: a row of length 1 for each photograph's large central face."""
+        if isinstance(photos, str | os.PathLike | Image.Image):
+            raise InputError("embed takes a list of photographs. Write embed([photo]).")
+        size, rows = self._embedder.model.image_size, [torch.empty(0, self._embedder.embedding_dim)]
+        faces = (_main_face(open_photo(photo), self._detector, size) for photo in photos)
+        while batch := list(islice(faces, _PHOTOS_AT_ONCE)):
+            rows.append(self._embedder.embed_here(torch.stack(batch)))
+        return torch.cat(rows)
+
+    def compare(self, first: AnyPhoto, second: AnyPhoto) -> float:
+        """The cosine between the two main faces."""
+        return cosine_of(self.embed([first, second]))
+
+
+def cosine_of(pair: Tensor) -> float:
+    return float((pair[0].double() @ pair[1].double()).clamp(-1, 1))
+
+
+def face_pixels(photo: Photo, face: Face | None, size: int) -> Tensor:
+    """uint8 (3, size, size). With no face, the photograph is aligned already."""
+    return to_tensor(photo.aligned(face.landmarks, size) if face else resize(photo.picture(), size))
+
+
+def no_face(photo: Photo) -> InputError:
+    return InputError(f"No face was found in {photo.where}. Give another photograph.")
+
+
+def _main_face(
+    photo: Photo, detector: Callable[[Image.Image], Sequence[Face]] | None, size: int
+) -> Tensor:
+    if detector is None:
+        return face_pixels(photo, None, size)
+    if type(detector) is FaceDetector:
+        faces: Sequence[Face] = detector.search(photo, RUNNERS_UP)
+    else:
+        faces = detector(photo.picture())
+    if not faces:
+        raise no_face(photo)
+    return face_pixels(photo, max(faces, key=lambda own: prominence(own, photo.size)), size)
