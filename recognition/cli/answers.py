@@ -64,7 +64,7 @@ def _compare(arguments: argparse.Namespace) -> None:
 
     model, detector, pixels = open_model(arguments.model), open_detector(arguments), []
     for photo in map(open_photo, arguments.photos):
-        faces = detector.search(photo, RUNNERS_UP) if detector else [None]
+        faces = detector.search(photo) if detector else [None]
         if not faces:
             raise no_face(photo)
         if len(faces) > 1:
