@@ -8,7 +8,7 @@ defaults:
 name: finetune
 teacher: {model: "${init_from}", weight: 50.0, batch_size: 16}
 head: {scale: 32.0, init: mean_embedding}
-optimizer: {lr: 5.0e-4, weight_decay: 0.01}
-train: {batch_size: 48, epochs: 6, frozen: [batchnorm]}
+optimizer: {lr: 3.0e-4, weight_decay: 0.01}
+train: {batch_size: 48, epochs: 3, frozen: [batchnorm]}
 eval: {every_steps: 500}
 checkpoint: {every_steps: 250}

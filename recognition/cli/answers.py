@@ -57,7 +57,6 @@ def _compare(arguments: argparse.Namespace) -> None:
     import torch
 
     from recognition.data import open_photo
-    from recognition.inference.detection.sets import RUNNERS_UP
     from recognition.inference.recognizer import cosine_of, face_pixels, no_face
     from recognition.inference.thresholds import HOW_TO_CALIBRATE
     from recognition.models import open_model

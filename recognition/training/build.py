@@ -14,7 +14,7 @@ from recognition.seeding import derive_seed
 from recognition.training import memory, parts
 from recognition.training.start.backbone import load_start, open_start
 from recognition.training.start.centers import start_centers
-from recognition.training.start.teaching import Teaching
+from recognition.training.start.teaching import Teaching, labelled_teaching_images
 from recognition.training.step.adapters import add_lora, freeze
 from recognition.training.step.losses import Losses, LossTerm
 from recognition.training.step.teacher import Teacher
@@ -75,7 +75,9 @@ def build_trainer(
     )
     if head and is_new and (start or config.head.init == "mean_embedding"):
         source = start.path if start and config.head.keep_centers else None
-        start_centers(head, backbone, dataset, source, config.head.init == "mean_embedding")
+        from_embeddings = config.head.init == "mean_embedding"
+        familiar = labelled_teaching_images(config.teacher) if from_embeddings else None
+        start_centers(head, backbone, dataset, source, from_embeddings, familiar)
     return trainer
 
 

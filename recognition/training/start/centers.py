@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,7 @@ from recognition.models import find_model_folder
 from recognition.run_layout import RunLayout
 from recognition.training.checkpoint.format import MANIFEST, CheckpointReader
 from recognition.training.start.known_classes import find_known, saved_rows
+from recognition.training.start.same_people import same_people
 
 logger = logging.getLogger(__name__)
 
@@ -32,8 +34,13 @@ def start_centers(
     dataset: FaceDataset,
     source: Path | None,
     from_embeddings: bool,
+    familiar: FaceDataset | None = None,
 ) -> None:
-    """Identities that the model at `source` knows keep their centres. All ranks call it."""
+    """Identities that the model at `source` knows keep their centres. All ranks call it.
+
+    `familiar` has faces of a kind that the backbone knows. An identity that is there too takes its
+    mean embedding from them, which gives training a better aim than its own faces would.
+    """
     kept, checkpoint = torch.zeros(len(head.shard), dtype=torch.bool), _checkpoint_of(source)
     if checkpoint:
         try:
@@ -53,8 +60,35 @@ def start_centers(
             norm = float(total / count) if count else 0.01 * head.embedding_dim**0.5
             is_new = np.zeros(head.num_classes, bool)
             is_new[head.shard.start : head.shard.stop] = ~kept.numpy()
-            for labels, means in _mean_embeddings(backbone, dataset, is_new):
+            for labels, means in _first_directions(backbone, dataset, is_new, familiar):
                 head.centers[(labels - head.shard.start) * head.sub_centers] = norm * means
+
+
+def _first_directions(
+    backbone: Backbone, dataset: FaceDataset, is_wanted: np.ndarray, familiar: FaceDataset | None
+) -> Iterator[tuple[Tensor, Tensor]]:
+    if familiar is not None:
+        theirs = same_people(dataset, familiar, partial(_embeddings_of, backbone))
+        if count := np.count_nonzero(theirs >= 0):
+            logger.info(f"{count:,} identities are in teacher.data too, which gives their centres.")
+        (shared,) = np.nonzero(is_wanted & (theirs >= 0))
+        ours = np.full(familiar.num_classes, -1)
+        ours[theirs[shared]] = shared
+        is_wanted = is_wanted.copy()
+        for labels, means in _mean_embeddings(backbone, familiar, ours >= 0):
+            found = ours[labels.cpu().numpy()]
+            is_wanted[found] = False
+            yield torch.from_numpy(found).to(means.device), means
+    yield from _mean_embeddings(backbone, dataset, is_wanted)
+
+
+def _embeddings_of(backbone: Backbone, dataset: FaceDataset, labels: Sequence[int]) -> Tensor:
+    """A row for each label, which is 0 if none of its images is readable."""
+    means: dict[int, Tensor] = {}
+    chosen = np.isin(np.arange(dataset.num_classes), labels)
+    for found, rows in _mean_embeddings(backbone, dataset, chosen):
+        means |= zip(found.tolist(), rows.cpu(), strict=True)
+    return torch.stack([means.get(label, torch.zeros(backbone.embedding_dim)) for label in labels])
 
 
 def _checkpoint_of(source: Path | None) -> Path | None:
@@ -68,14 +102,7 @@ def _checkpoint_of(source: Path | None) -> Path | None:
 
 def _copy_known(head: PartialFC, backbone: Backbone, dataset: FaceDataset, folder: Path) -> Tensor:
     """Returns which of this rank's classes were found."""
-
-    def embeddings_of(labels: Sequence[int]) -> Tensor:
-        rows = head.centers.new_zeros(len(labels), head.embedding_dim)
-        chosen = np.isin(np.arange(head.num_classes), labels)
-        for found, means in _mean_embeddings(backbone, dataset, chosen):
-            rows[[labels.index(label) for label in found.tolist()]] = means
-        return rows
-
+    embeddings_of = partial(_embeddings_of, backbone, dataset)
     with failing_together():
         reader = CheckpointReader(folder)
     known, numbers_refused = find_known(dataset, head.shard, reader, embeddings_of)

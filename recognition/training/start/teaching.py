@@ -1,5 +1,6 @@
 """A run's teacher and its images, opened before anything is built."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 from recognition.config import TeacherConfig
@@ -33,3 +34,11 @@ def open_teaching(teacher: TeacherConfig) -> Teaching | None:
     except InputError as error:
         raise InputError(f"teacher.data: {error}") from error
     return Teaching(model, images)
+
+
+def labelled_teaching_images(teacher: TeacherConfig) -> FaceDataset | None:
+    """`teacher.data` with its labels, if it has any."""
+    if teacher.is_used and teacher.data is not None:
+        with suppress(InputError):
+            return open_dataset(teacher.data)
+    return None

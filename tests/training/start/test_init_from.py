@@ -13,7 +13,7 @@ from recognition.train import compose_config
 from recognition.training.build import build_trainer
 from recognition.training.parts import build_dataset
 from tests.cli.commands import succeed
-from tests.drawn_faces import TINY, naive_features, unit, write_model, write_people
+from tests.drawn_faces import TINY, draw, naive_features, unit, write_model, write_people
 from tests.training.runs import (
     assert_identical,
     checkpoint,
@@ -163,3 +163,26 @@ def test_a_finished_model_has_the_thresholds_of_its_last_verification(faces, uns
     (threshold,) = (own for own in open_model(tmp_path).facts.thresholds if own.far == 0.1)
     assert (threshold.set, threshold.mirror) == ("unseen", True)
     assert threshold.cosine == pytest.approx(measured["thresholds"]["tar_at_far_1e-1"], abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "first", "is_shared"),
+    [("p{:03}", 0, True), ("{:05}", 0, True), ("id{:02}", 0, True), ("{}", 100, False)],
+    ids=["names", "numbers", "places", "strangers"],
+)
+def test_people_who_are_in_the_teachers_data_too_start_at_those_faces(
+    ranks, tmp_path, name, first, is_shared
+):
+    model, people = write_model(tmp_path / "model"), range(12)
+    theirs = {(name if name[0] == "p" else "{}").format(n): n for n in people}
+    familiar = write_people(tmp_path / "familiar", theirs, range(2))
+    hard = write_people(tmp_path / "hard", {name.format(n): first + n for n in people}, [5], 1.0)
+    extra = ["experiment=finetune", f"init_from={model}", f"teacher.data={familiar}"]
+    overrides = settings(hard, tmp_path / "run", *extra, "backbone.embedding_dim=48")
+    centers = ranks(2, first_state, overrides)[0][1]
+    for person, center in enumerate(centers):
+        pictures = (
+            [draw(person, 0), draw(person, 1)] if is_shared else [draw(first + person, 5, 1.0)]
+        )
+        mean = torch.from_numpy(unit(naive_features(model, pictures, flip=False)).mean(0))
+        assert functional.cosine_similarity(center.double(), mean, 0) > 0.99999
