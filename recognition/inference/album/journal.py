@@ -73,7 +73,10 @@ def open_journal(path: Path) -> Iterator[Journal]:
             if version > JOURNAL_VERSION:
                 raise InputError(f"{path} is from a later release. Upgrade, or name a new folder.")
             database.executescript(
-                f"""PRAGMA user_version = {JOURNAL_VERSION};
+                # With a log, a commit need not wait for the disk while the workers stand idle.
+                f"""PRAGMA journal_mode = WAL;
+                PRAGMA synchronous = NORMAL;
+                PRAGMA user_version = {JOURNAL_VERSION};
                 CREATE TABLE IF NOT EXISTS settings (key PRIMARY KEY, value);
                 CREATE TABLE IF NOT EXISTS photos (name PRIMARY KEY, facts, embeddings);"""
             )
