@@ -85,16 +85,17 @@ def test_a_diverged_model_is_not_exported(tmp_path):
 
 
 def test_int8_is_smaller_and_close_and_says_what_it_costs(tmp_path, monkeypatch):
-    model = write_model(tmp_path / "model", {**TINY, "width": 32})
+    # At this size a map is 9 wide, so that a pooling window overhangs it.
+    model = write_model(tmp_path / "model", {**TINY, "width": 32, "image_size": 36})
     faces = write_people(tmp_path / "faces", range(16), range(2))
     fp32, int8 = tmp_path / "fp32.onnx", tmp_path / "int8.onnx"
     succeed("export", model, "--out", fp32, "--calibrate", faces)
     monkeypatch.setattr(export.costs, "latencies", lambda _: [1.0, 1.5])
     printed = succeed("export", fp32, "--out", int8, "--int8", faces)
     assert int8.stat().st_size < fp32.stat().st_size / 3
-    images = smooth_images(8, 32)
+    images = smooth_images(8, 36)
     cosines = torch.cosine_similarity(load_model(int8)(images), load_model(model)(images))
-    assert 0.99 < cosines.min() < 1 - 1e-6
+    assert 0.997 < cosines.min() < 1 - 1e-6
     for words in ("parameters", "MFLOPs", "latency", "Cosine of int8", "takes 1.50 times as long"):
         assert words in printed
     assert open_model(fp32).facts.thresholds

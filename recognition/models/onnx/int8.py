@@ -34,6 +34,7 @@ def quantized_graph(model: OnnxModel, images: Tensor) -> Any:
     graph = onnx.load(model.path)
     if any(node.op_type == "DequantizeLinear" for node in graph.graph.node):
         raise InputError("This model is quantised already. Give the one that it was made from.")
+    _count_no_padding(graph)
     (opset,) = {own.version for own in graph.opset_import if own.domain in ("", "ai.onnx")}
     with tempfile.TemporaryDirectory() as folder, quietly("root"):
         prepared, quantized = Path(folder, "prepared.onnx"), Path(folder, "int8.onnx")
@@ -61,3 +62,16 @@ def quantized_graph(model: OnnxModel, images: Tensor) -> Any:
                 f"onnxruntime cannot quantise this model: {str(error)[:500]}\nLeave out --int8."
             ) from error
         return onnx.load(quantized)
+
+
+def _count_no_padding(graph: Any) -> None:
+    """onnxruntime's int8 pooling takes a window's overhang for padding, and its fp32 does not.
+
+    Where there is no real padding, saying not to count it makes the two agree.
+    """
+    for node in graph.graph.node:
+        settings = {own.name: own for own in node.attribute}
+        is_padded = "pads" in settings and any(settings["pads"].ints)
+        is_padded |= "auto_pad" in settings and settings["auto_pad"].s.startswith(b"SAME")
+        if node.op_type == "AveragePool" and "count_include_pad" in settings and not is_padded:
+            settings["count_include_pad"].i = 0
