@@ -19,7 +19,8 @@ def register(commands: Any) -> None:
     summary = "write an embedding for each image"
     add = add_command(commands, "embed", run, summary)
     add("model", metavar="MODEL", help=MODEL_HELP)
-    add("sets", metavar="IMAGES", nargs="+", help="folders, lists, RecordIO or image files")
+    add("images", metavar="IMAGES", help="a folder, a list, RecordIO or an image")
+    add("sets", metavar="IMAGES", nargs="*", help="more of those")
     add(
         "--out",
         type=user_path,
@@ -42,7 +43,8 @@ def run(arguments: argparse.Namespace) -> None:
             if rank() == 0:
                 check_writable(arguments.out)
             embedder = open_model(arguments.model)
-            images, finder = open_several(arguments.sets), open_finder(arguments)
+            images = open_several([arguments.images, *arguments.sets])
+            finder = open_finder(arguments)
         if finder:
             images = finder.faces(images)
         else:

@@ -3,7 +3,8 @@ import pytest
 import torch
 from torch.nn.functional import grid_sample
 
-from recognition.data import ALIGNMENT_TEMPLATE, align_face, read_landmarks
+from recognition.data import ALIGNMENT_TEMPLATE, align_face, open_photo, read_landmarks
+from recognition.data.alignment import align_picture
 from recognition.data.images import to_tensor
 from recognition.errors import InputError
 from tests.data.makers import drawn, write_files
@@ -20,7 +21,10 @@ def test_alignment_is_the_least_squares_similarity(seed, size):
     sources = (targets - shift) @ np.linalg.inv([[a, b], [-b, a]])
     grid = torch.tensor(sources / [249, 299] * 2 - 1)[None]
     expected = grid_sample(image[None].double(), grid, align_corners=True)[0]
-    np.testing.assert_allclose(align_face(image, points, size), expected, atol=1.001)
+    found = to_tensor(align_picture(open_photo(image).picture(), points, size))
+    np.testing.assert_allclose(found, expected, atol=1.001)
+    # This one first averages what it shrinks to under a half.
+    np.testing.assert_allclose(align_face(image, points, size), expected, atol=2)
 
 
 def test_what_lies_outside_the_image_is_black():

@@ -5,7 +5,14 @@ import pytest
 import torch
 
 from recognition.errors import InputError
-from recognition.models import find_model_folder, load_model, save_model
+from recognition.models import (
+    Facts,
+    Threshold,
+    find_model_folder,
+    load_model,
+    open_model,
+    save_model,
+)
 from tests.drawn_faces import TINY, settled_backbone, smooth_images, write_model
 
 
@@ -116,3 +123,10 @@ def test_damaged_and_missing_files_are_named(tmp_path):
     }.items():
         with pytest.raises(InputError, match=message):
             load_model(tmp_path / name)
+
+
+def test_stored_thresholds_and_an_imported_onnx_file_of_format_1_still_open(fixtures):
+    model = open_model(fixtures / "models" / "version_1_imported.onnx")
+    assert model.facts == Facts((Threshold(0.01, 0.25, 0.9, "pairs", True),), "mit")
+    images = torch.tensor([-1.0, 0.0, 1.0]).view(1, 3, 1, 1).expand(1, 3, 8, 8)
+    assert model.network(images)[0].tolist() == pytest.approx([1, 0, -1])  # It was told BGR.
