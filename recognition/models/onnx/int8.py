@@ -50,8 +50,6 @@ def quantized_graph(model: OnnxModel, images: Tensor) -> Any:
                 quantized,
                 _Batches(model, images),
                 per_channel=True,
-                # 7 bits: on x86 without VNNI, sums of 8-bit products saturate.
-                reduce_range=True,
                 activation_type=tools.QuantType.QUInt8,
                 weight_type=tools.QuantType.QInt8,
             )

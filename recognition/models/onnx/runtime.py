@@ -54,4 +54,6 @@ def _options(threads: int | None) -> Any:
     options.log_severity_level = 4  # Its errors reach the user as exceptions.
     # A waiting thread that spins takes a core from PyTorch, which decodes or trains meanwhile.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    # On x86 without VNNI, sums of int8 products would saturate. This takes a slower, exact path.
+    options.add_session_config_entry("session.x64quantprecision", "1")
     return options
