@@ -46,7 +46,7 @@ def count_multiply_adds(model: OnnxModel) -> int:
 def latencies(models: Sequence[OnnxModel]) -> list[float]:
     """Median milliseconds for an image on one thread. The models take turns, to be comparable."""
     runs: list[tuple[Any, str, np.ndarray, list[float]]] = [
-        (open_session(model.path, threads=1), model.input.name, _one_batch(model), [])
+        (open_session(model.path, timed=True), model.input.name, _one_batch(model), [])
         for model in models
     ]
     deadline = time.perf_counter() + _SECONDS
