@@ -20,7 +20,7 @@ def register(commands: Any) -> None:
     add = add_command(commands, "embed", run, summary)
     add("model", metavar="MODEL", help=MODEL_HELP)
     add("images", metavar="IMAGES", help="a folder, a list, RecordIO or an image")
-    add("sets", metavar="IMAGES", nargs="*", help="more of those")
+    add("sets", metavar="IMAGES", nargs="*", default=[], help="more of those")
     add(
         "--out",
         type=user_path,
