@@ -6,7 +6,7 @@ defaults:
   - override /optimizer: adamw
 
 name: finetune
-teacher: {model: "${init_from}", weight: 50.0, batch_size: 16}
+teacher: {model: "${init_from}", weight: 100.0, batch_size: 16}
 head: {scale: 32.0, init: mean_embedding}
 optimizer: {lr: 3.0e-4, weight_decay: 0.01}
 train: {batch_size: 48, epochs: 3, frozen: [batchnorm]}
