@@ -68,7 +68,9 @@ def pack(
             if np.isnan(landmarks[index]).any():
                 return None
             picture = photo.aligned(landmarks[index], size or ALIGNED_SIZE)
-            return _Payload(encode_image(picture, lossless=lossless), picture.size, False)
+            data = encode_image(picture, lossless=lossless)
+            check_image_bytes(RECORD_HEADER.size + len(data), dataset.describe(index))
+            return _Payload(data, picture.size, False)
         picture = dataset.picture(index)
         is_doubtful = dataset.may_be_unaligned(index, picture.size, size or ALIGNED_SIZE)
         if size is not None and picture.size != (size, size):
