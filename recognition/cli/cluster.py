@@ -47,6 +47,7 @@ def run(arguments: argparse.Namespace) -> None:
     import numpy as np
 
     from recognition.data import open_images
+    from recognition.data.formats.demo import is_demo
     from recognition.data.formats.folders import ImageFiles
     from recognition.data.text.tables import format_rows, listed_path
     from recognition.data.tools.check import readable_images
@@ -57,7 +58,7 @@ def run(arguments: argparse.Namespace) -> None:
     out, page = arguments.out, arguments.out.with_suffix(".html")
     _check_outputs(out, page)
     model, files = open_model(arguments.model), open_images(arguments.images)
-    if not isinstance(files, ImageFiles) or files.source.startswith("demo:"):
+    if not isinstance(files, ImageFiles) or is_demo(files.source):
         raise InputError(f"A list cannot name the images in {files.source}. Give loose files.")
     start = os.path.relpath(files.root, out.parent.resolve())
 

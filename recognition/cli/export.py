@@ -12,6 +12,7 @@ from recognition.cli.options import (
     user_path,
 )
 from recognition.errors import InputError, check_range
+from recognition.files import check_new_folder
 from recognition.printing import ResultTable, print_table, say
 
 if TYPE_CHECKING:
@@ -62,8 +63,7 @@ def run_import(arguments: argparse.Namespace) -> None:
                 f"{dest} is named like a file, but this model is imported as a folder. Name a "
                 "folder, or write a file with `recognition export`."
             )
-        if dest.exists() and (not dest.is_dir() or any(dest.iterdir())):
-            raise InputError(f"{dest} exists already. Name a new folder.")
+        check_new_folder(dest)
         check_writable(dest)
         facts = export_folder(model, dest.resolve(), calibrate)
     network = model.network

@@ -138,7 +138,9 @@ class TrainingBatches:
         positions = step * self._batch_size + np.arange(self._shard.start, self._shard.stop)
         loaded = _Loaded(sample_indices(self._seed, len(self.dataset), positions))
         draws = uniform_draws(self._seed, "augmentation", positions, DRAWS_PER_SAMPLE).tolist()
-        blends = uniform_draws(self._seed, "blend", positions, 1 + DRAWS_PER_BLEND).tolist()
+        blends = []
+        if self._blend:
+            blends = uniform_draws(self._seed, "blend", positions, 1 + DRAWS_PER_BLEND).tolist()
         size = self._image_size
         for row, position in enumerate(positions.tolist()):
             index, picture = self._readable(int(loaded.indices[row]), position, loaded)
@@ -147,7 +149,7 @@ class TrainingBatches:
                 if self.dataset.may_be_unaligned(index, picture.size, size):
                     loaded.unaligned = loaded.unaligned or (index, picture.size)
                 picture = resize(picture, size)
-            if blends[row][0] < self._blend:
+            if blends and blends[row][0] < self._blend:
                 picture = blend(picture, partial(self._any_face, position, loaded), blends[row][1:])
             picture = self._augmentation.apply(picture, draws[row])
             interleaved = np.frombuffer(picture.tobytes(), np.uint8).reshape(size, size, 3)
