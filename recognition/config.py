@@ -15,6 +15,9 @@ from recognition.errors import InputError, check_choice, check_range
 class DataConfig:
     root: Any = None  # the training set, or a list of sets to mix
     exclude: Any = None  # an exclusion list, or one for each set
+    images: Any = None  # the folder that a list's paths start in, or one for each set
+    path_column: str | None = None  # a list's column of paths, by its header or its number from 1
+    label_column: str | None = None  # likewise, its column of identities
     workers: int | None = None  # loader processes a rank; null suits the device and the cores
     max_unreadable_share: float = 0.01  # more unreadable images than this stop the run
     synthetic_classes: int | None = None  # with no root: draw images of this many identities
@@ -25,6 +28,7 @@ class DataConfig:
             raise InputError("data.root is not set. Name the training set: data.root=PATH")
         _check_paths("data.root", self.root)
         _check_paths("data.exclude", self.exclude)
+        _check_paths("data.images", self.images)
         _check("data", self, "workers", at_least=0, at_most=256)
         _check("data", self, "max_unreadable_share", at_least=0, at_most=1)
         _check("data", self, "synthetic_classes", "synthetic_images", at_least=1)
@@ -218,11 +222,14 @@ class EvalConfig:
 @dataclass
 class CheckpointConfig:
     every_steps: int = 2000  # 0 is only when the run stops or ends
+    every_minutes: float | None = None  # also save when this long has passed since the last save
+    background: bool = True  # write from a copy in memory while training goes on, if that fits
     keep: int = 2  # the newest ones; the best is kept besides
     best_metric: str | None = None  # such as eval/lfw/auc; null is the first set's accuracy
 
     def __post_init__(self) -> None:
         _check("checkpoint", self, "every_steps", at_least=0)
+        _check("checkpoint", self, "every_minutes", above=0)
         _check("checkpoint", self, "keep", at_least=1)
 
 
@@ -330,6 +337,7 @@ _FREE_TO_CHANGE = (
 KEYS_ADDED_LATER: dict[str, Any] = {
     "head.weight": 1.0,
     "train.frozen": [],
+    "augmentation.batched": False,
     **{"teacher.weight": 40.0, "teacher.batch_size": 32, "teacher.blend": 0.0},
     **{"adapter.name": "none", "adapter.rank": 8, "adapter.alpha": 16.0},
 }

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from recognition.config import Config
 
 _PATH_KEYS = (
-    *("data.root", "data.exclude", "eval.sets", "init_from", "output_dir"),
+    *("data.root", "data.exclude", "data.images", "eval.sets", "init_from", "output_dir"),
     *("teacher.model", "teacher.data", "train.frozen"),
 )
 # A value in quotes, or a list with such an item.
