@@ -9,8 +9,10 @@ from recognition.cli.options import (
     MODEL_HELP,
     add_command,
     add_inference_options,
+    add_list_options,
     check_output_file,
     embedder_for,
+    list_options,
     number_within,
     user_path,
 )
@@ -34,6 +36,7 @@ def register(commands: Any) -> None:
     add("sets", nargs="+", metavar="PHOTO")
     add("--gallery", required=True, metavar="PEOPLE", help="a folder for each person, or a list")
     add("--json", type=user_path, metavar="FILE", help="write the answers")
+    add_list_options(add)
     _add_shared_options(add, 0.01, "the share of strangers who may get a name")
 
 
@@ -91,7 +94,8 @@ def _identify(arguments: argparse.Namespace) -> int:
     if arguments.json:
         inputs = [arguments.model, arguments.gallery, arguments.detector, *arguments.sets]
         check_output_file(arguments.json, *filter(None, inputs))
-    model, people = open_model(arguments.model), open_dataset(arguments.gallery)
+    model = open_model(arguments.model)
+    people = open_dataset(arguments.gallery, **list_options(arguments))
     embedder, detector = embedder_for(model, arguments), open_detector(arguments)
     finder = FaceFinder(detector, skips_unreadable=True) if detector else None
     gallery = enrol(people, embedder, model.digest(), finder)

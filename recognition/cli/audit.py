@@ -7,8 +7,10 @@ from recognition.cli.options import (
     MODEL_HELP,
     add_command,
     add_inference_options,
+    add_list_options,
     check_writable,
     inference,
+    list_options,
     number_within,
     positive_integer,
     user_path,
@@ -52,6 +54,7 @@ def register(commands: Any) -> None:
         metavar="N",
         help="rows in each list, unless more are excluded; default: %(default)s",
     )
+    add_list_options(add)
     add_inference_options(add)
 
 
@@ -82,7 +85,7 @@ def run(arguments: argparse.Namespace) -> None:
                         "Delete it, or give another --out."
                     )
             embedder = open_model(arguments.model)
-            dataset = open_dataset(arguments.source)
+            dataset = open_dataset(arguments.source, **list_options(arguments))
             sets = {name: open_people(path) for name, path in name_sets(arguments.against).items()}
         warn_if_unaligned([dataset])
         result = audit(embedder, dataset, sets, arguments.same_person, arguments.margin)

@@ -11,8 +11,10 @@ from recognition.cli.options import (
     MODEL_HELP,
     add_command,
     add_inference_options,
+    add_list_options,
     check_output_file,
     embedder_for,
+    list_options,
     number_within,
     user_path,
 )
@@ -39,6 +41,7 @@ def register(commands: Any) -> None:
     add("--out", type=user_path, required=True, metavar="FILE.csv", help=meaning)
     meaning = "groups join while their mean cosine is above this; default: from the model's"
     add("--threshold", type=number_within(-1, 1), metavar="COSINE", help=meaning)
+    add_list_options(add, labels=False)
     add_face_options(add)
     add_inference_options(add)
 
@@ -49,7 +52,7 @@ def run(arguments: argparse.Namespace) -> None:
     from recognition.data import open_images
     from recognition.data.formats.demo import is_demo
     from recognition.data.formats.folders import ImageFiles
-    from recognition.data.text.tables import format_rows, listed_path
+    from recognition.data.text.fields import format_rows, listed_path
     from recognition.data.tools.check import readable_images
     from recognition.inference.clustering import cluster
     from recognition.inference.detection.unaligned import warn_if_unaligned
@@ -57,7 +60,10 @@ def run(arguments: argparse.Namespace) -> None:
 
     out, page = arguments.out, arguments.out.with_suffix(".html")
     _check_outputs(out, page)
-    model, files = open_model(arguments.model), open_images(arguments.images)
+    model, files = (
+        open_model(arguments.model),
+        open_images(arguments.images, **list_options(arguments)),
+    )
     if not isinstance(files, ImageFiles) or is_demo(files.source):
         raise InputError(f"A list cannot name the images in {files.source}. Give loose files.")
     start = os.path.relpath(files.root, out.parent.resolve())
@@ -65,8 +71,6 @@ def run(arguments: argparse.Namespace) -> None:
     def path_of(name: str) -> str:
         return listed_path(os.path.normpath(Path(start, name)))
 
-    # A name that no list can hold is refused before the work.
-    format_rows([path_of(files.image_name(index))] for index in range(len(files)))
     finder = open_finder(arguments, skips_unreadable=True)
     faces = finder.faces(files) if finder else readable_images(files)
     warn_if_unaligned([] if finder else [faces])

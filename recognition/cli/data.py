@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from recognition.cli.faces import add_detector_option, add_face_options, open_detector, open_finder
-from recognition.cli.options import add_command, number_within
+from recognition.cli.options import add_command, add_list_options, list_options, number_within
 from recognition.errors import InputError
 from recognition.files import check_new_folder, write_text_atomically
 from recognition.printing import say
@@ -30,7 +30,6 @@ def register(commands: Any) -> None:
         help="save unreadable images and duplicates as an exclusion list",
     )
     add("--kind", choices=("training", "pairs"), help="what PATH is (default: detected)")
-    add("--images", metavar="FOLDER", help="a pair list's images, if they are not near it")
     add_detector_option(add, "check with this copy of YuNet that the faces are aligned")
 
     summary = "write a set as InsightFace RecordIO, aligning it if asked"
@@ -38,6 +37,9 @@ def register(commands: Any) -> None:
     add("source", metavar="SOURCE", help=_SOURCES)
     add("destination", type=_path, metavar="DEST", help="a new folder")
     add_face_options(add)
+    add(
+        "--la", dest="landmarks", help=argparse.SUPPRESS
+    )  # an abbreviation from before --label-column
     add("--size", type=int, metavar="PIXELS", help="the side to resize or align to")
     add("--lossless", action="store_true", help="store changed images as PNG instead of JPEG")
     add("--exclude", metavar="FILE", help="an exclusion list")
@@ -60,11 +62,14 @@ def register(commands: Any) -> None:
     add("--seed", type=int, default=0, help="default: %(default)s")
     for add in (check, pack, split):
         add("--workers", type=int, metavar="N", help="default: one for each core")
+        add_list_options(add)
 
     add = add_command(commands, "pairs", _pairs, "draw a balanced ten-fold verification set")
     add("source", metavar="SOURCE", help="folders of identities, a list file or RecordIO")
     add("destination", type=_path, metavar="DEST", help="a new .bin, or else a pair list")
     add("--pairs", type=int, metavar="N", help="a multiple of 20 (default: up to 6000)")
+    add("--p", "--pa", dest="pairs", type=int, help=argparse.SUPPRESS)  # from before --path-column
+    add_list_options(add)
     add("--exclude", metavar="FILE", help="an exclusion list")
     add("--seed", type=int, default=0, help="default: %(default)s")
 
@@ -86,13 +91,19 @@ def _check(args: argparse.Namespace) -> int:
             raise InputError(f"{output} is a folder or the set itself. Name a file to write.")
     data: Any
     detector = open_detector(args) if args.detector else None
-    if (args.kind or ("pairs" if args.images else check.kind_of(args.path))) == "pairs":
+    has_columns = args.path_column or args.label_column
+    kind = args.kind or ("training" if has_columns else check.kind_of(args.path, args.folder))
+    if kind == "pairs":
+        if has_columns:
+            raise InputError(
+                "Columns are named for training lists. Head a pair list's label 'same'."
+            )
         if args.write_exclusions:
             raise InputError("--write-exclusions is for training sets, and this is a set of pairs.")
-        data = open_pair_set(args.path, images=args.images, allow_missing=True)
+        data = open_pair_set(args.path, images=args.folder, allow_missing=True)
         report = check.check_pair_set(data, args.workers)
     else:
-        data = open_dataset(args.path, sequential=True)
+        data = open_dataset(args.path, sequential=True, **list_options(args))
         report = check.check_dataset(data, args.workers)
     for line in _report_lines(report):
         say(line)
@@ -108,6 +119,10 @@ def _check(args: argparse.Namespace) -> int:
 
 def _report_lines(report: dict[str, Any]) -> Iterator[str]:
     facts = {"source": report["source"], "format": report["format"]}
+    if text := report.get("text"):
+        facts |= {"encoding": text["encoding"], "separator": text["separator"]}
+        facts["columns"] = "; ".join(f"{what}: {where}" for what, where in text["columns"].items())
+        facts["skipped rows"] = _counts(text["skipped_rows"]) or "none"
     if "pairs" in report:
         facts["pairs"] = f"{report['pairs']:,}, of which {report['genuine']:,} genuine"
         facts["genuine per fold"] = " ".join(map(str, report["genuine_per_fold"]))
@@ -163,7 +178,7 @@ def _pack(args: argparse.Namespace) -> None:
     from recognition.inference.detection.unaligned import warn_if_unaligned
 
     check_new_folder(args.destination)
-    dataset = open_dataset(args.source, exclude=args.exclude, sequential=True)
+    dataset = open_dataset(args.source, exclude=args.exclude, sequential=True, **list_options(args))
     if not (finder := open_finder(args, skips_unreadable=True)):
         warn_if_unaligned([dataset])
     packed = pack(
@@ -183,7 +198,7 @@ def _split(args: argparse.Namespace) -> None:
     from recognition.data.tools.split import split
     from recognition.inference.detection.unaligned import warn_if_unaligned
 
-    dataset = open_dataset(args.source, exclude=args.exclude)
+    dataset = open_dataset(args.source, exclude=args.exclude, **list_options(args))
     warn_if_unaligned([dataset])
     shares = {"test": args.test, "validation": args.validation}
     for name, packed in split(dataset, args.destination, shares, args.seed, args.workers).items():
@@ -194,6 +209,6 @@ def _pairs(args: argparse.Namespace) -> None:
     from recognition.data import open_dataset
     from recognition.data.pairs.saving import save_drawn_pairs
 
-    dataset = open_dataset(args.source, exclude=args.exclude)
+    dataset = open_dataset(args.source, exclude=args.exclude, **list_options(args))
     pair_set = save_drawn_pairs(dataset, args.destination, count=args.pairs, seed=args.seed)
     say(f"Wrote {len(pair_set):,} pairs of {len(pair_set.images):,} images to {args.destination}")

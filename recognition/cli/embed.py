@@ -8,8 +8,10 @@ from recognition.cli.options import (
     MODEL_HELP,
     add_command,
     add_inference_options,
+    add_list_options,
     check_writable,
     inference,
+    list_options,
     user_path,
 )
 from recognition.printing import say
@@ -28,6 +30,7 @@ def register(commands: Any) -> None:
         metavar="FILE.npz",
         help="gets paths, embeddings and norms; a new folder gets them as .npy files",
     )
+    add_list_options(add, labels=False)
     add_face_options(add)
     add_inference_options(add)
 
@@ -43,7 +46,7 @@ def run(arguments: argparse.Namespace) -> None:
             if rank() == 0:
                 check_writable(arguments.out)
             embedder = open_model(arguments.model)
-            images = open_several([arguments.images, *arguments.sets])
+            images = open_several([arguments.images, *arguments.sets], **list_options(arguments))
             finder = open_finder(arguments)
         if finder:
             images = finder.faces(images)

@@ -53,6 +53,19 @@ def add_inference_options(add: Any) -> None:
     add("--no-flip", action="store_true", help="do not add the mirror image's embedding")
 
 
+def add_list_options(add: Any, labels: bool = True) -> None:
+    add("--images", dest="folder", metavar="FOLDER", help="the folder that a list's paths start in")
+    add("--path-column", metavar="COLUMN", help="a list's paths, by header or by number from 1")
+    if labels:
+        add("--label-column", metavar="COLUMN", help="likewise, its identities")
+
+
+def list_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """As `open_dataset` and `open_images` take them."""
+    columns = {name: value for name, value in vars(arguments).items() if name.endswith("_column")}
+    return {"images": arguments.folder, **columns}
+
+
 def embedder_for(model: "OpenedModel", arguments: argparse.Namespace) -> "Embedder":
     from recognition.distributed import choose_device
     from recognition.inference.embedder import Embedder

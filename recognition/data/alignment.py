@@ -43,14 +43,28 @@ def warp(
     return picture.transform(size, Image.Transform.AFFINE, to_source, Image.Resampling.BILINEAR)
 
 
-def template_distance(landmarks: ArrayLike) -> float:
-    """How far the aligned landmarks stay from the template: root mean square, in its pixels."""
-    try:
-        points = _as_points(landmarks)
-        scale, shift = _similarity(points)
-    except InputError:
-        return float("inf")
-    return float(np.sqrt(np.mean(np.abs(scale * points + shift - _TEMPLATE) ** 2)))
+def template_distances(rows: np.ndarray) -> np.ndarray:
+    """How far each row of ten numbers stays from the template once aligned.
+
+    It is the root mean square, in the template's pixels; infinite where the points coincide.
+    """
+    with np.errstate(all="ignore"):
+        points = rows[:, ::2] + rows[:, 1::2] * np.complex128(1j)
+        points, template = points - points.mean(1, keepdims=True), _TEMPLATE - _TEMPLATE.mean()
+        scales = points.conj() @ template / (np.abs(points) ** 2).sum(1)
+        distances = np.sqrt((np.abs(scales[:, None] * points - template) ** 2).mean(1))
+    return np.where(np.isnan(distances), np.inf, distances)
+
+
+def lies_outside(landmarks: np.ndarray, size: tuple[int, int]) -> bool:
+    """Whether most of the points miss an image. An edge may cut off an eye or the mouth."""
+    points = landmarks.reshape(5, 2)
+    return int(((points < -1) | (points > size)).any(1).sum()) > 2
+
+
+def as_written(landmarks: np.ndarray) -> np.ndarray:
+    """float64. Points from a file are held in float32, whose shortest digits are the file's."""
+    return landmarks.astype(str).astype(np.float64) if landmarks.dtype == np.float32 else landmarks
 
 
 def _as_points(landmarks: ArrayLike) -> np.ndarray:

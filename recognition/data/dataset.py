@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -26,6 +27,7 @@ class ImageSet(ABC):
     format: str
     applies_exif = False
     has_later_types = False  # files in a folder that end in one of LATER_SUFFIXES
+    reading: dict[str, Any] | None = None  # how its list was read
     _size_warning_given = False
 
     @abstractmethod
@@ -114,10 +116,12 @@ class FaceDataset(ImageSet):
 
 
 def find_names(names: Iterable[str], wanted: Collection[str]) -> dict[str, list[int]]:
-    """Where each wanted, composed name stands. Outer spaces, which lists drop, do not count."""
+    """Where each wanted, composed name stands; or else where it stands between spaces."""
     found: dict[str, list[int]] = {}
-    if wanted:
-        for position, name in enumerate(map(composed, map(str.strip, names))):
-            if name in wanted:
-                found.setdefault(name, []).append(position)
-    return found
+    padded: dict[str, list[int]] = {}  # A list that was typed by hand loses them.
+    for position, name in enumerate(map(composed, names if wanted else ())):
+        if name in wanted:
+            found.setdefault(name, []).append(position)
+        elif name.strip() in wanted:
+            padded.setdefault(name.strip(), []).append(position)
+    return padded | found

@@ -15,13 +15,22 @@ from torch import Tensor
 from recognition.errors import InputError, import_extra
 
 MAX_PIXELS = 2**26
+MAX_SIDE = 2**16  # Pillow spends memory on each row, however short
 MAX_IMAGE_BYTES = 2**26
 ALIGNED_SIZE = 112
 FIRST_SUFFIXES = (".jpg", ".png", ".jpeg", ".pgm", ".ppm", ".bmp", ".webp", ".jfif", ".jpe")
 # The first release passed over these in a folder, so the runs that it began go on without them.
 LATER_SUFFIXES = (".heic", ".heif", ".tif", ".tiff")
 IMAGE_SUFFIXES = FIRST_SUFFIXES + LATER_SUFFIXES
-UNSUPPORTED_SUFFIXES = (".avif", ".gif", ".jp2", ".jxl")
+UNSUPPORTED_SUFFIXES = (
+    *(".avif", ".gif", ".jp2", ".jxl", ".mpo", ".pbm", ".pnm", ".tga", ".psd"),
+    *(".dng", ".cr2", ".cr3", ".nef", ".arw", ".orf", ".raf", ".rw2"),
+)
+_ALL_SUFFIXES = IMAGE_SUFFIXES + UNSUPPORTED_SUFFIXES
+_SIGNATURE = re.compile(
+    rb"\xff\xd8\xff|\x89PNG|GIF8|II\*\0|MM\0\*|BM....\0\0|P[1-6]\s|RIFF....WEBP|....ftyp(hei|mif|avi)",
+    re.DOTALL,
+)
 _FORMATS = ("JPEG", "PNG", "PPM", "BMP", "WEBP", "TIFF")
 _HEIF = re.compile(rb"....ftyp(hei|hev|mif1|msf1)", re.DOTALL)
 _PNG_BIT_DEPTH_AT = 24
@@ -38,6 +47,19 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 def is_image_name(name: str) -> bool:
     return name.lower().endswith(IMAGE_SUFFIXES)
+
+
+def has_image_suffix(name: str) -> bool:
+    """Also that of a type which is not read."""
+    return name.lower().endswith(_ALL_SUFFIXES)
+
+
+def starts_like_image(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return _SIGNATURE.match(file.read(12)) is not None
+    except OSError:
+        return False
 
 
 def decode_image(
@@ -87,6 +109,8 @@ def _open(data: bytes) -> Image.Image:
 def _check_size(size: tuple[int, int], limit: int) -> None:
     if not 0 < size[0] * size[1] <= limit:
         raise ValueError(f"it has {size[0]}×{size[1]} pixels, and the limit is {limit:,}")
+    if max(size) > MAX_SIDE:
+        raise ValueError(f"it has {size[0]}×{size[1]} pixels, and a side may have {MAX_SIDE:,}")
 
 
 def _turned_upright(picture: Image.Image) -> Image.Image:

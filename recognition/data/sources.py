@@ -10,9 +10,10 @@ from recognition.data.formats.folders import ImageFiles, open_identity_folders, 
 from recognition.data.formats.listed_files import open_image_list, open_path_list
 from recognition.data.formats.parquet import ParquetShards
 from recognition.data.formats.recordio import RecordImages, RecordIODataset, find_rec
-from recognition.data.formats.shards import find_shards
+from recognition.data.formats.shards import find_shards, splits_of
 from recognition.data.formats.tar import TarShards
 from recognition.data.images import is_image_name
+from recognition.data.text.columns import ListOptions
 from recognition.data.text.exclusions import without_excluded
 from recognition.data.views import JoinedImages, MixedDataset, UnlabelledDataset
 from recognition.errors import InputError
@@ -42,6 +43,9 @@ def open_dataset(
     sequential: bool = False,
     labelled: bool = True,
     later_types: bool = True,
+    images: Source | Sequence[Source | None] | None = None,
+    path_column: str | int | None = None,
+    label_column: str | int | None = None,
 ) -> FaceDataset:
     """RecordIO, folders of identities, a list file or "demo:train"; or several of them, mixed.
 
@@ -49,15 +53,19 @@ def open_dataset(
     `sequential` promises reading in order, which admits tar and Parquet shards. Without
     `labelled`, a source is anything that `open_images` takes, and its labels are not read. Without
     `later_types`, folders are listed as the first release did.
+
+    `images` is the folder that the lists' paths start in, or a folder (or None) for each source.
+    `path_column` and `label_column` name their columns, by header or by number from 1.
     """
     listed = [sources] if isinstance(sources, str | Path) else list(sources)
     if not listed:
         raise InputError("No data set is named. Name a folder, a .rec file or a list file.")
+    options = _list_options(listed, images, path_column, label_column)
     parts = [
-        _open_one(source, sequential, later_types)
+        _open_one(source, sequential, later_types, own)
         if labelled
-        else UnlabelledDataset(open_images(source))
-        for source in listed
+        else UnlabelledDataset(_open_images(source, own))
+        for source, own in zip(listed, options, strict=True)
     ]
     if len({part.source for part in parts}) < len(parts):
         raise InputError(
@@ -78,7 +86,51 @@ def open_dataset(
     return dataset if exclude is None else without_excluded(dataset, resolve_source(exclude))
 
 
-def _open_one(source: Source, sequential: bool, later_types: bool) -> FaceDataset:
+def _list_options(
+    sources: Sequence[Source],
+    images: Source | Sequence[Source | None] | None,
+    *columns: str | int | None,
+) -> list[ListOptions]:
+    """One for each source. What no source can use is refused, and not ignored."""
+    folders: Sequence[Source | None]
+    if images is None or isinstance(images, str | Path):
+        folders = [images] * len(sources)
+        if images is not None and not any(map(_is_list, sources)):
+            raise _not_a_list(sources[0], "folder of images")
+    else:
+        folders = images or [None] * len(sources)
+        if len(folders) != len(sources):
+            raise InputError(
+                f"There are {len(folders)} folders of images for {len(sources)} data sets. Give "
+                "one for each set, null where it has none."
+            )
+        for source, folder in zip(sources, folders, strict=True):
+            if folder is not None and not _is_list(source):
+                raise _not_a_list(source, "folder of images")
+    path, label = (None if column is None else str(column) for column in columns)
+    if (path, label) != (None, None) and not any(
+        _is_list(own) or (not is_demo(own) and find_shards(resolve_source(own))) for own in sources
+    ):
+        raise _not_a_list(sources[0], "column")
+    return [
+        ListOptions(None if own is None else resolve_source(own), path, label) for own in folders
+    ]
+
+
+def _is_list(source: Source) -> bool:
+    if is_demo(source):
+        return False
+    path = resolve_source(source)
+    return path.is_file() and not (find_rec(path) or find_shards(path) or is_image_name(path.name))
+
+
+def _not_a_list(source: Source, setting: str) -> InputError:
+    return InputError(f"A {setting} is named, but {source} is not a list file. Leave that out.")
+
+
+def _open_one(
+    source: Source, sequential: bool, later_types: bool, options: ListOptions
+) -> FaceDataset:
     if is_demo(source):
         return DemoDataset(str(source))
     path = resolve_source(source)
@@ -90,7 +142,7 @@ def _open_one(source: Source, sequential: bool, later_types: bool) -> FaceDatase
                 f"{path} is in tar or Parquet shards, which cannot be read in random order. "
                 f"Convert it first: recognition data pack SOURCE DEST"
             )
-        return _open_shards(path, shards)
+        return _open_shards(path, shards, options)
     if path.is_dir():
         return open_identity_folders(path, later_types)
     if path.suffix.lower() == ".bin" or is_image_name(path.name):
@@ -98,13 +150,11 @@ def _open_one(source: Source, sequential: bool, later_types: bool) -> FaceDatase
             f"{path} has no identities to train on. Name RecordIO, folders of identities or a "
             "list file."
         )
-    return open_image_list(path)
+    return open_image_list(path, options)
 
 
-def _open_shards(source: Path, shards: list[Path]) -> FaceDataset:
-    splits = sorted(
-        {shard.name.split("-")[0] for shard in shards} & {"train", "test", "validation"}
-    )
+def _open_shards(source: Path, shards: list[Path], options: ListOptions) -> FaceDataset:
+    splits = splits_of(shards)
     if len(splits) > 1:
         raise InputError(
             f"{source} holds the splits {' and '.join(splits)}, which should not be mixed. "
@@ -113,11 +163,20 @@ def _open_shards(source: Path, shards: list[Path]) -> FaceDataset:
     kinds = {shard.suffix.lower() == ".parquet" for shard in shards}
     if len(kinds) > 1:
         raise InputError(f"{source} holds both tar and Parquet shards. Keep one kind in a folder.")
-    return ParquetShards(source, shards) if kinds.pop() else TarShards(source, shards)
+    return (ParquetShards if kinds.pop() else TarShards)(source, shards, options)
 
 
-def open_images(source: Source) -> ImageSet:
-    """Images without labels: any folder, a list of paths, RecordIO, or one image."""
+def open_images(
+    source: Source, *, images: Source | None = None, path_column: str | None = None
+) -> ImageSet:
+    """Images without labels: any folder, a list of paths, RecordIO, or one image.
+
+    `images` and `path_column` are those of `open_dataset`.
+    """
+    return _open_images(source, *_list_options([source], images, path_column, None))
+
+
+def _open_images(source: Source, options: ListOptions) -> ImageSet:
     if is_demo(source):
         return DemoDataset(str(source))
     path = resolve_source(source)
@@ -127,12 +186,14 @@ def open_images(source: Source) -> ImageSet:
         return open_image_folder(path)
     if is_image_name(path.name):
         return ImageFiles(path.parent, [path.name], path)
-    return open_path_list(path)
+    return open_path_list(path, options)
 
 
-def open_several(sources: Sequence[str]) -> ImageSet:
+def open_several(
+    sources: Sequence[str], *, images: Source | None = None, path_column: str | None = None
+) -> ImageSet:
     """With more than one source, an image's name begins with its source as it was typed."""
-    parts = list(map(open_images, sources))
+    parts = list(map(_open_images, sources, _list_options(sources, images, path_column, None)))
     prefixes = [
         source.removesuffix(Path(source).name)
         if is_image_name(source)

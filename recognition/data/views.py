@@ -4,6 +4,7 @@ import bisect
 import hashlib
 import itertools
 import json
+import logging
 from abc import abstractmethod
 from collections.abc import Collection, Sequence
 
@@ -11,12 +12,15 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from recognition.data.alignment import align_picture
+from recognition.data.alignment import align_picture, as_written, lies_outside
 from recognition.data.dataset import FaceDataset, ImageSet
 from recognition.data.images import ALIGNED_SIZE, to_tensor
 from recognition.data.index.names import LazyNames
 from recognition.data.photo import Photo
 from recognition.errors import InputError
+
+logger = logging.getLogger(__name__)
+_WARNED_PHOTOS = 10
 
 
 class _View(ImageSet):
@@ -92,10 +96,17 @@ class FacesInPhotos(ChosenImages):
     def __init__(self, photos: ImageSet, landmarks: np.ndarray) -> None:
         self.kept = np.flatnonzero(~np.isnan(landmarks[:, 0, 0]))
         super().__init__(photos, self.kept.data)
-        self._landmarks = landmarks[self.kept]
+        self._landmarks = landmarks
+        self._outside: set[int] = set()
 
     def picture(self, index: int, size: int = ALIGNED_SIZE) -> Image.Image:
-        return self.photo(index).aligned(self._landmarks[index], size)
+        photo, points = self.photo(index), as_written(self._landmarks[self.kept[index]])
+        is_news = index not in self._outside and len(self._outside) < _WARNED_PHOTOS
+        if is_news and lies_outside(points, photo.size):
+            self._outside.add(index)
+            more = " Further ones are not named." * (len(self._outside) == _WARNED_PHOTOS)
+            logger.warning(f"The landmarks of {photo.where} lie outside it. Mend them.{more}")
+        return photo.aligned(points, size)
 
     def image(self, index: int, size: int | None = None) -> Tensor:
         return to_tensor(self.picture(index, size or ALIGNED_SIZE))

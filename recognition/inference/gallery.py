@@ -27,6 +27,7 @@ from recognition.inference.search import nearest
 
 logger = logging.getLogger(__name__)
 GALLERY_VERSION = 1
+_NO_FACE = b"-"  # in place of a key's first digit
 
 
 class Match(NamedTuple):
@@ -67,10 +68,11 @@ def enrol(
     path = cache_home() / f"galleries-v{GALLERY_VERSION}" / f"{name}.npz"
     keys = np.array([_key(people, index) for index in range(len(people))], "S32")
     known_keys, known = read_embeddings(path)
-    places = {key: place for place, key in enumerate(known_keys.tolist())}
-    found = np.array([places.get(key, -1) for key in keys.tolist()])
+    # A row of zeros is a photograph without a face, and counts only if it was surely read.
+    is_sure = known.any(axis=1) | np.char.startswith(known_keys, _NO_FACE)
+    places = {key[1:]: place for place, key in enumerate(known_keys.tolist()) if is_sure[place]}
+    found = np.array([places.get(key[1:], -1) for key in keys.tolist()])
 
-    # A row of zeros stands for a photograph without a face.
     rows = np.zeros((len(people), embedder.embedding_dim), np.float32)
     if (found >= 0).any():
         rows[found >= 0] = known[found[found >= 0]]
@@ -80,18 +82,20 @@ def enrol(
         images = FacesInPhotos(images, finder.landmarks(images))
         new = new[images.kept]
     rows[new] = embedder.unit_embeddings(images, "Enrolling").numpy()
-    if not np.array_equal(keys, known_keys):
+    has_face = rows.any(axis=1)
+    faceless = [i for i in np.flatnonzero(~has_face).tolist() if found[i] >= 0 or _reads(people, i)]
+    keys[faceless] = [_NO_FACE + key[1:] for key in keys[faceless].tolist()]
+    if len(new) or not np.array_equal(keys, known_keys):
         _keep(path, keys, rows)
 
-    has_face = rows.any(axis=1)
     if not has_face.any():
         raise InputError(f"No face was found in {people.source}. Check the photographs.")
-    if not has_face.all():
+    if faceless:
         logger.warning(
-            f"{np.count_nonzero(~has_face):,} photograph(s) in {people.source}, such as "
-            f"{people.origin(int(has_face.argmin()))!r}, show no face and are not enrolled."
+            f"{len(faceless):,} photograph(s) in {people.source}, such as "
+            f"{people.origin(faceless[0])!r}, show no face and are not enrolled."
         )
-        rows = rows[has_face]
+    rows = rows if has_face.all() else rows[has_face]
     return Gallery(torch.from_numpy(rows), people.labels[has_face], people, len(new))
 
 
@@ -102,6 +106,14 @@ def read_embeddings(path: Path) -> tuple[np.ndarray, np.ndarray]:
         if content["version"] == GALLERY_VERSION:
             return content["keys"], content["embeddings"]
     return np.empty(0, "S32"), np.empty((0, 0))
+
+
+def _reads(images: ImageSet, index: int) -> bool:
+    try:
+        images.photo(index).thumbnail(64)
+    except InputError:
+        return False
+    return True
 
 
 def _key(images: ImageSet, index: int) -> str:

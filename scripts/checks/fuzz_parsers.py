@@ -25,9 +25,10 @@ with atheris.instrument_imports(include=["recognition", "PIL"]):
     from PIL import Image
 
     from recognition.data import alignment, images, read_landmarks
-    from recognition.data.formats import record_index, records, shards, tar
+    from recognition.data.formats import folders, record_index, records, shards, tar
     from recognition.data.pairs import bins as pair_bins
-    from recognition.data.text import exclusions, image_lists, pair_lists, tables
+    from recognition.data.text import exclusions, image_lists, landmarks, pair_lists
+    from recognition.data.text.columns import ListOptions
     from recognition.errors import InputError
 
     Image.init()  # Its format readers would be imported later, without coverage.
@@ -36,11 +37,12 @@ FORMATS = Path(__file__).parents[2] / "tests" / "fixtures" / "formats"
 LISTS = FORMATS.with_name("lists")
 NEXT_FILE = b"<next>"
 CFP_FILES = ("Pair_list_F.txt", "Pair_list_P.txt", "Split/FP/01/same.txt", "Split/FP/01/diff.txt")
+IMAGES = ("ann/1.jpg", "Zoë/1.jpg", "#1/2.jpg", "a b/1.png")
 LIST_SEEDS = {
-    "image-list": ("*.lst", "images.csv", "path_label.txt"),
+    "image-list": ("*.lst", "images*.csv", "path_label.txt", "paths_only.txt", "casia.txt"),
     "pair-list": ("pairs_*",),
     "exclusions": ("exclusions.tsv",),
-    "landmarks": ("landmarks.tsv",),
+    "landmarks": ("landmarks.tsv", "casia.txt", "insightface_points.lst"),
     "idx": ("train.idx",),
 }
 
@@ -52,10 +54,12 @@ def saved(data: bytes, path: Path) -> Path:
 
 
 def fuzz_image_list(data: bytes, folder: Path) -> None:
+    """The length chooses the columns that the user names."""
     path = saved(data, folder / "list.txt")
+    options = ListOptions(None, *[(None, None), (None, "2"), ("path", "label")][len(data) % 3])
     with suppress(InputError):
-        assert len(image_lists.read_path_list(path))
-    assert all(label for _, label in image_lists.read_image_list(path))
+        assert list(image_lists.ImageList(path, options).paths())
+    assert all(label for _, label in image_lists.ImageList(path, options).entries())
 
 
 def fuzz_pair_list(data: bytes, folder: Path) -> None:
@@ -72,14 +76,16 @@ def fuzz_pair_list(data: bytes, folder: Path) -> None:
 
 def fuzz_exclusions(data: bytes, folder: Path) -> None:
     """What is read must survive being written again."""
-    _, identities = exclusions.read_exclusions(saved(data, folder / "list.txt"))
-    text = tables.format_rows(("identity", name, "reason") for name in identities)
-    again = tables.Table(saved(text.encode(), folder / "again.txt"), lambda fields: True)
-    assert {row.fields[1] for row in again} == {name.strip() for name in identities}
+    names = exclusions.read_exclusions(saved(data, folder / "list.txt"))
+    exclusions.write_exclusions(folder / "again.txt", *names)
+    assert exclusions.read_exclusions(folder / "again.txt") == names
 
 
 def fuzz_landmarks(data: bytes, folder: Path) -> None:
-    for points in read_landmarks(saved(data, folder / "list.txt")).values():
+    path = saved(data, folder / "list.txt")
+    with suppress(InputError):
+        assert len(landmarks.landmarks_for(folders.ImageFiles(folder, IMAGES), path)) == len(IMAGES)
+    for points in read_landmarks(path).values():
         alignment.align_picture(Image.new("RGB", (8, 8)), points, 4)
 
 
@@ -200,11 +206,14 @@ def main() -> None:
                 atheris.instrument_func(function)
     logging.disable(logging.WARNING)
     images.MAX_PIXELS = 2**18  # Large images only slow the search.
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch, "set")  # Lists look for their images in the folder above, too.
+        for name in IMAGES:
+            saved(b"", folder / name)
 
         def run(data: bytes) -> None:
             with suppress(InputError):
-                TARGETS[args.target](data, Path(folder))
+                TARGETS[args.target](data, folder)
 
         atheris.Setup([sys.argv[0], str(args.corpus), "-print_final_stats=1", *options], run)
         atheris.Fuzz()

@@ -104,13 +104,13 @@ def test_a_stopped_job_carries_on_and_ends_as_a_whole_one(tmp_path, monkeypatch,
     assert shows(tmp_path / "out/ann/2.png", 0, 2)
 
 
-def test_names_that_no_list_can_hold_do_not_stop_the_job(tmp_path):
+def test_any_name_is_listed_with_its_landmarks(tmp_path):
     names = ["ann/two\nlines.png", os.fsdecode(b"ann/\xff.png"), "#1/0.png"]
     write_album(tmp_path / "album", {name: [(0, 0)] for name in names})
     align(tmp_path, "out")
     assert all(shows(tmp_path / "out" / name, 0, 0) for name in names)
-    assert list(read_landmarks(tmp_path / "out/landmarks.txt")) == ["#1/0.png"]
-    assert len(review(tmp_path / "out")) == 2
+    assert set(read_landmarks(tmp_path / "out/landmarks.txt")) == set(names)
+    assert not review(tmp_path / "out")
 
 
 def test_nothing_of_the_users_is_written_over(tmp_path):

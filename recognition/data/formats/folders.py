@@ -12,8 +12,9 @@ from recognition.data.images import (
     FIRST_SUFFIXES,
     IMAGE_SUFFIXES,
     LATER_SUFFIXES,
-    UNSUPPORTED_SUFFIXES,
+    has_image_suffix,
     read_image_file,
+    starts_like_image,
 )
 from recognition.data.index.cache import Index, Watch, cached_index
 from recognition.data.index.names import LabelCollector, NamePacker, PackedNames, in_class_order
@@ -24,6 +25,9 @@ from recognition.progress import progress
 _STRAY_FOLDERS = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "lost+found", "System Volume Information"}
 # What `recognition data align` leaves beside the faces.
 ALIGN_JOURNAL, ALIGN_SHEET = ".align.sqlite", "review.png"
+_METHOD = "counts every image that it passes over"
+# These often lie beside each image, and are not worth opening.
+_SIDECARS = (".txt", ".json", ".xml", ".xmp", ".csv", ".npy", ".npz", ".mat", ".pts", ".cls")
 _NOT_PEOPLE = {
     *("train", "training", "val", "valid", "validation", "dev", "test", "testing"),
     *("images", "imgs", "img", "data", "faces", "photos"),
@@ -62,7 +66,7 @@ class LabelledFiles(ImageFiles, FaceDataset):
 
     def __init__(self, root: Path, index: Index, source: Path, format: str) -> None:
         super().__init__(root, PackedNames(index.arrays, "images"), source)
-        self.format = format
+        self.format, self.reading = format, index.reading
         self.labels = index.arrays["labels"]
         self.class_names = PackedNames(index.arrays, "classes")
         self._digest, self.has_later_types = index.digest, "later_types" in index.arrays
@@ -80,15 +84,10 @@ def open_identity_folders(root: Path, later_types: bool = True) -> LabelledFiles
     def build(suffixes: tuple[str, ...], watch: Watch) -> Index:
         return _index_identities(root, _Walk(watch, suffixes))
 
-    index = cached_index("folders", root, partial(build, IMAGE_SUFFIXES), _may_lack_later_types)
+    index = cached_index("folders", root, partial(build, IMAGE_SUFFIXES), _METHOD)
     if "later_types" in index.arrays and not later_types:
-        index = cached_index("first-folders", root, partial(build, FIRST_SUFFIXES))
+        index = cached_index("first-folders", root, partial(build, FIRST_SUFFIXES), _METHOD)
     return LabelledFiles(root, index, root, "folders of identities")
-
-
-def _may_lack_later_types(index: Index) -> bool:
-    """The first release worded its note on passed-over files so."""
-    return any("are of a type that is not read" in note for note in index.warnings)
 
 
 def open_image_folder(root: Path) -> ImageFiles:
@@ -104,7 +103,7 @@ def open_image_folder(root: Path) -> ImageFiles:
             raise _no_images(root, walk.notes())
         return Index(names.arrays("images"), walk.notes())
 
-    index = cached_index("images", root, build, _may_lack_later_types)
+    index = cached_index("images", root, build, _METHOD)
     return ImageFiles(root, PackedNames(index.arrays, "images"))
 
 
@@ -164,6 +163,13 @@ def _no_images(root: Path, notes: list[str]) -> InputError:
     return InputError(f"{root} holds no images ({', '.join(IMAGE_SUFFIXES)}). {advice}")
 
 
+def _is_other_image(entry: os.DirEntry[str]) -> bool:
+    if has_image_suffix(entry.name):
+        return True
+    may_be = not entry.name.lower().endswith(_SIDECARS) and entry.is_file()
+    return may_be and starts_like_image(Path(entry.path))
+
+
 class _Walk:
     """Lists folders, watching each, and counts the images that it must pass over."""
 
@@ -184,7 +190,7 @@ class _Walk:
                         folders.append(entry.name)
                     elif entry.name.lower().endswith(self._suffixes):
                         images.append(entry.name)
-                    elif entry.name.lower().endswith(UNSUPPORTED_SUFFIXES):
+                    elif _is_other_image(entry):
                         self._unsupported += 1
                         self._example = self._example or entry.path
         except OSError as error:
@@ -209,5 +215,5 @@ class _Walk:
             return []
         return [
             f"{self._unsupported:,} image(s), such as {self._example}, are passed over, as their "
-            "type is not read. Convert them to JPEG or PNG."
+            "suffix is not one that is read. Convert them to JPEG or PNG, or name them so."
         ]

@@ -8,7 +8,12 @@ from typing import Any
 
 from recognition.data.formats.shards import Sample, Shards
 from recognition.data.images import check_image_bytes, read_image_file
-from recognition.data.text.image_lists import LABEL_COLUMNS
+from recognition.data.text.columns import (
+    COMPARED_ROWS,
+    NAME_THE_LABEL,
+    chosen_column,
+    identity_column,
+)
 from recognition.errors import InputError, import_extra
 
 
@@ -17,12 +22,15 @@ class ParquetShards(Shards):
 
     format = "Parquet"
     _group: tuple[tuple[Path, int], Any] | None = None
+    _label: str | None = None
 
     def _samples(self, shard: Path) -> Iterator[Sample]:
         arrow = import_extra("pyarrow", "parquet")
         try:
             with import_extra("pyarrow.parquet", "parquet").ParquetFile(shard) as file:
-                image, label = _parquet_columns(file.schema_arrow, shard)
+                image = _image_column(file.schema_arrow, shard, self._options.path_column)
+                # The first shard decides for all.
+                self._label = label = self._label_column(file, image, shard)
                 names = _class_label_names(file.schema_arrow, label)
                 image_type = file.schema_arrow.field(image).type
                 has_paths = (
@@ -42,6 +50,23 @@ class ParquetShards(Shards):
         except (arrow.ArrowException, OSError) as error:
             raise InputError(f"{shard} is truncated or not Parquet: {error}") from error
 
+    def _label_column(self, file: Any, image: str, shard: Path) -> str:
+        header = file.schema_arrow.names
+
+        def values(column: int) -> list[object]:
+            batches = file.iter_batches(COMPARED_ROWS, columns=[header[column]], use_threads=False)
+            return [v for own in itertools.islice(batches, 1) for v in own.column(0).to_pylist()]
+
+        if choice := self._label or self._options.label_column:
+            return header[chosen_column(header, len(header), choice, shard)]
+        column = identity_column(header, header.index(image), values, shard)
+        if column is None:
+            raise InputError(
+                f"{shard} has the columns {', '.join(header)}, and it is unclear which is the "
+                f"identity. {NAME_THE_LABEL}"
+            )
+        return header[column]
+
     def encoded(self, index: int) -> bytes:
         shard, group, position = self._locate(index)
         if self._group is None or self._group[0] != (shard, group):
@@ -50,7 +75,7 @@ class ParquetShards(Shards):
                 parquet = import_extra("pyarrow.parquet", "parquet")
                 # Arrow's thread pools do not survive a fork.
                 with parquet.ParquetFile(shard, pre_buffer=False) as file:
-                    image, _ = _parquet_columns(file.schema_arrow, shard)
+                    image = _image_column(file.schema_arrow, shard, self._options.path_column)
                     table = file.read_row_group(group, [image], use_threads=False)
             except (arrow.ArrowException, OSError) as error:
                 raise InputError(f"{self.describe(index)} cannot be read: {error}") from error
@@ -64,7 +89,7 @@ class ParquetShards(Shards):
         return value or b""
 
 
-def _parquet_columns(schema: Any, shard: Path) -> tuple[str, str]:
+def _image_column(schema: Any, shard: Path, choice: str | None) -> str:
     types = import_extra("pyarrow", "parquet").types
 
     def holds_bytes(kind: Any) -> bool:
@@ -74,15 +99,17 @@ def _parquet_columns(schema: Any, shard: Path) -> tuple[str, str]:
         return types.is_binary(kind) or types.is_large_binary(kind)
 
     images = [field.name for field in schema if holds_bytes(field.type)]
-    images = ["image"] if "image" in images else images
-    by_lower_case = {name.lower(): name for name in schema.names}
-    label = next((by_lower_case[name] for name in LABEL_COLUMNS if name in by_lower_case), None)
-    if len(images) != 1 or label is None:
+    wanted = "image"
+    if choice is not None:
+        wanted = schema.names[chosen_column(schema.names, len(schema.names), choice, shard)]
+    if wanted in images:
+        return wanted
+    if len(images) != 1 or choice is not None:
         raise InputError(
-            f"{shard} has the columns {', '.join(schema.names)}. It needs one with images, and "
-            "one named 'label' or 'identity'."
+            f"{shard} has the columns {', '.join(schema.names)}. It needs one that holds images; "
+            "of several, name one with --path-column."
         )
-    return images[0], label
+    return images[0]
 
 
 def _class_label_names(schema: Any, column: str) -> list[str]:

@@ -6,7 +6,6 @@ their float32 counts are rounded above 2²⁴.
 
 import itertools
 import mmap
-import warnings
 from array import array
 from pathlib import Path
 
@@ -14,6 +13,8 @@ import numpy as np
 
 from recognition.data.formats import records
 from recognition.data.index.cache import Index
+from recognition.data.text.columns import find_column
+from recognition.data.text.integers import read_plain_integers
 from recognition.data.text.tables import Table, is_number, whole_number
 from recognition.errors import InputError
 from recognition.progress import progress
@@ -77,18 +78,11 @@ def _number_labels(raw: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def read_idx(idx: Path) -> tuple[np.ndarray, np.ndarray]:
     """Keys and offsets in the order of the file, as uint64."""
-    try:
-        with warnings.catch_warnings(action="error"):
-            # Twenty times as fast as the tolerant reader, for files as MXNet writes them.
-            pairs = np.loadtxt(
-                idx, np.uint64, comments=None, delimiter="\t", ndmin=2, encoding="ascii"
-            )
-        if pairs.shape[1] == 2:
-            return pairs[:, 0], pairs[:, 1]
-    except (ValueError, OverflowError, Warning):
-        pass
+    pairs = read_plain_integers(idx, np.uint64, delimiter="\t", encoding="ascii")
+    if pairs is not None and pairs.shape[1] == 2:
+        return pairs[:, 0], pairs[:, 1]
     table, values = _idx_table(idx), array("Q")
-    swapped = table.column("offset") == 0
+    swapped = find_column(table.header, "offset") == 0
     for row in table:
         numbers = [n for n in map(whole_number, row.fields) if n is not None and 0 <= n < 2**64]
         if not len(row.fields) == len(numbers) == 2:

@@ -2,6 +2,7 @@
 
 import bisect
 import os
+import re
 from abc import abstractmethod
 from array import array
 from collections.abc import Iterator
@@ -12,12 +13,15 @@ import numpy as np
 
 from recognition.data.dataset import FaceDataset
 from recognition.data.index.cache import Index, Watch, cached_index
-from recognition.data.index.names import LabelCollector, NamePacker, PackedNames
+from recognition.data.index.names import LabelCollector, NamePacker, PackedNames, label_doubt
+from recognition.data.text.columns import ListOptions
 from recognition.data.text.image_lists import label_text
 from recognition.errors import InputError
 from recognition.progress import progress
 
 _TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz")
+_HUB_SHARD = re.compile(r"(.+)-[0-9]{5}-of-[0-9]{5}.*\.parquet")
+_SPLIT = re.compile(r"(?<![a-z])(train|test|val|valid|validation|dev|eval)(?:ing)?(?![a-z])")
 # An image's name, its label, and two numbers that locate it in its shard.
 Sample = tuple[str, Any, tuple[int, int]]
 
@@ -40,19 +44,25 @@ def find_shards(path: Path) -> list[Path]:
     return [] if folders > 1 else sorted(shards)
 
 
+def splits_of(shards: list[Path]) -> list[str]:
+    """The splits that the shards' names speak of."""
+    matches = (_HUB_SHARD.match(own.name) or _SPLIT.search(own.name.lower()) for own in shards)
+    return sorted({match[1] for match in matches if match})
+
+
 class Shards(FaceDataset):
     applies_exif = True  # They hold the original files.
 
-    def __init__(self, source: Path, shards: list[Path]) -> None:
+    def __init__(self, source: Path, shards: list[Path], options: ListOptions) -> None:
         self.source = str(source)
-        self._shards = shards
+        self._shards, self._options = shards, options
 
         def build(watch: Watch) -> Index:
             for path in {source, *(shard.parent for shard in shards if shard != source), *shards}:
                 watch.add(path)
             return self._build_index()
 
-        self._index = cached_index("shards", source, build)
+        self._index = cached_index("shards", source, build, f"reader 2, {options}")
         self.labels = self._index.arrays["labels"]
         self.class_names = PackedNames(self._index.arrays, "classes")
         self._names = PackedNames(self._index.arrays, "images")
@@ -71,7 +81,8 @@ class Shards(FaceDataset):
         if not names:
             raise InputError(f"{self.source} holds no images. Check the path.")
         arrays = {"places": np.array(places).reshape(-1, 2), "shard_ends": np.array(ends)}
-        return Index(names.arrays("images") | labels.arrays() | arrays)
+        arrays |= names.arrays("images") | labels.arrays()
+        return Index(arrays, label_doubt(arrays, self.source))
 
     @abstractmethod
     def _samples(self, shard: Path) -> Iterator[Sample]: ...

@@ -12,7 +12,7 @@ from typing import IO, Any
 
 from recognition.data.formats.shards import Sample, Shards
 from recognition.data.images import check_image_bytes, is_image_name
-from recognition.data.text.image_lists import LABEL_COLUMNS
+from recognition.data.text.columns import identity_candidates
 from recognition.errors import InputError
 
 _LABEL_MEMBERS = ("cls", "cls.txt", "label", "identity", "id", "json", "txt")
@@ -31,7 +31,7 @@ class TarShards(Shards):
     _open: tuple[tuple[int, Path], IO[bytes] | gzip.GzipFile] | None = None
 
     def _samples(self, shard: Path) -> Iterator[Sample]:
-        return tar_samples(shard)
+        return tar_samples(shard, self._options.label_column)
 
     def encoded(self, index: int) -> bytes:
         shard, offset, size = self._locate(index)
@@ -46,17 +46,22 @@ class TarShards(Shards):
             raise InputError(f"{self.describe(index)} cannot be read: {error}.") from error
 
 
-def tar_samples(shard: Path) -> Iterator[Sample]:
+def tar_samples(shard: Path, field: str | None = None) -> Iterator[Sample]:
+    """`field` is the key of the label in each sample's JSON."""
     images, texts = _tar_members(shard)
     folders: dict[str, str] = {}
     for name, place in images:
         # WebDataset's key ends at the first dot, but real file names hold dots too.
         folder, slash, file = name.rpartition("/")
         keys = (name.rpartition(".")[0], folder + slash + file.partition(".")[0])
-        members = (f"{key}.{kind}" for key in keys for kind in _LABEL_MEMBERS)
+        members = (
+            f"{key}.{kind}" for key in keys for kind in (["json"] if field else _LABEL_MEMBERS)
+        )
         member = next((member for member in members if member in texts), None)
         if member is not None:
-            label = _member_label(texts[member], member, shard)
+            label = _member_label(texts[member], member, shard, field)
+        elif field:
+            label = None
         elif folder and not any(text.endswith(".cls") for text in itertools.islice(texts, 8)):
             label = folder.rpartition("/")[2]
             if folders.setdefault(label, folder) != folder:
@@ -114,7 +119,7 @@ def _tar_members(shard: Path) -> tuple[list[tuple[str, tuple[int, int]]], dict[s
     return images, texts
 
 
-def _member_label(content: bytes, member: str, shard: Path) -> Any:
+def _member_label(content: bytes, member: str, shard: Path, field: str | None) -> Any:
     try:
         if not member.endswith(".json"):
             return content.decode("utf-8-sig")
@@ -123,4 +128,6 @@ def _member_label(content: bytes, member: str, shard: Path) -> Any:
         raise InputError(f"{shard}: {member} cannot be read: {error}.") from error
     if not isinstance(fields, dict):
         return fields
-    return next((fields[name] for name in LABEL_COLUMNS if name in fields), None)
+    names = list(fields)
+    keys = [field] if field else [names[column] for column in identity_candidates(names)]
+    return fields.get(keys[0]) if keys else None

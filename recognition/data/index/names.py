@@ -88,10 +88,23 @@ def spelling_doubt(names: Sequence[str]) -> str | None:
         return f"most are numbers, but {words[0]!r} is not"
     seen: dict[str, str] = {}
     for name in names:
-        plain = unicodedata.normalize("NFKC", name).casefold().rstrip(".").lstrip("0")
+        plain = unicodedata.normalize("NFKC", name).casefold().rstrip(".").lstrip("#0")
         if seen.setdefault(plain, name) != name:
             return f"{seen[plain]!r} and {name!r} look alike but are kept apart"
     return None
+
+
+def label_doubt(arrays: dict[str, np.ndarray], source: object) -> list[str]:
+    """A warning, if the `classes` of an index seem not to be the people of its `images`."""
+    images, classes = PackedNames(arrays, "images"), list(PackedNames(arrays, "classes"))
+    doubt = spelling_doubt(classes)
+    if len(classes) == 1 < len(images):
+        doubt = f"every image has the label {classes[0]!r}"
+    elif len(classes) == len(images):
+        folders = {name.rpartition("/")[0] for name in images}
+        if 1 < len(folders) < len(images):
+            doubt = "no two images share one, not even in one folder, so they may be row numbers"
+    return [f"Check the labels in {source}: {doubt}."] if doubt else []
 
 
 class LabelCollector:

@@ -9,13 +9,14 @@ import numpy as np
 from recognition.data.dataset import FaceDataset, ImageSet
 from recognition.data.formats.demo import is_demo
 from recognition.data.formats.folders import ImageFiles
-from recognition.data.formats.listed_files import candidate_roots
 from recognition.data.formats.recordio import find_rec
 from recognition.data.images import find_file
 from recognition.data.pairs.bins import read_bin
 from recognition.data.pairs.drawing import FOLDS, draw_pairs
 from recognition.data.sources import Source, open_dataset, resolve_source
 from recognition.data.text.pair_lists import is_cfp_split, read_pair_list
+from recognition.data.text.places import Places
+from recognition.data.text.reading import Reading
 from recognition.data.views import ChosenImages
 from recognition.distributed import balanced_shard
 from recognition.errors import InputError
@@ -109,7 +110,8 @@ def fold_order(same: np.ndarray) -> np.ndarray:
 
 
 def _open_list(path: Path, folder: Path | None, allow_missing: bool) -> PairSet:
-    listed = read_pair_list(path)
+    reading = Reading()
+    listed = read_pair_list(path, folder, reading)
     lines: dict[str, int] = {}
     for pair in listed:
         lines.setdefault(pair.first, pair.line)
@@ -125,7 +127,7 @@ def _open_list(path: Path, folder: Path | None, allow_missing: bool) -> PairSet:
             "or beside the folder of its images, or name that folder."
         )
     files = ImageFiles(root, [file or name for name, file in zip(names, found, strict=True)], path)
-    files.format = "pair list"
+    files.format, files.reading = "pair list", reading.report() if path.is_file() else None
     number = {name: index for index, name in enumerate(names)}
     listed = [listed[i] for i in fold_order(np.array([pair.same for pair in listed]))]
     return PairSet(
@@ -140,19 +142,7 @@ def _open_list(path: Path, folder: Path | None, allow_missing: bool) -> PairSet:
 def _find_root(path: Path, names: list[str]) -> Path:
     if path.is_dir():  # CFP's paths start at its Protocol folder.
         return path.parent.parent
-    sample = names[:: max(1, len(names) // 8)]
-    # RFW keeps txts/African/African_pairs.txt for data/African.
-    rfw = [path.parent.parent.parent / "data" / path.parent.name]
-    for roots in (*candidate_roots(path), rfw):
-        found = [root for root in roots if any(_find_image(root, name) for name in sample)]
-        if len(found) > 1:
-            raise InputError(
-                f"The images of {path} could be those in {found[0]} or in {found[1]}. "
-                "Name the right folder, or move the list into it."
-            )
-        if found:
-            return found[0]
-    return path.parent
+    return Places(path).root(names, _find_image) or path.parent
 
 
 def _find_image(root: Path, name: str) -> str | None:

@@ -9,7 +9,7 @@ from recognition.data.formats.folders import ImageFiles
 from recognition.data.images import encode_image, reads_alike_everywhere
 from recognition.data.pairs.bins import format_bin
 from recognition.data.pairs.pair_set import PairSet, drawn_pair_set
-from recognition.data.text.tables import format_rows, listed_path
+from recognition.data.text.fields import format_rows, listed_path
 from recognition.data.views import FilteredDataset
 from recognition.errors import InputError
 from recognition.files import atomic_path, write_text_atomically

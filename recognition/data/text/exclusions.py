@@ -2,15 +2,19 @@
 
 import logging
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
 from recognition.data.dataset import FaceDataset, find_names
-from recognition.data.images import is_image_name
+from recognition.data.images import has_image_suffix
 from recognition.data.index.names import composed
-from recognition.data.text.tables import Table, format_rows, is_number, portable_path
+from recognition.data.text.fields import format_rows, portable_path, unescaped
+from recognition.data.text.matching import match_images, starts_with_image_of
+from recognition.data.text.tables import RowTest, Table, is_number
 from recognition.data.views import FilteredDataset
 from recognition.errors import InputError
 from recognition.files import write_text_atomically
@@ -25,7 +29,11 @@ _FORMULA = re.compile(r"'*[=+\-@]")
 
 def read_exclusions(path: Path | str) -> tuple[set[str], set[str]]:
     """The names of the images and of the identities to leave out."""
-    table = Table(path, _is_entry)
+    return _read(path, lambda fields: False)
+
+
+def _read(path: Path | str, names_image: RowTest) -> tuple[set[str], set[str]]:
+    table = Table(path, _is_entry, names_image)
     images: set[str] = set()
     identities: set[str] = set()
     for row in [*(title for title in table.titles if _names_something(title.fields)), *table]:
@@ -44,10 +52,10 @@ def read_exclusions(path: Path | str) -> tuple[set[str], set[str]]:
         if name.startswith("'") and _FORMULA.match(name):
             name = name[1:]
         if kind == "image":
-            images.add(portable_path(composed(name)))
+            images.add(composed(portable_path(name)))
         else:
-            identities.add(composed(name))
-    if table.titles and not table.sample and table.column("name") is None:
+            identities.add(composed(unescaped(name)))
+    if table.titles and not table.sample and "name" not in table.header:
         raise table.error(table.titles[0], _EXPECTED)
     return images, identities
 
@@ -62,12 +70,12 @@ def _has_kind(fields: Sequence[str]) -> bool:
 
 def _is_path(fields: Sequence[str]) -> bool:
     """Whether a row may be one image's path, perhaps cut at its spaces."""
-    return sum(map(is_image_name, fields)) == 1 and is_image_name(fields[-1])
+    return sum(map(has_image_suffix, fields)) == 1 and has_image_suffix(fields[-1])
 
 
 def _names_something(fields: Sequence[str]) -> bool:
     """Whether a row above the first entry is a mistyped entry rather than a title."""
-    return len(fields) <= 2 and any(is_image_name(field) or is_number(field) for field in fields)
+    return len(fields) <= 2 and any(has_image_suffix(field) or is_number(field) for field in fields)
 
 
 def write_exclusions(path: Path | str, images: Iterable[str], identities: Iterable[str]) -> None:
@@ -76,15 +84,35 @@ def write_exclusions(path: Path | str, images: Iterable[str], identities: Iterab
 
 
 def exclusion_lines(kind: str, names: Iterable[str]) -> str:
+    if kind == "image":  # Reading drops one "./".
+        names = (f"./{name}" if name.startswith("./") else name for name in names)
     return format_rows((kind, f"'{name}" if _FORMULA.match(name) else name) for name in names)
 
 
+def _named_otherwise(dataset: FaceDataset, names: list[str], path: Path) -> dict[str, list[int]]:
+    """The images whose paths differ from `names` only in their suffix or their first folders."""
+    names = [name for name in names if not name.isdigit()]  # A key is never part of a path.
+    if not names or dataset.origin(0).rpartition(":")[2].isdigit():
+        return {}
+    places, found = match_images(dataset, names, path), defaultdict(list)
+    for index in np.flatnonzero(places >= 0).tolist():
+        found[names[places[index]]].append(index)
+    for name, (index, *_) in islice(found.items(), 1):
+        logger.warning(
+            f"{path} names images otherwise than {dataset.source} does: {name!r} is taken for "
+            f"{dataset.origin(index)!r}, and so on."
+        )
+    return found
+
+
 def without_excluded(dataset: FaceDataset, path: Path) -> FaceDataset:
-    images, identities = read_exclusions(path)
+    images, identities = _read(path, starts_with_image_of(dataset))
     if not images and not identities:
         return dataset
     found_images = dataset.find_images(images)
     found_classes = find_names(dataset.class_names, identities)
+    if images and not found_images and not found_classes:
+        found_images = _named_otherwise(dataset, sorted(images), path)
     unknown = sorted(images - found_images.keys()) + sorted(identities - found_classes.keys())
     if not found_images and not found_classes:
         raise InputError(

@@ -2,67 +2,170 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 
-from recognition.data.images import find_file, is_image_name
-from recognition.data.index.names import (
-    NamePacker,
-    PackedNames,
-    composed,
+from recognition.data.images import has_image_suffix
+from recognition.data.index.names import composed
+from recognition.data.text.columns import (
+    COMPARED_ROWS,
+    NAME_THE_LABEL,
+    ListOptions,
+    chosen_column,
+    column_name,
+    find_column,
+    identity_column,
 )
-from recognition.data.text.tables import Row, Table, is_number, portable_path, whole_number
+from recognition.data.text.fields import portable_path, unescaped
+from recognition.data.text.landmarks import has_label_before_points
+from recognition.data.text.places import Places, leading_path
+from recognition.data.text.reading import Reading
+from recognition.data.text.tables import Row, Table, is_number, whole_number
 from recognition.errors import InputError
 
-PATH_COLUMNS = ("path", "image_path", "file_path", "filepath", "file_name", "filename", "file")
-LABEL_COLUMNS = (
-    *("identity", "identity_id", "label", "labels", "class", "class_id", "person", "person_id"),
-    *("subject", "subject_id", "cls", "name", "id"),
-)
+_PATH_COLUMNS = ("path", "image_path", "file_path", "filepath", "file_name", "filename", "file")
+_NAME_THE_PATH = "Name its column with --path-column (in training, data.path_column)."
 # What pandas, R and spreadsheets write for no value. "Nan" and "Na" are people's names.
 _MISSING_LABEL = re.compile(r"|nan|NaN|-?inf|NA|n/a|N/A|<NA>|None|null|NULL|#N/A|#[A-Z/0]+[!?]")
 
 
-def read_path_list(path: Path) -> Sequence[str]:
-    """The images that a list names, with or without labels."""
-    table = _open_table(path)
-    packer = NamePacker()
-    # "Jane Doe/1.jpg" is one path, but "Jane 1.jpg" may be a label and a path.
-    first = table.sample[0].fields
-    whole_lines = (
-        table.separator == " "
-        and is_image_name(first[-1])
-        and any(
-            find_file(path.parent / portable_path(" ".join(row.fields))) for row in table.sample
+class ImageList:
+    """`reading` is complete once `paths` or `entries` has run to its end."""
+
+    def __init__(self, path: Path, options: ListOptions | None = None) -> None:
+        self._options = options or ListOptions()
+        self.places, self.reading = Places(path, self._options.images), Reading()
+        plain = Table(path, _is_entry, reading=Reading()).sample
+        self._is_numbered = any(is_number(row.fields[0]) for row in plain)
+        self._table = table = Table(path, _is_entry, self._names_image, self.reading)
+        if not table.sample:
+            raise InputError(f"{path} names no images. Each line should hold a path and a label.")
+        typical = (row for row in table.sample if any(map(has_image_suffix, row.fields)))
+        self._first = next(typical, table.sample[0])
+        width = len(self._fields(self._first))
+        # Spaces also cut a title, or the names in a header, into any number of words.
+        fits = len(table.header) == width if table.separator == " " else len(table.header) >= width
+        self._header = table.header if fits else []
+        self._width = width
+
+    def paths(self) -> Iterator[str]:
+        """The images, whether or not they have labels."""
+        chosen = self._chosen(self._options.path_column)
+        for row in self._table:
+            fields = self._fields(row)
+            names = fields[chosen : chosen + 1] if chosen is not None else self._images(fields)
+            if len(names) != 1 or not names[0]:
+                raise self._table.error(row, f"expected the path of one image. {_NAME_THE_PATH}")
+            yield portable_path(names[0])
+
+    def entries(self) -> Iterator[tuple[str, str]]:
+        """The path and the label on each line."""
+        table, path = self._table, self._path_column()
+        label = self._label_column(path)
+        self.reading.columns = {
+            "path": column_name(self._header, path),
+            "label": "the path's folder" if label is None else column_name(self._header, label),
+        }
+        first = self._fields(self._first)[path]
+        above = portable_path(first).split("/")[:-2]
+        is_padded = bool(self._header) and table.separator != " "
+        width = len(self._header) if is_padded else self._width
+        for row in table:
+            fields = self._fields(row)
+            if is_padded:
+                fields = fields + [""] * (width - len(fields))
+            if len(fields) != width:
+                raise table.error(row, f"expected {width} columns like the other lines.")
+            name = fields[path]
+            if not name or (has_image_suffix(first) and not self._images([name])):
+                raise table.error(row, f"expected the path of an image in column {path + 1}.")
+            name = portable_path(name)
+            try:
+                own = (
+                    _folder(name, above) if label is None else unescaped(label_text(fields[label]))
+                )
+            except ValueError as error:
+                raise table.error(row, f"{error}.") from None
+            yield name, own
+
+    def _names_image(self, fields: Sequence[str]) -> bool:
+        if self.places.holds(leading_path(fields)):
+            return True
+        # "# ..." is a remark, and "#7" among numbered rows is one of them, struck out.
+        mark, rest = fields[0][:1], fields[0].lstrip("#")
+        if mark == "#" and (not rest[:1].strip() or (self._is_numbered and is_number(rest))):
+            return False
+        return not has_image_suffix(fields[0]) and any(map(self.places.holds, fields[1:4]))
+
+    def _images(self, fields: Sequence[str]) -> list[str]:
+        return list(filter(has_image_suffix, fields)) or list(filter(self.places.holds, fields))
+
+    def _fields(self, row: Row) -> list[str]:
+        """The row's fields, where a path with spaces in a space-separated list is joined again."""
+        fields = row.fields
+        if self._table.separator != " " or len(fields) < 3:
+            return fields
+        end = next((i + 1 for i, field in enumerate(fields) if has_image_suffix(field)), 0)
+        start = next((i for i, field in enumerate(fields) if not is_number(field)), 0)
+        if end - start < 2 or (start == 0 and end == len(fields)):
+            return fields
+        if len(self._table.header) == len(fields):
+            return fields
+        return [*fields[:start], " ".join(fields[start:end]), *fields[end:]]
+
+    def _chosen(self, choice: str | None) -> int | None:
+        width = max(self._width, len(self._header))
+        if choice is None:
+            return None
+        return chosen_column(self._header, width, choice, self._table.path)
+
+    def _path_column(self) -> int:
+        fields = self._fields(self._first)
+        images = self._images(fields)
+        column = self._chosen(self._options.path_column)
+        if column is None:
+            named = find_column(self._table.header, *_PATH_COLUMNS, "image")
+            column = fields.index(images[0]) if len(images) == 1 else named
+        if column is None or column >= len(fields):
+            problem = "expected the path of an image and a label."
+            if len(images) > 1:
+                problem = "two images on a line make a pair list, unless one is the image to use."
+            raise self._table.error(self._first, f"{problem} {_NAME_THE_PATH}")
+        return column
+
+    def _label_column(self, path: int) -> int | None:
+        """None where the list has only paths."""
+        table, width = self._table, self._width
+
+        def values(column: int) -> list[str]:
+            rows = map(self._fields, islice(table, COMPARED_ROWS))
+            return ["".join(fields[column : column + 1]) for fields in rows]
+
+        label = self._chosen(self._options.label_column)
+        if label == path:
+            raise InputError(
+                f"Column {path + 1} of {table.path} holds the paths. Name the labels'."
+            )
+        if label is None:
+            label = identity_column(self._header, path, values, table.path)
+        if label is not None or width == 1:
+            return label
+        if width == 2:
+            return 1 - path
+        if len(table.header) != width and is_number(self._first.fields[0]):
+            if path == width - 1:  # im2rec: index, label, more labels, path
+                return 1
+            if path == 1:  # InsightFace: aligned, path, label, box and landmarks
+                return 2
+        if path == 0 and has_label_before_points(list(map(self._fields, table.sample))):  # CASIA
+            return 1
+        raise table.error(
+            self._first, f"it is unclear which column is the identity. {NAME_THE_LABEL}"
         )
-    )
-    for row in table:
-        fields = [" ".join(row.fields)] if whole_lines else _fields(table, row)
-        names = [field for field in fields if is_image_name(field)]
-        if len(names) != 1:
-            raise table.error(row, "expected the path of one image.")
-        packer.append(portable_path(names[0]))
-    return PackedNames(packer.arrays("images"), "images")
 
 
 def read_image_list(path: Path) -> Iterator[tuple[str, str]]:
-    """The path and the label on each line."""
-    table = _open_table(path)
-    path_column, label_column, width = _columns(table)
-    has_header = len(table.header) == width and table.separator != " "
-    by_suffix = is_image_name(_fields(table, table.sample[0])[path_column])
-    for row in table:
-        fields = _fields(table, row)
-        if has_header:
-            fields = fields + [""] * (width - len(fields))
-        if len(fields) != width:
-            raise table.error(row, f"expected {width} columns like the lines above it.")
-        name, label = fields[path_column], fields[label_column]
-        if not name or (by_suffix and not is_image_name(name)):
-            raise table.error(row, f"expected the path of an image in column {path_column + 1}.")
-        try:
-            yield portable_path(name), label_text(label)
-        except ValueError as error:
-            raise table.error(row, f"{error}.") from None
+    return ImageList(path).entries()
 
 
 def label_text(label: str) -> str:
@@ -83,57 +186,17 @@ def label_text(label: str) -> str:
     return str(value)
 
 
-def _open_table(path: Path) -> Table:
-    table = Table(path, _is_entry)
-    if not table.sample:
-        raise InputError(f"{path} names no images. Each line should hold a path and a label.")
-    return table
+def _folder(path: str, above: list[str]) -> str:
+    """The identity in a list without labels, whose people's folders all lie in `above`."""
+    *folders, _ = path.split("/")
+    if not folders or folders[-1] in ("", ".", ".."):
+        raise ValueError("expected a label, or a path in a person's folder")
+    if folders[:-1] != above:
+        raise ValueError("with no label, it is unclear which of the folders is the person; add one")
+    return composed(folders[-1])
 
 
 def _is_entry(fields: Sequence[str]) -> bool:
-    if any(map(is_image_name, fields)):
+    if any(map(has_image_suffix, fields)):
         return True
     return any(map(is_number, fields)) and any("/" in field for field in fields[:2])
-
-
-def _fields(table: Table, row: Row) -> list[str]:
-    """The row's fields, where a path with spaces in a space-separated list is joined again."""
-    fields = row.fields
-    if table.separator != " " or len(fields) < 3:
-        return fields
-    end = next((i + 1 for i, field in enumerate(fields) if is_image_name(field)), 0)
-    start = next((i for i, field in enumerate(fields) if not is_number(field)), 0)
-    if end - start < 2 or (start == 0 and end == len(fields)):
-        return fields
-    if len(table.header) == len(fields):
-        return fields
-    return [*fields[:start], " ".join(fields[start:end]), *fields[end:]]
-
-
-def _columns(table: Table) -> tuple[int, int, int]:
-    """The path's column, the label's column, and the number of columns."""
-    row = table.sample[0]
-    fields = _fields(table, row)
-    width = len(fields)
-    images = [i for i, field in enumerate(fields) if is_image_name(field)]
-    named_path = table.column(*PATH_COLUMNS, "image")
-    if len(images) > 1 and named_path is None:
-        raise table.error(row, "two images on a line make a pair list, not a training list.")
-    path = images[0] if len(images) == 1 else named_path
-    if path is None or path >= width or width < 2:
-        raise table.error(row, "expected the path of an image and a label.")
-    if len(table.header) >= width and (table.separator != " " or len(table.header) == width):
-        named = (table.column(name) for name in LABEL_COLUMNS)
-        label = next((column for column in named if column not in (None, path)), None)
-        if label is not None:
-            return path, label, len(table.header)
-    if width == 2:
-        return path, 1 - path, width
-    if len(table.header) != width and is_number(fields[0]):
-        if path == width - 1:  # im2rec: index, label, more labels, path
-            return path, 1, width
-        if path == 1:  # InsightFace: aligned, path, label, box and landmarks
-            return path, 2, width
-    raise table.error(
-        row, "it is unclear which column is the identity. Add a header that names it 'label'."
-    )

@@ -1,79 +1,190 @@
 """Files that give five landmarks for each image."""
 
+import logging
 import re
-from collections.abc import Sequence
+from array import array
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
-from recognition.data.alignment import MAX_COORDINATE, template_distance
+from recognition.data.alignment import (
+    MAX_COORDINATE,
+    as_written,
+    lies_outside,
+    template_distances,
+)
 from recognition.data.dataset import ImageSet
-from recognition.data.images import is_image_name
-from recognition.data.index.names import LazyNames
-from recognition.data.text.matching import match_names
-from recognition.data.text.tables import Table, is_number, portable_path
+from recognition.data.images import has_image_suffix
+from recognition.data.index.names import NamePacker, PackedNames, composed
+from recognition.data.text.fields import portable_path
+from recognition.data.text.matching import KeyIndex, match_images, name_keys, starts_with_image_of
+from recognition.data.text.places import Places, leading_path
+from recognition.data.text.tables import Row, RowTest, Table, is_number
 from recognition.errors import InputError
 
+logger = logging.getLogger(__name__)
+_X_BEFORE_Y = [0, 5, 1, 6, 2, 7, 3, 8, 4, 9]
 # Orders in which landmarks are often given by mistake.
 _MISREADINGS = {
-    "all x before all y": [0, 5, 1, 6, 2, 7, 3, 8, 4, 9],
+    "all x before all y": _X_BEFORE_Y,
     # Both are reflections, so they fit alike.
     "y before x, or right before left": [1, 0, 3, 2, 5, 4, 7, 6, 9, 8],
 }
+_INSIGHTFACE_WIDTH = 17  # aligned, path, label, a box, five x and five y
+# From the template, in its pixels. Points in one vertical line have 15, and the most is 23.3.
+_NO_FACE_DISTANCE = 21
+_SIZED_IMAGES, _AT_ONCE = 16, 4096
 
 
-def read_landmarks(path: Path | str) -> dict[str, np.ndarray]:
+class _LandmarkFile:
+    """Iterating gives the name on each line, so that names need not be kept."""
+
+    def __init__(self, path: Path, names_image: RowTest) -> None:
+        self._table = table = Table(path, _is_entry, names_image)
+        if not table.sample:
+            raise InputError(
+                f"{path} holds no landmarks. Write `image x1 y1 ... x5 y5` on each line."
+            )
+        named = _named_columns(table)
+        first = table.sample[0].fields
+        is_insightface = len(first) >= _INSIGHTFACE_WIDTH and first[0] in ("0", "1")
+        self._start = None if named or table.separator != " " else int(is_insightface)
+        rows = [self._fields(row) for row in table.sample]
+        self._name, *self._columns = named or _unnamed_columns(rows)
+        self._width = None if named else len(rows[0])
+
+    def __iter__(self) -> Iterator[str]:
+        for row in self._table:
+            yield portable_path("".join(self._fields(row)[self._name : self._name + 1]))
+
+    def entries(self) -> Iterator[tuple[str, list[float]]]:
+        """Each line's name and its ten numbers. An image may not have two faces."""
+        keys = array("q")
+        for row in self._table:
+            name, values = self._entry(row)
+            keys.append(hash(composed(name)))
+            yield name, values
+        ordered = np.asarray(keys)
+        ordered.sort()
+        repeated = set(ordered[1:][ordered[1:] == ordered[:-1]].tolist())
+        seen: dict[str, list[float]] = {}
+        for row in self._table if repeated else ():
+            name, values = self._entry(row)
+            if hash(name := composed(name)) in repeated and seen.setdefault(name, values) != values:
+                raise self._table.error(
+                    row, "this image already has other landmarks. Keep one face of it."
+                )
+
+    def _entry(self, row: Row) -> tuple[str, list[float]]:
+        table, fields, last = self._table, self._fields(row), max(self._name, *self._columns)
+        fits = len(fields) > last
+        if self._width is not None:
+            fits = fits and len(fields) == self._width <= max(last + 1, 12)
+        if not fits or not all(is_number(fields[column]) for column in self._columns):
+            raise table.error(row, "expected an image, then x1 y1 ... x5 y5, and perhaps a score.")
+        values = [float(fields[column].replace(",", ".")) for column in self._columns]
+        if max(map(abs, values)) >= MAX_COORDINATE:
+            raise table.error(row, "a landmark lies far outside any image.")
+        if 0 < max(max(own) - min(own) for own in (values[::2], values[1::2])) < 1:
+            raise table.error(row, "this face is under a pixel wide. Give pixels, not shares.")
+        return portable_path(fields[self._name]), values
+
+    def _fields(self, row: Row) -> list[str]:
+        """A path that was cut at its spaces is joined again."""
+        if self._start is None:
+            return row.fields
+        before, rest = row.fields[: self._start], row.fields[self._start :]
+        end = next((i + 1 for i, field in enumerate(rest) if has_image_suffix(field)), 1)
+        return [*before, " ".join(rest[:end]), *rest[end:]]
+
+
+class _Landmarks(Mapping[str, np.ndarray]):
+    def __init__(self, file: _LandmarkFile) -> None:
+        names, values = NamePacker(), array("f")
+        for name, own in file.entries():
+            names.append(name)
+            values.extend(own)
+        self._names = PackedNames(names.arrays("names"), "names")
+        self._points = np.asarray(values).reshape(-1, 5, 2)
+        self._index = KeyIndex(name_keys(self._names))
+        self._repeats = set(self._index.repeats().tolist())
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        place = self._index.find(name_keys([name]))[0]
+        if place < 0:
+            raise KeyError(name)
+        return as_written(self._points[place])
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for place, name in enumerate(self._names) if place not in self._repeats)
+
+    def __len__(self) -> int:
+        return len(self._names) - len(self._repeats)
+
+
+def read_landmarks(path: Path | str) -> Mapping[str, np.ndarray]:
     """Each image's (5, 2) points, from lines `image x1 y1 ... x5 y5`.
 
     One more column may stand before the points (a label) or after them (a score).
     """
-    table = Table(path, _is_entry)
-    columns = _named_columns(table)
-    landmarks: dict[str, np.ndarray] = {}
-    name_column, *point_columns = columns or _unnamed_columns(table)
-    width = None
-    for row in table:
-        fields = row.fields if columns else _with_whole_path(table, row.fields)
-        width = width or len(fields)
-        fits = len(fields) > max(name_column, *point_columns)
-        fits = fits and (bool(columns) or len(fields) == width <= 12)
-        if not fits or not all(is_number(fields[column]) for column in point_columns):
-            raise table.error(row, "expected an image, then x1 y1 ... x5 y5, and perhaps a score.")
-        name = portable_path(fields[name_column])
-        values = [float(fields[column].replace(",", ".")) for column in point_columns]
-        points = np.array(values).reshape(5, 2)
-        if not all(abs(value) < MAX_COORDINATE for value in values):
-            raise table.error(row, "a landmark lies far outside any image.")
-        if 0 < np.ptp(points, axis=0).max() < 1:
-            raise table.error(row, "this face is under a pixel wide. Give pixels, not shares.")
-        if not np.array_equal(landmarks.setdefault(name, points), points):
-            raise table.error(row, "this image already has other landmarks. Keep one face of it.")
-    if not landmarks:
-        raise InputError(f"{path} holds no landmarks. Write `image x1 y1 ... x5 y5` on each line.")
-    return landmarks
+    places = Places(Path(path))
+    return _Landmarks(_LandmarkFile(Path(path), lambda fields: places.holds(leading_path(fields))))
+
+
+def landmarks_for(images: ImageSet, path: Path) -> np.ndarray:
+    """float32 (N, 5, 2): each image's points in the file, or NaN if it has no line there."""
+    file = _LandmarkFile(path, starts_with_image_of(images))
+    places = match_images(images, file, path)
+    order = np.argsort(places, kind="stable").astype(np.int32)[np.count_nonzero(places < 0) :]
+    waiting = zip(order.data, places[order].data, strict=True)
+    points = np.full((len(images), 10), np.nan, np.float32)
+    index, place = next(waiting, (-1, -1))
+    for line, (_, values) in enumerate(file.entries()):
+        while place == line:
+            points[index] = values
+            index, place = next(waiting, (-1, -1))
+    if not len(order):
+        raise InputError(
+            f"The images of {images.source}, such as {images.origin(0)!r}, have no landmarks in "
+            f"{path}, which names images like {next(iter(file))!r}. Give this set's own file."
+        )
+    _check_order(points[order[:: max(1, len(order) // 200)]], path)
+    _check_sizes(images, points, order[:_SIZED_IMAGES].tolist(), path)
+    _check_shapes(images, points, path)
+    return points.reshape(-1, 5, 2)
+
+
+def has_label_before_points(rows: Sequence[Sequence[str]]) -> bool:
+    """Whether rows are `image label x1 y1 ... x5 y5`, and not the points and then a score."""
+    rows = [row for row in rows if len(row) == 12 and all(map(is_number, row[2:]))]
+    if not all(is_number(row[1]) for row in rows):
+        return True
+    numbers = _numbers(rows, range(1, 12))
+    votes = template_distances(numbers[:, 1:]) < 0.8 * template_distances(numbers[:, :10])
+    return 2 * int(votes.sum()) > len(rows)
 
 
 def _is_entry(fields: Sequence[str]) -> bool:
-    return any(map(is_image_name, fields)) or sum(map(is_number, fields)) >= 10
+    return any(map(has_image_suffix, fields)) or sum(map(is_number, fields)) >= 10
 
 
-def _with_whole_path(table: Table, fields: list[str]) -> list[str]:
-    if table.separator != " ":
-        return fields
-    end = next((i + 1 for i, field in enumerate(fields) if is_image_name(field)), 1)
-    return [" ".join(fields[:end]), *fields[end:]]
+def _numbers(rows: Sequence[Sequence[str]], columns: range) -> np.ndarray:
+    values = [float(row[column].replace(",", ".")) for row in rows for column in columns]
+    return np.reshape(values, (-1, len(columns)))
 
 
-def _unnamed_columns(table: Table) -> list[int]:
-    """Of eleven numbers, the points are those ten that look more like a face."""
-    rows = (_with_whole_path(table, row.fields)[1:] for row in table.sample)
-    numbers = [
-        [float(field.replace(",", ".")) for field in row]
-        for row in rows
-        if len(row) == 11 and all(map(is_number, row))
-    ]
-    votes = sum(template_distance(row[1:]) < 0.8 * template_distance(row[:10]) for row in numbers)
-    first = 2 if 2 * votes > len(numbers) else 1
+def _unnamed_columns(rows: Sequence[Sequence[str]]) -> list[int]:
+    """The columns of the image and of x1, y1, ..., y5."""
+    if len(rows[0]) == _INSIGHTFACE_WIDTH and rows[0][0] in ("0", "1"):
+        full = [row for row in rows if len(row) == len(rows[0]) and all(map(is_number, row[7:]))]
+        numbers = _numbers(full, range(7, _INSIGHTFACE_WIDTH))
+        # Some tools write this layout with x and y in turns.
+        in_turns = template_distances(numbers) < template_distances(numbers[:, _X_BEFORE_Y]) / 2
+        order = range(10) if 2 * np.count_nonzero(in_turns) > len(full) else _X_BEFORE_Y
+        return [1, *(7 + column for column in order)]
+    first = 2 if has_label_before_points(rows) else 1
     return [0, *range(first, first + 10)]
 
 
@@ -81,39 +192,48 @@ def _named_columns(table: Table) -> list[int]:
     """The columns of the image and of x1, y1, ..., y5, if a header names them so."""
     header = [re.sub(r"[ _]", "", name) for name in table.header]
     wanted = [f"{axis}{point}" for point in range(1, 6) for axis in "xy"]
-    if not table.sample or not set(wanted) <= set(header):
-        return []
     first = table.sample[0].fields
-    if table.separator == " " and len(header) != len(first):
+    if not set(wanted) <= set(header) or (table.separator == " " and len(header) != len(first)):
         return []
     points = [header.index(name) for name in wanted]
     others = [column for column in range(len(first)) if column not in points]
-    names = [column for column in others if is_image_name(first[column])] or others
+    names = [column for column in others if has_image_suffix(first[column])] or others
     return [names[0], *points] if names else []
 
 
-def landmarks_for(images: ImageSet, path: Path) -> np.ndarray:
-    """(N, 5, 2): each image's points in the file, or NaN if it has no line there."""
-    listed, names = read_landmarks(path), LazyNames(len(images), images.origin)
-    places = match_names(LazyNames(len(images), images.image_name), list(listed), path)
-    if places.max() < 0:
-        places = match_names(names, list(listed), path)
-    if places.max() < 0:
-        raise InputError(
-            f"The images of {images.source}, such as {names[0]!r}, have no landmarks in {path}, "
-            f"which names images like {next(iter(listed))!r}. Give this set's own file."
-        )
-    points = np.stack([*listed.values(), np.full((5, 2), np.nan)])
-    _check_order(points[: -1 : max(1, len(listed) // 200)].reshape(-1, 10), path)
-    return points[places]
-
-
 def _check_order(rows: np.ndarray, path: Path) -> None:
-    distance = np.median([template_distance(row) for row in rows])
+    distance = np.median(template_distances(rows))
     for mistake, order in _MISREADINGS.items():
-        if np.median([template_distance(row) for row in rows[:, order]]) < distance / 2:
+        if np.median(template_distances(rows[:, order])) < distance / 2:
             raise InputError(
                 f"The landmarks in {path} seem to give {mistake}. Give x then y for each of: the "
                 "eye on the picture's left, the other eye, the nose, the mouth's corner on the "
                 "left, the other corner."
             )
+
+
+def _check_sizes(images: ImageSet, points: np.ndarray, indices: list[int], path: Path) -> None:
+    """Before the work begins. Each image is judged again as it is aligned."""
+    outside = []
+    for index in indices:
+        with suppress(InputError):
+            size = images.photo(index).size
+            if lies_outside(points[index], size):
+                outside.append(f"{images.describe(index)}, which is {size[0]}×{size[1]}")
+    if 2 * len(outside) > len(indices):
+        logger.warning(
+            f"The landmarks in {path} lie outside their images, such as {outside[0]}. They may be "
+            "those of larger photographs: give those, or no landmarks if the faces are aligned."
+        )
+
+
+def _check_shapes(images: ImageSet, points: np.ndarray, path: Path) -> None:
+    parts = (points[start : start + _AT_ONCE] for start in range(0, len(points), _AT_ONCE))
+    is_odd = np.concatenate(
+        [(template_distances(own) > _NO_FACE_DISTANCE) & ~np.isnan(own[:, 0]) for own in parts]
+    )
+    if is_odd.any():
+        logger.warning(
+            f"The landmarks of {np.count_nonzero(is_odd):,} image(s) in {path}, such as "
+            f"{images.origin(int(is_odd.argmax()))!r}, do not form a face. Mend their lines."
+        )

@@ -1,13 +1,19 @@
 """Text lists of verification pairs, in the layouts of LFW, RFW, CALFW, CPLFW, CFP and others."""
 
 import logging
+import re
 from collections.abc import Iterator, Sequence
+from itertools import groupby, islice
 from pathlib import Path
 from typing import NamedTuple
 
-from recognition.data.images import is_image_name
+from recognition.data.images import has_image_suffix
 from recognition.data.index.names import composed, spelling_doubt
-from recognition.data.text.tables import Row, Table, is_number, portable_path, whole_number
+from recognition.data.text.columns import column_name, find_column
+from recognition.data.text.fields import portable_path
+from recognition.data.text.places import Places, leading_path
+from recognition.data.text.reading import Reading
+from recognition.data.text.tables import Row, Table, is_number, whole_number
 from recognition.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -17,6 +23,7 @@ _WORDS = {
 }
 _LABEL_COLUMNS = ("same", "issame", "is_same", "same_person", "label", "match", "genuine")
 _GROUP_COLUMNS = ("group", "race", "ethnicity", "gender", "subset")
+_MOST_TWO_LINE_PAIRS = 100_000  # A longer list of that layout is taken for a training list.
 
 
 class ListedPair(NamedTuple):
@@ -27,14 +34,21 @@ class ListedPair(NamedTuple):
     line: int
 
 
-def read_pair_list(path: Path) -> list[ListedPair]:
+def read_pair_list(
+    path: Path, images: Path | None = None, reading: Reading | None = None
+) -> list[ListedPair]:
     """The pairs in the order of the file. `path` is a list, or CFP's folder Split/FF or FP."""
     if path.is_dir():
         pairs = list(_cfp_pairs(path))
     else:
-        table = Table(path, _is_entry)
-        images = sum(map(is_image_name, table.sample[0].fields)) if table.sample else 0
-        pairs = list((_lfw_pairs, _two_line_pairs, _one_line_pairs)[min(images, 2)](table))
+        table = _open_table(path, images, reading or Reading())
+        first = table.sample[0].fields if table.sample else []
+        count = sum(map(has_image_suffix, first))
+        read = (_lfw_pairs, _two_line_pairs, _one_line_pairs)[min(count, 2)]
+        pairs = list(_unlabelled_pairs(table) if len(first) == count == 1 else read(table))
+        table.reading.warn(path)
+        if len(first) == count == 1:
+            _check_balance(pairs, path)
     if not pairs:
         raise InputError(f"{path} holds no pairs. Write `path1 path2 label` on each line.")
     if doubt := spelling_doubt(sorted({pair.group for pair in pairs if pair.group})):
@@ -42,30 +56,90 @@ def read_pair_list(path: Path) -> list[ListedPair]:
     return pairs
 
 
+def _open_table(path: Path, images: Path | None, reading: Reading) -> Table:
+    places = Places(path, images)
+
+    def names_image(fields: Sequence[str]) -> bool:
+        shot = whole_number(fields[1]) if len(fields) in (3, 4) else None
+        return places.holds(leading_path(fields) if shot is None else _lfw_path(fields[0], shot))
+
+    return Table(path, _is_entry, names_image, reading)
+
+
+def _lfw_path(person: str, shot: int | None) -> str:
+    return f"{person}/{person}_{shot:04d}.jpg"
+
+
+def _rows(table: Table, label: int | None = None) -> Iterator[Row]:
+    """Without the headers of lists that were joined on, if those keep `label` in its column."""
+    for row in table:
+        words = not any(re.search(r"^[^a-zA-Z]*$|[./\\]", field) for field in row.fields)
+        named = find_column(row.fields, *_LABEL_COLUMNS) if words else None
+        if named is not None and label not in (None, named):
+            raise table.error(row, "this header orders the columns otherwise than the rows above.")
+        if named is not None or (words and row.fields[0].lower() in ("name", "name1", "path")):
+            table.reading.skip("header", row.line)
+        else:
+            yield row
+
+
 def _is_entry(fields: Sequence[str]) -> bool:
     """Whether a row has an image, or the shape of one of LFW's rows."""
-    if any(map(is_image_name, fields)):
+    if any(map(has_image_suffix, fields)):
         return True
     shape = "".join("9" if is_number(field) else "a" for field in fields)
     return shape in ("9", "99", "a99", "999", "a9a9", "9999", "a9a", "a999", "99a9")
 
 
-def looks_like_pair_list(path: Path) -> bool:
+def looks_like_pair_list(path: Path, images: Path | None = None) -> bool:
     """Whether a list holds pairs rather than an image and its identity on each line."""
-    table = Table(path, _is_entry)
-    if not table.sample:
+    table = _open_table(path, images, Reading())
+    rows = [row.fields for row in table.sample if _is_entry(row.fields)] or [
+        row.fields for row in table.sample
+    ]
+    if not rows:
         return False
-    images = sum(map(is_image_name, table.sample[-1].fields))
-    if images != 1:
-        return images == 2 or not any("/" in field for field in table.sample[-1].fields)
-    # CALFW's layout is also that of a training list, but half of its labels are 0.
-    same = []
+    count = sum(map(has_image_suffix, rows[-1]))
+    if count != 1:
+        return count == 2 or not any("/" in field for field in rows[-1])
+    # SLLFW and CALFW are laid out as training lists are, but half of their pairs are genuine.
+    has_labels = len(rows[-1]) > 1
+    listed = _two_line_pairs(table, largest_label=10) if has_labels else _unlabelled_pairs(table)
     try:
-        for pair in _two_line_pairs(table, largest_label=10):
-            same.append(pair.same)
+        pairs = list(islice(listed, _MOST_TWO_LINE_PAIRS))
     except InputError:
         return False
-    return len(same) >= 20 and 2 * sum(same) == len(same)
+    if not _is_balanced(pairs) or len(pairs) == _MOST_TWO_LINE_PAIRS:
+        return False
+    return (len(pairs) >= 20 or images is not None) if has_labels else not _is_by_person(pairs)
+
+
+def _is_balanced(pairs: Sequence[ListedPair]) -> bool:
+    return 2 * sum(pair.same for pair in pairs) == len(pairs)
+
+
+def _is_by_person(pairs: Sequence[ListedPair]) -> bool:
+    """Whether each image stands once and each folder in one run, as in a training list."""
+    names = [name for pair in pairs for name in pair[:2]]
+    runs = [folder for folder, _ in groupby(map(_folder, map(str, names)))]
+    return len(set(names)) == len(names) and len(set(runs)) == len(runs)
+
+
+def _check_balance(pairs: Sequence[ListedPair], path: Path) -> None:
+    if _is_balanced(pairs):
+        return
+    doubt = (
+        f"{path} has no labels, so each two lines are taken for a pair, but "
+        f"{sum(pair.same for pair in pairs):,} of the {len(pairs):,} pairs are genuine, not half. "
+        "If it is a list of images, draw pairs from it with `recognition data pairs`."
+    )
+    if len(pairs) >= 10 and _is_by_person(pairs):
+        raise InputError(doubt)
+    logger.warning(doubt)
+
+
+def _folder(path: str) -> str:
+    return composed(path.rpartition("/")[0])
 
 
 def _same(table: Table, row: Row, label: str) -> bool:
@@ -78,12 +152,25 @@ def _same(table: Table, row: Row, label: str) -> bool:
 
 
 def _lfw_pairs(table: Table) -> Iterator[ListedPair]:
-    promised, count = None, 0
-    for position, row in enumerate(table):
+    table.reading.columns = {"pairs": "`name i j` or `name1 i name2 j`"}
+    header, promised, count = None, 0, 0
+
+    def check_count() -> None:
+        if header is not None and promised != count:
+            raise table.error(
+                header,
+                f"this header promises {promised:,} pairs, but {count:,} follow. Copy the list "
+                "again, or delete the header.",
+            )
+
+    for row in _rows(table):
         fields = row.fields
         numbers = [whole_number(field) for field in fields]
-        if position == 0 and len(fields) <= 2 and None not in numbers:
+        if len(fields) <= 2 and None not in numbers:
+            check_count()
             promised = 2 * (numbers[-1] or 0) * ((numbers[0] or 0) if len(fields) == 2 else 1)
+            header, count = row, 0
+            table.reading.skip("header", row.line)
             continue
         if len(fields) == 3:
             people, shots = (fields[0], fields[0]), (numbers[1], numbers[2])
@@ -93,34 +180,48 @@ def _lfw_pairs(table: Table) -> Iterator[ListedPair]:
             raise table.error(
                 row, "expected `name i j`, `name1 i name2 j`, or two image files and a label."
             )
-        first, second = (f"{a}/{a}_{i:04d}.jpg" for a, i in zip(people, shots, strict=True))
+        first, second = map(_lfw_path, people, shots)
         count += 1
         yield ListedPair(first, second, len(fields) == 3, None, row.line)
-    if promised not in (None, count):
-        raise table.error(
-            table.sample[0],
-            f"this header promises {promised:,} pairs, but {count:,} follow. Copy the list again, "
-            "or delete the header.",
-        )
+    check_count()
+
+
+def _row_pairs(table: Table) -> Iterator[tuple[Row, Row]]:
+    rows = _rows(table)
+    for row in rows:
+        partner = next(rows, None)
+        if partner is None:
+            raise table.error(row, "this image has no partner on a next line.")
+        yield row, partner
+
+
+def _unlabelled_pairs(table: Table) -> Iterator[ListedPair]:
+    def entry(row: Row) -> str:
+        path = portable_path(row.fields[0])
+        if len(row.fields) > 1 or not has_image_suffix(path) or not _folder(path):
+            raise table.error(row, "expected person/file; two such lines make a pair.")
+        return path
+
+    table.reading.columns = {"pairs": "two lines each", "label": "whether the folders are equal"}
+    for row, partner in _row_pairs(table):
+        first, second = entry(row), entry(partner)
+        yield ListedPair(first, second, _folder(first) == _folder(second), None, row.line)
 
 
 def _two_line_pairs(table: Table, largest_label: float = float("inf")) -> Iterator[ListedPair]:
     def entry(row: Row) -> tuple[str, bool]:
-        fields = row.fields[::-1] if is_image_name(row.fields[-1]) else row.fields
-        if len(fields) != 2 or not is_image_name(fields[0]):
+        fields = row.fields[::-1] if has_image_suffix(row.fields[-1]) else row.fields
+        if len(fields) != 2 or not has_image_suffix(fields[0]):
             raise table.error(row, "expected an image and a label; two such lines make a pair.")
         number = whole_number(fields[1])  # CALFW numbers its genuine pairs by fold.
         same = number is not None and 0 < number <= largest_label
         return portable_path(fields[0]), same or _same(table, row, fields[1])
 
-    rows = iter(table)
-    for row in rows:
+    table.reading.columns = {"pairs": "two lines each", "label": "beside each image"}
+    for row, partner in _row_pairs(table):
         first, same = entry(row)
-        partner = next(rows, None)
-        if partner is None:
-            raise table.error(row, "this image has no partner on a next line.")
         second, partner_same = entry(partner)
-        labels = ({f for f in r.fields if not is_image_name(f)} for r in (row, partner))
+        labels = ({f for f in r.fields if not has_image_suffix(f)} for r in (row, partner))
         if same != partner_same or next(labels) != next(labels):
             raise table.error(
                 partner, f"the label differs from that on line {row.line}, the pair's first half."
@@ -131,12 +232,12 @@ def _two_line_pairs(table: Table, largest_label: float = float("inf")) -> Iterat
 def _one_line_pairs(table: Table) -> Iterator[ListedPair]:
     first_row = table.sample[0]
     width = len(first_row.fields)
-    images = [i for i, field in enumerate(first_row.fields) if is_image_name(field)]
+    images = [i for i, field in enumerate(first_row.fields) if has_image_suffix(field)]
     others = [i for i in range(width) if i not in images]
     has_header = len(table.header) >= width
-    label = table.column(*_LABEL_COLUMNS) if has_header else None
+    label = find_column(table.header, *_LABEL_COLUMNS) if has_header else None
     if label is not None:
-        group = table.column(*_GROUP_COLUMNS)
+        group = find_column(table.header, *_GROUP_COLUMNS)
         width = len(table.header)
     else:
         flags = [i for i in others if _holds_labels(table.sample, i)]
@@ -152,11 +253,14 @@ def _one_line_pairs(table: Table) -> Iterator[ListedPair]:
             group = None  # a row number
     if len(images) != 2 or label is None:
         raise table.error(first_row, "expected two images and a label.")
-    for row in table:
+    header = table.header if has_header else []
+    columns = {"first": images[0], "second": images[1], "label": label, "group": group}
+    table.reading.columns = {k: column_name(header, i) for k, i in columns.items() if i is not None}
+    for row in _rows(table, label):
         fields = row.fields
         if has_header and max(label, group or 0) < len(fields):
             fields = fields + [""] * (width - len(fields))  # remarks may be empty
-        if len(fields) != width or not all(is_image_name(fields[i]) for i in images):
+        if len(fields) != width or not all(has_image_suffix(fields[i]) for i in images):
             raise table.error(row, f"expected {width} columns like the lines above it.")
         first, second = (portable_path(fields[i]) for i in images)
         name = None if group is None else composed(fields[group])

@@ -1,31 +1,31 @@
-"""One reader for every text table, as editors and spreadsheets really save them.
+"""One reader for every text table, as editors and spreadsheets really save them."""
 
-It takes UTF-8, UTF-16 and Windows-1252, any line ends, tabs, semicolons, commas, bars or spaces
-between columns, quotes, blank rows, `#` comments, and title and header rows above the data.
-"""
-
-import codecs
 import csv
-import io
-import itertools
+import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from decimal import Decimal
+from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
-from recognition.data.images import is_image_name
+from charset_normalizer import from_bytes
+
+from recognition.data.images import has_image_suffix
+from recognition.data.text.reading import Reading
 from recognition.errors import InputError
 
 MAX_LINE_CHARACTERS = 65_536
-_SAMPLE_ROWS = 200
-_MAX_TITLE_ROWS = 8
-_SEPARATORS = ("\t", ";", ",", "|", " ")
+_SAMPLE_ROWS, _MAX_TITLE_ROWS = 200, 8
+_WIDE_ENCODINGS = ["utf_16", "utf_32", "utf_16_le", "utf_16_be"]
 _NUMBER = re.compile(r"[+-]?(?:[0-9]+(?:[.,][0-9]*)?|[.,][0-9]+)(?:[eE][+-]?[0-9]+)?")
 _WHOLE_NUMBER = re.compile(r"([+-]?[0-9]{1,30})(?:[.,]0*)?")
 _SCIENTIFIC = re.compile(r"[+-]?[0-9](?:\.[0-9]{1,20})?[eE][+-]?[0-9]{1,2}")
-_SPREADSHEET_ERROR = re.compile(r"#(?:N/A|[A-Z/0]{3,6}[!?])")
-_BLANK = ' \t,;|"\xa0\x1a\ufeff'
+# Excel's "sep=;" line and a Markdown fence count as comments; a failed formula does not.
+_COMMENT = re.compile(r"\s*(?:#(?!N/A|[A-Z/0]{3,6}[!?])|```|(?i:sep=).?$)")
+_SAVE = "Save it as text in UTF-8; a spreadsheet, as CSV UTF-8."
+_TOO_LONG = f"a line may have at most {MAX_LINE_CHARACTERS:,} characters. Give each entry its own."
+RowTest: TypeAlias = Callable[[Sequence[str]], bool]
 
 
 class Row(NamedTuple):
@@ -38,146 +38,120 @@ def is_number(text: str) -> bool:
 
 
 def whole_number(text: str) -> int | None:
-    """The value of "3", "3.000000", "3,0" or "3.0e+00"; None for anything else.
-
-    "1.2E+07" is refused too: that is how a spreadsheet writes a number whose digits it dropped.
-    """
+    """The value of "3", "3,0" or "3.0e+00". None for "1.2E+07", whose digits Excel dropped."""
     text = text.replace("−", "-")
     if match := _WHOLE_NUMBER.fullmatch(text):
         return int(match[1])
-    if _SCIENTIFIC.fullmatch(text):
-        value = Decimal(text)
-        if int(value.as_tuple().exponent) <= 0 and value == int(value):
-            return int(value)
-    return None
+    is_exact = _SCIENTIFIC.fullmatch(text) and int(Decimal(text).as_tuple().exponent) <= 0
+    return int(Decimal(text)) if is_exact and Decimal(text) == int(Decimal(text)) else None
 
 
 def has_number_or_image(fields: Sequence[str]) -> bool:
-    return any(is_image_name(field) or is_number(field) for field in fields)
-
-
-def portable_path(text: str) -> str:
-    """A path from a list, with forward slashes and no leading "./"."""
-    return text.replace("\\", "/").removeprefix("./")
-
-
-def listed_path(path: str) -> str:
-    """A spreadsheet would take "=..." for a formula, and our reader "#..." for a comment."""
-    return path if path[0].isalnum() or path.startswith(("../", "/")) else f"./{path}"
-
-
-def spreadsheet_text(text: str) -> str:
-    """For a cell that only people read. A spreadsheet would run some text as a formula."""
-    return f"'{text}" if re.match(r"\s*[=+\-@]|[\t\r]", text) else text
+    return any(has_image_suffix(field) or is_number(field) for field in fields)
 
 
 class Table:
-    """Iterating gives the data rows, streamed from the file.
+    """Iterating streams the data rows. `sample` holds the first ones.
 
-    `is_data` tells a data row from the titles and the header above the first one. `header` holds
-    the last such row in lower case, and `sample` the first data rows.
+    `is_data` tells them from the titles above, the last of which is the `header`. A row that
+    `names_image` is never a title or a comment. Who gives a `reading` also gives its warnings.
     """
 
     def __init__(
-        self, path: Path | str, is_data: Callable[[Sequence[str]], bool] = has_number_or_image
+        self,
+        path: Path | str,
+        is_data: RowTest = has_number_or_image,
+        names_image: RowTest = lambda fields: False,
+        reading: Reading | None = None,
     ) -> None:
-        self.path = Path(path)
-        try:
-            self.encoding = _detect_encoding(self.path)
-        except OSError as error:
-            raise InputError(f"{self.path} cannot be read: {error.strerror}.") from error
-        lines = list(itertools.islice(self._lines(), _SAMPLE_ROWS))
-        self.separator = _detect_separator([text for _, text in lines], is_data)
-        rows = [Row(line, _split(text, self.separator)) for line, text in lines]
-        first = next((i for i, row in enumerate(rows) if is_data(row.fields)), len(rows))
-        if first > _MAX_TITLE_ROWS:
-            first = 0  # Not titles: let the caller say what is wrong with them.
+        self.path, self._is_data, self._names_image = Path(path), is_data, names_image
+        self.reading, self._warns = reading or Reading(), False
+        self.encoding = self.reading.encoding = _encoding_of(self.path)
+        self.separator = self.reading.separator = self._find_separator()
+        self.titles: list[Row] = []
+        rows = list(islice(self, _SAMPLE_ROWS))
+        data = (i for i, (_, own) in enumerate(rows) if is_data(own) or names_image(own))
+        first = next(data, len(rows))
+        first = first if first <= _MAX_TITLE_ROWS else 0  # The caller says what is wrong with them.
         # A row as wide as the data, with a number in it, is a faulty entry and must not vanish.
-        while 0 < first < len(rows) and len(rows[first - 1].fields) == len(rows[first].fields):
-            if not has_number_or_image(rows[first - 1].fields):
+        while 0 < first < len(rows) and len(above := rows[first - 1][1]) == len(rows[first][1]):
+            if not has_number_or_image(above):
                 break
             first -= 1
-        self._title_rows = first
         self.titles = rows[:first]
         self.header = [field.lower() for field in rows[first - 1].fields] if first else []
-        self.sample = list(itertools.islice(self, _SAMPLE_ROWS))
+        self.sample = list(islice(self, _SAMPLE_ROWS))
+        self._warns = reading is None
 
     def __iter__(self) -> Iterator[Row]:
-        for line, text in itertools.islice(self._lines(), self._title_rows, None):
+        self.reading.start()
+        titles = [title.fields for title in self.titles]  # Files that were joined repeat them.
+        for line, text in self._lines():
             fields = _split(text, self.separator)
-            if len(fields) == 1 and self.separator == "\t" and not is_image_name(fields[0]):
+            if len(fields) == 1 and self.separator == "\t" and not has_image_suffix(fields[0]):
                 fields = _split(text, " ")  # a line added by hand
-            # Files that were joined repeat their header.
-            if fields and not (self.titles and fields == self.titles[-1].fields):
+            if not fields or not text.strip(' \t,;|"\xa0'):
+                self.reading.skip("blank", line)
+            elif _COMMENT.match(text) and not self._names_image(fields):
+                self.reading.skip("comment", line, len(fields[0]) > 1 and self._is_data(fields))
+            elif fields in titles:
+                is_header = fields == titles[-1] and not re.search(r"[/\\]|\.\w", text)
+                self.reading.skip("header" if is_header else "title", line, not is_header)
+            else:
                 yield Row(line, fields)
-
-    def column(self, *names: str) -> int | None:
-        """The column whose header is the earliest of `names` that is there; " " and "-" are "_"."""
-        header = [re.sub(r"[ -]+", "_", name) for name in self.header]
-        return next((header.index(name) for name in names if name in header), None)
+        if self._warns:
+            self._warns = False
+            self.reading.warn(self.path)
 
     def error(self, row: Row, problem: str) -> InputError:
         found = " | ".join(row.fields)
         found = found if len(found) <= 120 else found[:120] + "…"
         return InputError(f"{self.path}, line {row.line}: {problem} The line reads {found!r}.")
 
+    def _find_separator(self) -> str:
+        for comments in (False, True):  # Every entry may start with "#".
+            lines = (text for _, text in self._lines() if comments or not _COMMENT.match(text))
+            texts = list(islice(filter(str.strip, lines), _SAMPLE_ROWS))
+            splits = {own: [_split(text, own) for text in texts] for own in "\t;,| "}
+            data = {own: list(filter(self._is_data, rows)) for own, rows in splits.items()}
+            if any(data.values()):
+                break
+        scores = {own: sum(len(fields) > 1 for fields in rows) for own, rows in data.items()}
+        # Spaces come last, since they also stand inside the fields of the other kinds.
+        best = next(own for own, score in scores.items() if 2 * score >= max(scores.values()))
+        whole = (text for text in map(str.strip, texts) if best in text and has_image_suffix(text))
+        return "\t" if any(self._names_image([text]) for text in whole) else best
+
     def _lines(self) -> Iterator[tuple[int, str]]:
-        with self.path.open(encoding=self.encoding, errors="replace") as file:
-            for line in itertools.count(1):
-                text = file.readline(MAX_LINE_CHARACTERS + 1)
-                if not text:
-                    return
-                if "\0" in text:
-                    raise InputError(
-                        f"{self.path}, line {line}: this is binary data, not a text list. "
-                        "Save a spreadsheet as CSV."
-                    )
-                if len(text) > MAX_LINE_CHARACTERS:
-                    raise InputError(
-                        f"{self.path}, line {line}: a line may have at most "
-                        f"{MAX_LINE_CHARACTERS:,} characters. Put each entry on its own line."
-                    )
-                text = text.rstrip("\n\x1a").lstrip("\ufeff")
-                if text.strip(_BLANK) and not _is_comment(text):
-                    yield line, text
-
-
-def _is_comment(text: str) -> bool:
-    """Excel's "sep=;" line and a Markdown fence count as comments; a failed formula does not."""
-    text = text.lstrip()
-    if text.startswith(("#", "```")):
-        return not _SPREADSHEET_ERROR.match(text)
-    return len(text) <= 5 and text.lower().startswith("sep=")
-
-
-def _detect_encoding(path: Path) -> str:
-    with path.open("rb") as file:
-        start = file.read(64)
-        if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-            return "utf-32"
-        if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            return "utf-16"
-        for encoding, high, low in (("utf-16-le", 1, 0), ("utf-16-be", 0, 1)):
-            if len(start) > 3 and not any(start[high::2]) and all(start[low::2]):
-                return encoding
-        file.seek(0)
-        decoder = codecs.getincrementaldecoder("utf-8")()
         try:
-            while (block := file.read(io.DEFAULT_BUFFER_SIZE << 7)) and b"\0" not in block:
-                decoder.decode(block)
-        except UnicodeDecodeError:
-            return "cp1252"
-    return "utf-8-sig"
+            with self.path.open(encoding=self.encoding) as file:
+                lines = iter(lambda: file.readline(MAX_LINE_CHARACTERS + 1), "")
+                for line, text in enumerate(lines, 1):
+                    if "\0" in text:
+                        raise InputError(f"{self.path}, line {line}: this is binary data. {_SAVE}")
+                    if len(text) > MAX_LINE_CHARACTERS:
+                        raise InputError(f"{self.path}, line {line}: {_TOO_LONG}")
+                    yield line, text.rstrip("\n\x1a").lstrip("\ufeff")
+        except UnicodeError as error:
+            raise InputError(f"{self.path} is not in one encoding throughout. {_SAVE}") from error
 
 
-def _detect_separator(lines: list[str], is_data: Callable[[Sequence[str]], bool]) -> str:
-    def score(separator: str) -> int:
-        rows = (_split(text, separator) for text in lines)
-        return sum(len(fields) > 1 and is_data(fields) for fields in rows)
-
-    scores = [score(separator) for separator in _SEPARATORS]
-    # Spaces come last, since they also stand inside the fields of the other kinds.
-    return next(s for s, n in zip(_SEPARATORS, scores, strict=True) if 2 * n >= max(scores))
+def _encoding_of(path: Path) -> str:
+    """A list can be larger than memory, so its first block that is not ASCII stands for it."""
+    try:
+        with path.open("rb") as file:
+            while (block := file.read(2**16)).isascii() and block and b"\0" not in block:
+                pass
+            # On to where a character ends, in any of the encodings.
+            block += re.findall(rb"(?s)(?:....)*?[\0-\x7f]{4}|.*", file.read(2**12))[0]
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from error
+    allowed = _WIDE_ENCODINGS if b"\0" in block else ["utf_8", "utf_16", "cp1252"]
+    # Lists are not prose: none is too odd to be text, and what can be UTF-8 is.
+    found = from_bytes(block, cp_isolation=allowed, threshold=math.inf, preemptive_behaviour=False)
+    if not found:
+        raise InputError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. {_SAVE}")
+    return min(found, key=lambda match: match.encoding != "utf_8").encoding
 
 
 def _split(text: str, separator: str) -> list[str]:
@@ -190,18 +164,3 @@ def _split(text: str, separator: str) -> list[str]:
     while fields and not fields[-1]:
         fields.pop()
     return fields
-
-
-def format_rows(rows: Iterable[Sequence[str]], separator: str = "\t") -> str:
-    """Text that `Table` reads back."""
-    buffer = io.StringIO()
-    writer = csv.writer(buffer, delimiter=separator, lineterminator="\n")
-    for fields in rows:
-        for field in fields:
-            if re.search("[\r\n\0\ud800-\udfff]", field):
-                raise InputError(
-                    f"{field!r} cannot be written to a list, as it holds a line break or is not "
-                    "Unicode. Rename it."
-                )
-        writer.writerow(fields)
-    return buffer.getvalue()

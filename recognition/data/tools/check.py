@@ -25,7 +25,7 @@ from recognition.errors import InputError
 logger = logging.getLogger(__name__)
 
 
-def kind_of(source: Source) -> Literal["training", "pairs"]:
+def kind_of(source: Source, images: Source | None = None) -> Literal["training", "pairs"]:
     if is_demo(source):
         return "training"
     path = resolve_source(source)
@@ -33,7 +33,9 @@ def kind_of(source: Source) -> Literal["training", "pairs"]:
         return "pairs" if is_cfp_split(path) else "training"
     if find_rec(path) or find_shards(path):
         return "training"
-    return "pairs" if path.suffix.lower() == ".bin" or looks_like_pair_list(path) else "training"
+    folder = resolve_source(images) if images else None
+    is_pairs = path.suffix.lower() == ".bin" or looks_like_pair_list(path, folder)
+    return "pairs" if is_pairs else "training"
 
 
 def check_dataset(dataset: FaceDataset, workers: int | None = None) -> dict[str, Any]:
@@ -112,6 +114,8 @@ def _check_images(images: ImageSet, workers: int | None) -> tuple[dict[str, Any]
         "sizes": {f"{width}x{height}": count for (width, height), count in sizes.most_common()},
         "unreadable": unreadable,
     }
+    if images.reading:
+        report["text"] = images.reading
     return report, _equal_groups(np.frombuffer(digests, "S16"), np.flatnonzero(readable))
 
 

@@ -11,6 +11,7 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
+from recognition.data.alignment import as_written, lies_outside
 from recognition.data.dataset import FaceDataset
 from recognition.data.formats.origins import write_origins
 from recognition.data.formats.recordio import IDENTITIES_FILE, IDENTITIES_VERSION
@@ -29,6 +30,8 @@ from recognition.files import atomic_path, check_new_folder
 
 logger = logging.getLogger(__name__)
 SKIPPED_FILE = "skipped.txt"
+# Workers run hundreds of images ahead, so larger ones wait on the disk and not in memory.
+_WAITING_BYTES = 2**17
 
 
 @dataclass(frozen=True)
@@ -39,9 +42,10 @@ class Packed:
 
 
 class _Payload(NamedTuple):
-    data: bytes
+    data: bytes | Path
     size: tuple[int, int]
     may_be_unaligned: bool
+    misses_landmarks: bool = False
 
 
 def pack(
@@ -62,15 +66,22 @@ def pack(
     """
     _check_request(dataset, destination, size, max_unreadable_share)
 
+    def waiting(index: int, data: bytes) -> bytes | Path:
+        check_image_bytes(RECORD_HEADER.size + len(data), dataset.describe(index))
+        if len(data) <= _WAITING_BYTES:
+            return data
+        (file := folder / f"waiting-{index}").write_bytes(data)
+        return file
+
     def payload_of(index: int) -> _Payload | None:
         if landmarks is not None:
             photo = dataset.photo(index)
             if np.isnan(landmarks[index]).any():
                 return None
-            picture = photo.aligned(landmarks[index], size or ALIGNED_SIZE)
+            picture = photo.aligned(as_written(landmarks[index]), size or ALIGNED_SIZE)
             data = encode_image(picture, lossless=lossless)
-            check_image_bytes(RECORD_HEADER.size + len(data), dataset.describe(index))
-            return _Payload(data, picture.size, False)
+            misses = lies_outside(landmarks[index], photo.size)
+            return _Payload(waiting(index, data), picture.size, False, misses)
         picture = dataset.picture(index)
         is_doubtful = dataset.may_be_unaligned(index, picture.size, size or ALIGNED_SIZE)
         if size is not None and picture.size != (size, size):
@@ -78,11 +89,11 @@ def pack(
             data = encode_image(picture, lossless=lossless)
         elif not reads_alike_everywhere(data := dataset.encoded(index)):
             data = encode_image(picture, lossless=True)
-        check_image_bytes(RECORD_HEADER.size + len(data), dataset.describe(index))
-        return _Payload(data, picture.size, is_doubtful)
+        return _Payload(waiting(index, data), picture.size, is_doubtful)
 
     unreadable: list[str] = []
     faceless: list[str] = []
+    outside = array("q")
     sizes: Counter[tuple[int, int]] = Counter()
     doubtful, at_once = 0, FACES_AT_ONCE if landmarks is None else PHOTOS_AT_ONCE
     payloads = scan(payload_of, len(dataset), "Packing", workers, at_once)
@@ -105,6 +116,7 @@ def pack(
                     writer.add(index, int(dataset.labels[index]), result.data)
                     sizes[result.size] += 1
                     doubtful += result.may_be_unaligned
+                    outside.extend([index] * result.misses_landmarks)
             if not sizes:
                 raise InputError(f"Nothing was packed. The first: {[*unreadable, *faceless][0]}")
             classes, indices = writer.finish(dataset.num_classes, folder / "train.idx")
@@ -118,6 +130,11 @@ def pack(
             logger.warning(
                 f"{len(skipped):,} {kind} were skipped: see {destination / SKIPPED_FILE}."
             )
+    if outside:
+        logger.warning(
+            f"The landmarks of {len(outside):,} image(s), such as {dataset.describe(outside[0])}, "
+            "lie outside them. They were packed all the same: mend or delete their lines."
+        )
     _warn(doubtful, size or ALIGNED_SIZE, sizes.total() + dataset.num_classes + 1)
     return Packed(sizes.total(), classes, len(unreadable) + len(faceless))
 
@@ -130,7 +147,10 @@ class _Writer:
         self._indices, self._offsets, self._labels = array("q"), array("q"), array("i")
         file.write(format_record((0, 0), 0))
 
-    def add(self, index: int, label: int, payload: bytes) -> None:
+    def add(self, index: int, label: int, payload: bytes | Path) -> None:
+        if isinstance(payload, Path):
+            file, payload = payload, payload.read_bytes()
+            file.unlink()
         self._indices.append(index)
         self._offsets.append(self._file.tell())
         self._labels.append(label)

@@ -2,7 +2,6 @@
 
 import csv
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,8 +9,7 @@ import numpy as np
 
 from recognition.data import FaceDataset, write_exclusions
 from recognition.data.text.exclusions import exclusion_lines
-from recognition.data.text.tables import spreadsheet_text
-from recognition.errors import InputError
+from recognition.data.text.fields import spreadsheet_text
 from recognition.evaluation.audit.people import People
 from recognition.evaluation.audit.review import (
     MOST_ENTRIES,
@@ -143,7 +141,9 @@ def write_findings(folder: Path, findings: list[Finding], title: str) -> None:
         for finding in findings:
             # Excel reads UTF-8 only after a byte order mark.
             path = partial / f"{finding.name}.csv"
-            with path.open("w", encoding="utf-8-sig", errors="replace", newline="") as file:
+            with path.open(
+                "w", encoding="utf-8-sig", errors="backslashreplace", newline=""
+            ) as file:
                 csv.writer(file).writerows(_csv_rows(finding))
         images, *identities = (finding.names(slice(finding.excluded)) for finding in findings)
         distinct = dict.fromkeys(name for names in identities for name in names)
@@ -161,9 +161,7 @@ def _section(finding: Finding) -> Section:
     for number, pictures in enumerate(finding.pictures):
         name, *_, score = map(cell_text, finding.rows[number])
         title = f"{finding.files[number] if finding.files else name}: {finding.header[-1]} {score}"
-        line = None
-        with suppress(InputError):  # A name that no list can hold gets no box to tick.
-            line = exclusion_lines(finding.header[0], [name])
+        line = exclusion_lines(finding.header[0], [name])
         entries.append(Entry(title, pictures, line, number < finding.excluded))
     explanation = f"The first {len(entries):,} rows of {finding.name}.csv, the likeliest first."
     if finding.excluded > len(entries):

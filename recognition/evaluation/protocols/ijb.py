@@ -3,14 +3,15 @@
 import os
 from array import array
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
 from recognition.data.formats.folders import ImageFiles
 from recognition.data.images import find_file
-from recognition.data.text.tables import Row, Table, is_number, portable_path, whole_number
+from recognition.data.text.fields import portable_path
+from recognition.data.text.integers import read_plain_integers
+from recognition.data.text.tables import Row, Table, is_number, whole_number
 from recognition.data.views import AlignedImages
 from recognition.errors import InputError
 from recognition.evaluation.metrics.verification import check_both_kinds
@@ -73,20 +74,18 @@ def read_template_pairs(path: Path, template_ids: np.ndarray) -> TemplatePairs:
 
 
 def _read_plain_pairs(table: Table) -> np.ndarray | None:
-    """numpy's parser, for speed. None leaves the file, and the finding of its fault, to `_pair`."""
-    with suppress(ValueError, OverflowError):
-        rows = np.loadtxt(
-            table.path,
-            dtype=np.int32,
-            delimiter=None if table.separator == " " else table.separator,
-            skiprows=table.sample[0].line - 1,
-            encoding=table.encoding,
-            comments=None,  # It would drop a row that starts with a spreadsheet's #N/A.
-            ndmin=2,
-        )
-        if rows.shape[1] == 3 and rows[:, 2].min() >= -1 and rows[:, 2].max() <= 1:
-            return rows
-    return None
+    """None leaves the file, and the finding of its fault, to `_pair`."""
+    rows = read_plain_integers(
+        table.path,
+        np.int32,
+        delimiter=None if table.separator == " " else table.separator,
+        skiprows=table.sample[0].line - 1,
+        encoding="utf-8-sig" if table.encoding == "utf_8" else table.encoding,
+    )
+    fits = (
+        rows is not None and rows.shape[1] == 3 and -1 <= rows[:, 2].min() <= rows[:, 2].max() <= 1
+    )
+    return rows if fits else None
 
 
 def _pair(table: Table, row: Row) -> list[int]:

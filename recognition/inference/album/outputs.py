@@ -13,9 +13,8 @@ from PIL import Image
 
 from recognition.data.formats.folders import ALIGN_SHEET, ImageFiles
 from recognition.data.photo import open_photo
-from recognition.data.text.tables import format_rows, listed_path, spreadsheet_text
+from recognition.data.text.fields import format_rows, listed_path, spreadsheet_text
 from recognition.data.tools.contact_sheet import Tile, save_tiles
-from recognition.errors import InputError
 from recognition.files import atomic_path
 from recognition.inference.detection.face import Face
 
@@ -66,12 +65,7 @@ class Lists:
 
     def add_face(self, index: int, face: Face, doubts: list[str]) -> None:
         points = (f"{value:.2f}" for value in face.landmarks.ravel())
-        try:
-            self._points.write(
-                format_rows([[listed_path(self._photos.image_name(index)), *points]])
-            )
-        except InputError:
-            doubts = [*doubts, f"its name cannot stand in {LANDMARKS_FILE}"]
+        self._points.write(format_rows([[listed_path(self._photos.image_name(index)), *points]]))
         self.counts["aligned"] += 1
         if doubts:
             self._list(index, "doubtful", ", ".join(doubts), self._tree.path(index))

@@ -9,9 +9,10 @@ from hypothesis import strategies as st
 
 from recognition.data import read_exclusions, read_landmarks
 from recognition.data.formats.record_index import read_idx
+from recognition.data.text.fields import format_rows, unescaped
 from recognition.data.text.image_lists import read_image_list
 from recognition.data.text.pair_lists import read_pair_list
-from recognition.data.text.tables import Table, format_rows, whole_number
+from recognition.data.text.tables import Table, whole_number
 from recognition.errors import InputError
 
 LISTS = Path(__file__).parents[2] / "fixtures" / "lists"
@@ -119,4 +120,4 @@ FIELD = st.text('ab é"\t,;|#', min_size=1).map(str.strip).filter(bool)
 def test_written_rows_read_back(tmp_path_factory, rows):
     path = tmp_path_factory.getbasetemp() / "rows.txt"
     path.write_text(format_rows(rows), "utf-8")
-    assert [row.fields for row in Table(path)] == rows
+    assert [list(map(unescaped, row.fields)) for row in Table(path)] == rows

@@ -1,0 +1,76 @@
+"""Where the paths of a list start."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+
+from recognition.data.images import find_file, has_image_suffix, starts_like_image
+from recognition.data.text.fields import portable_path
+from recognition.errors import InputError
+
+_SEARCHED_FOLDERS = 64
+_REMEMBERED_MISSES = 256
+NAME_THE_FOLDER = "Name their folder with --images (in training, data.images)."
+
+
+class Places:
+    """The folder `images`, or else the folders near the list `path`."""
+
+    def __init__(self, path: Path, images: Path | None = None) -> None:
+        if images is not None and not images.is_dir():
+            raise InputError(f"{images} is not a folder. Name the folder of {path.name}'s images.")
+        self._path, self._images = path, images
+        self.missed: list[Path] = []  # Were one of these there, the list would read otherwise.
+
+    def holds(self, field: str) -> bool:
+        """Whether a field is the path of an image that exists."""
+        name = portable_path(field)
+        for root in self._roots:
+            file = find_file(root / name)
+            if file and (has_image_suffix(name) or starts_like_image(file)):
+                return True
+            if has_image_suffix(name) and len(self.missed) < _REMEMBERED_MISSES:
+                self.missed.append(root / name)
+        return False
+
+    def root(
+        self,
+        names: Sequence[str],
+        find: Callable[[Path, str], object] = lambda root, name: find_file(root / name),
+    ) -> Path | None:
+        """The likeliest folder in which `find` finds any of a sample of the names."""
+        sample = names[:: max(1, len(names) // 16)]
+        for roots in self._groups():
+            found = [root for root in roots if any(find(root, name) for name in sample)]
+            if len(found) > 1:
+                raise InputError(
+                    f"The images of {self._path} could be those in {found[0]} or in {found[1]}. "
+                    + NAME_THE_FOLDER
+                )
+            if found:
+                return found[0]
+        return None
+
+    @cached_property
+    def _roots(self) -> list[Path]:
+        return list(dict.fromkeys(own for roots in self._groups() for own in roots if own.is_dir()))
+
+    def _groups(self) -> Iterator[list[Path]]:
+        """Groups of equally likely folders, the likeliest first."""
+        if self._images is not None:
+            yield [self._images]
+            return
+        folder = self._path.parent
+        yield [folder]
+        yield [self._path.with_suffix("")]
+        beside = sorted(entry for entry in folder.glob("[!.]*") if entry.is_dir())
+        yield beside if len(beside) <= _SEARCHED_FOLDERS else []
+        yield [folder.parent]
+        # RFW keeps txts/African/African_pairs.txt for data/African.
+        yield [folder.parent.parent / "data" / folder.name]
+
+
+def leading_path(fields: Sequence[str]) -> str:
+    """The path that starts a row, which may have been cut at its spaces."""
+    end = next((i + 1 for i, field in enumerate(fields) if has_image_suffix(field)), 1)
+    return " ".join(fields[:end])
