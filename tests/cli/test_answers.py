@@ -7,6 +7,8 @@ import pytest
 
 from recognition import Recognizer
 from recognition.data import open_dataset
+from recognition.data.images import decode_image
+from recognition.errors import InputError
 from recognition.inference.gallery import read_embeddings
 from tests.browser import in_chromium, needs_chromium
 from tests.cli.commands import command, refusal, succeed
@@ -91,6 +93,24 @@ def test_only_what_has_changed_in_a_gallery_is_embedded_again(models, photos):
     assert [ask(), ask(), ask("--no-flip")] == [(1, "p4"), (0, "p4"), (12, "p4")]
     (photos / "people" / "p4").rename(photos / "people" / "zoe")
     assert ask()[1] == "zoe"
+
+
+def test_an_unreadable_photograph_is_enrolled_once_it_can_be_read(models, photos, caplog):
+    write_album(photos / "people", {"zoe/0.png": [(0, 5)], "p5/2.png": []})
+
+    def without_a_decoder(data, where, **options):
+        if "zoe" in where:
+            raise InputError(f"{where} cannot be read.")
+        return decode_image(data, where, **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("recognition.data.photo.decode_image", without_a_decoder)
+        assert identify(models[1], "a.png")[1]["a.png"][0]["identity"] == "p0"
+    assert "1 photograph(s)" in caplog.text
+    assert identify(models[1], "a.png")[1]["a.png"][0]["identity"] == "zoe"
+    with pytest.MonkeyPatch.context() as patch:  # The one without a face is not searched again.
+        patch.delattr("recognition.inference.detection.sets.FaceFinder.landmarks")
+        assert identify(models[1], "a.png")[0].status == 0
 
 
 def test_a_gallery_of_version_1_still_opens(fixtures):

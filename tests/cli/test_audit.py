@@ -1,4 +1,5 @@
 import csv
+import os
 import shutil
 
 import numpy as np
@@ -142,3 +143,13 @@ def test_ticks_in_a_browser_exclude_the_files_of_a_packed_set(folder, tmp_path):
     gone = set(map(whole.origin, range(len(whole)))) - set(map(kept.origin, range(len(kept))))
     twin = {f"{hostile}/{shot}.png" for shot in range(10, 14)}
     assert gone == {"p001/wrong.png", "=1+1/wrong.png", "p002/3.png", *twin}
+
+
+def test_names_with_a_line_break_or_in_another_encoding_are_listed(folder, tmp_path):
+    people = write_people(tmp_path / "people", range(8), range(4))
+    wrong = {"p001/two\nlines.png": 5, os.fsdecode(b"p002/\xff.png"): 6}
+    for name, person in wrong.items():
+        draw(person, 50).save(people / name)
+    succeed("data", "audit", folder / "model", people, "--out", tmp_path / "out", "--margin", 0)
+    assert read_exclusions(tmp_path / "out" / "exclusions.txt")[0] == set(wrong)
+    assert len(open_dataset(people, exclude=tmp_path / "out" / "exclusions.txt")) == 32

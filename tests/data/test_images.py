@@ -120,3 +120,10 @@ def test_other_sizes_are_resized_with_one_warning(tmp_path, caplog):
 def test_normalisation_spans_minus_one_to_one():
     result = normalize_images(torch.tensor([0, 51, 255], dtype=torch.uint8))
     torch.testing.assert_close(result, torch.tensor([-1, -0.6, 1]), rtol=0, atol=1e-7)
+
+
+@pytest.mark.parametrize("size", [(1, 2**16 + 1), (2**16 + 1, 1)])
+def test_a_thread_of_pixels_is_refused(tmp_path, size):
+    write_files(tmp_path, {"a.png": encoded(Image.new("1", size), "PNG")})
+    with pytest.raises(InputError, match="a side may have 65,536"):
+        open_images(tmp_path).image(0)

@@ -41,9 +41,10 @@ def test_stray_files_are_passed_over(folder):
 
 @pytest.mark.parametrize("opener", [open_dataset, open_images])
 def test_images_of_other_types_are_not_dropped_silently(folder, opener, caplog):
-    write_files(folder, {"ann/3.avif": b"x", "bob/3.GIF": b"x"})
+    write_files(folder, {"ann/3.avif": b"x", "bob/3.GIF": b"x", "bob/4.mpo": b"x"})
+    write_files(folder, {"ann/4": IMAGE, "ann/5.jpg_large": IMAGE, "ann/README": b"x"})
     assert names(opener(folder)) == list(FILES)
-    assert "2 image(s), such as" in caplog.text
+    assert "5 image(s), such as" in caplog.text
 
 
 def test_a_zip_file_must_be_unpacked(tmp_path):

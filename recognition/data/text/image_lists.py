@@ -67,8 +67,8 @@ class ImageList:
             "label": "the path's folder" if label is None else column_name(self._header, label),
         }
         first = self._fields(self._first)[path]
-        above = portable_path(first).split("/")[:-2]
-        is_padded = bool(self._header) and table.separator != " "
+        by_suffix, above = has_image_suffix(first), portable_path(first).split("/")[:-2]
+        is_padded = bool(self._header) and table.separator != " " and label is not None
         width = len(self._header) if is_padded else self._width
         for row in table:
             fields = self._fields(row)
@@ -77,7 +77,7 @@ class ImageList:
             if len(fields) != width:
                 raise table.error(row, f"expected {width} columns like the other lines.")
             name = fields[path]
-            if not name or (has_image_suffix(first) and not self._images([name])):
+            if not name or (by_suffix and not (has_image_suffix(name) or self.places.holds(name))):
                 raise table.error(row, f"expected the path of an image in column {path + 1}.")
             name = portable_path(name)
             try:

@@ -93,7 +93,7 @@ class Table:
             if not fields or not text.strip(' \t,;|"\xa0'):
                 self.reading.skip("blank", line)
             elif _COMMENT.match(text) and not self._names_image(fields):
-                self.reading.skip("comment", line, len(fields[0]) > 1 and self._is_data(fields))
+                self.reading.skip("comment", line, text[1:2] > " " and self._is_data(fields))
             elif fields in titles:
                 is_header = fields == titles[-1] and not re.search(r"[/\\]|\.\w", text)
                 self.reading.skip("header" if is_header else "title", line, not is_header)

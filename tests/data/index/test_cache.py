@@ -1,5 +1,7 @@
 import json
 import shutil
+import sys
+from hashlib import sha256
 
 import numpy as np
 import pytest
@@ -86,3 +88,25 @@ def test_the_stored_format_still_reads_and_another_version_is_ignored(fixtures, 
     manifest = json.loads((entry / "index.json").read_text())
     (entry / "index.json").write_text(json.dumps(manifest | {"version": 2}))
     assert cache.load_entry(entry) is None
+
+
+@pytest.mark.parametrize("hosts", [("one", "two"), ("same", "same")])
+def test_hosts_with_their_own_copies_keep_their_own_entries(tmp_path, builds, monkeypatch, hosts):
+    copies = [write_rec(tmp_path / name, [3, 4]) for name in "ab"]
+    (tmp_path / "set").mkdir()
+    for host, copy in [*zip(hosts, copies, strict=True)] * 2:
+        monkeypatch.setattr(cache.socket, "gethostname", lambda host=host: host)
+        for name in ("train.rec", "train.idx"):
+            (tmp_path / "set" / name).unlink(missing_ok=True)
+            (tmp_path / "set" / name).symlink_to(copy / name)
+        assert identities(open_dataset(tmp_path / "set")) == ["3", "4"]
+    assert len(builds) == len(list(cache.cache_folder().glob("*/index.json"))) == 2
+
+
+def test_an_entry_under_the_first_releases_name_is_used(tmp_path, builds):
+    open_dataset(write_rec(tmp_path / "set", [3, 4]))
+    (manifest,) = cache.cache_folder().glob("*/index.json")
+    key = f"{sys.getfilesystemencoding()}:{tmp_path / 'set' / 'train.rec'}".encode()
+    manifest.parent.rename(cache.cache_folder() / f"recordio-{sha256(key).hexdigest()[:24]}")
+    assert identities(open_dataset(tmp_path / "set")) == ["3", "4"]
+    assert len(builds) == 1

@@ -1,6 +1,7 @@
 import json
 import shutil
 import struct
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -253,3 +254,15 @@ def test_names_from_another_version_or_set_are_refused(fixtures, tmp_path, chang
     file.write_text(json.dumps(json.loads(file.read_text()) | change))
     with pytest.raises(InputError, match=r"identities\.json cannot be used"):
         list(open_dataset(file.parent).class_names)
+
+
+def test_large_images_do_not_pile_up_in_memory(tmp_path):
+    large = IMAGE + bytes(2**20)  # A JPEG may have anything after its end.
+    source = open_dataset(write_files(tmp_path / "a", {f"ann/{n}.jpg": large for n in range(24)}))
+    tracemalloc.start()
+    pack(source, tmp_path / "b", workers=1)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 8 * len(large)
+    assert open_dataset(tmp_path / "b").encoded(23) == large
+    assert len(list((tmp_path / "b").iterdir())) == 5

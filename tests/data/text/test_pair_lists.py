@@ -1,0 +1,64 @@
+import pytest
+
+from recognition.data import open_pair_set
+from recognition.data.text.pair_lists import read_pair_list
+from recognition.data.tools.check import kind_of
+from recognition.errors import InputError
+from tests.cli.commands import succeed
+from tests.data.makers import people, write_files
+
+
+def read(folder, text):
+    return [pair[:3] for pair in read_pair_list(write_files(folder, {"p.txt": text}) / "p.txt")]
+
+
+def test_two_paths_are_genuine_if_their_folders_are_equal(tmp_path):
+    write_files(tmp_path, people({"ann": 2, "bob lee": 1}, (8, 8)))
+    pairs = [("ann/1.jpg", "ann/2.jpg", True), ("ann/1.jpg", "bob lee/1.jpg", False)]
+    assert read(tmp_path, "".join(f"{a}\r\n{b}\r\n" for a, b, _ in pairs)) == pairs
+    printed = succeed("data", "check", tmp_path / "p.txt")
+    assert "2, of which 1 genuine" in printed
+    assert "whether the folders are equal" in printed
+
+
+@pytest.mark.parametrize("shots", [1, 2, 3])
+def test_a_list_of_images_is_not_taken_for_pairs(tmp_path, shots):
+    text = "".join(f"p{person}/{shot}.jpg\n" for person in range(40) for shot in range(shots))
+    with pytest.raises(InputError, match="recognition data pairs"):
+        read(tmp_path, text)
+    assert kind_of(tmp_path / "p.txt") == "training"
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        ("name,imagenum1,imagenum2\na,1,2\n", "\ufeffname,imagenum1,name,imagenum2\na,1,b,1\n"),
+        ("1\na\t1\t2\na\t1\tb\t1\n", "1\t1\nc\t1\t2\nc\t1\td\t1\n"),
+        ("a.jpg,b.jpg,1\n", "first,second,same\na.jpg,c.jpg,0\n"),
+        ("path1 path2 label\na.jpg b.jpg 1\n", "A B Same\na.jpg c.jpg 0\n"),
+        ("file label\na.jpg 1\nb.jpg 1\n", "name same_person\na.jpg 0\nc.jpg 0\n"),
+    ],
+)
+def test_joined_lists_read_as_their_parts_do(tmp_path, parts):
+    expected = [pair for part in parts for pair in read(tmp_path, part)]
+    assert {same for *_, same in expected} == {True, False}
+    assert read(tmp_path, "".join(parts)) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("1\na 1 2\n1\nc 1 2\nc 1 d 1\n", "line 1: this header promises 2 pairs, but 1"),
+        ("a,b,same,group\na.jpg,b.jpg,1,0\na,b,group,same\n", "line 3: this header orders"),
+    ],
+)
+def test_faulty_joined_lists(tmp_path, text, message):
+    with pytest.raises(InputError, match=message):
+        read(tmp_path, text)
+
+
+@pytest.mark.parametrize("row", ["{0}/{0}_0001.jpg {0}/{0}_0001.jpg 1\n", "{} 1 1\n"])
+def test_a_pair_that_starts_with_a_hash_is_kept_if_its_image_exists(tmp_path, row):
+    write_files(tmp_path / "far" / "away", {f"{who}/{who}_0001.jpg": b"" for who in ("#1", "a")})
+    write_files(tmp_path, {"p.txt": "".join(map(row.format, ["#1", "#a", "a"]))})
+    assert len(open_pair_set(tmp_path / "p.txt", images=tmp_path / "far" / "away")) == 2
