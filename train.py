@@ -1,5 +1,7 @@
 """torchrun --standalone --nproc-per-node=N train.py [overrides]"""
 
+# Hydra's tab completion serves only a script whose text holds "@hydra.main", as this line does.
+
 import sys
 
 from recognition.train import main

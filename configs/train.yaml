@@ -11,3 +11,11 @@ defaults:
   - schedule: polynomial
   - adapter: none
   - experiment: null
+
+# Hydra names folders by the time, so nothing would resume. Left empty, they follow output_dir.
+hydra:
+  run: {dir: ""}
+  sweep: {dir: "", subdir: ""}
+  # A run has its own config.yaml and metrics.jsonl.
+  output_subdir: null
+  job_logging: {handlers: {file: {delay: true}}, root: {handlers: [console], level: WARNING}}

@@ -1,5 +1,6 @@
 """The trainer's settings: their types, meanings and limits. configs/ holds the groups' values."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -9,6 +10,10 @@ from omegaconf import MISSING, OmegaConf
 from recognition.backbones import complete_spec
 from recognition.data import Augmentation
 from recognition.errors import InputError, check_choice, check_range
+
+# Far above any use, and low enough that a product of two such settings fits in fp32.
+_HUGE = 1e15
+LONGEST_WAIT = 1e9  # seconds; a process group's clock overflows soon after
 
 
 @dataclass
@@ -52,8 +57,9 @@ class HeadConfig:
 
     def __post_init__(self) -> None:
         _check("head", self, "sample_rate", "filter_threshold", above=0, at_most=1)
-        _check("head", self, "scale", above=0)
-        _check("head", self, "weight", "lr", "weight_decay", "logit_budget_mb", at_least=0)
+        _check("head", self, "scale", above=0, at_most=_HUGE)
+        _check("head", self, "weight", "lr", "weight_decay", at_least=0, at_most=_HUGE)
+        _check("head", self, "logit_budget_mb", at_least=0, at_most=1e300)
         _check("head", self, "margin_warmup_steps", at_least=0)
         _check("head", self, "sub_centers", at_least=1)
         check_choice("head.init", self.init, ("normal", "xavier", "mean_embedding"))
@@ -70,7 +76,7 @@ class TeacherConfig:
 
     def __post_init__(self) -> None:
         _check_paths("teacher.data", self.data)
-        _check("teacher", self, "weight", at_least=0)
+        _check("teacher", self, "weight", at_least=0, at_most=_HUGE)
         _check("teacher", self, "batch_size", at_least=1, at_most=2**20)
         _check("teacher", self, "blend", at_least=0, at_most=1)
 
@@ -88,7 +94,7 @@ class AdapterConfig:
     def __post_init__(self) -> None:
         check_choice("adapter.name", self.name, ("none", "lora"))
         _check("adapter", self, "rank", at_least=1, at_most=4096)
-        _check("adapter", self, "alpha", above=0)
+        _check("adapter", self, "alpha", above=0, at_most=_HUGE)
 
 
 @dataclass
@@ -99,7 +105,7 @@ class OptimizerConfig:
     decay_vectors: bool = True  # false spares biases, norms and PReLU slopes the decay
 
     def __post_init__(self) -> None:
-        _check("optimizer", self, "lr", "weight_decay", at_least=0)
+        _check("optimizer", self, "lr", "weight_decay", at_least=0, at_most=_HUGE)
 
 
 @dataclass
@@ -121,7 +127,7 @@ class MuonConfig(SgdConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _check("optimizer", self, "filter_lr_factor", "filter_decay", at_least=0)
+        _check("optimizer", self, "filter_lr_factor", "filter_decay", at_least=0, at_most=_HUGE)
 
 
 @dataclass
@@ -132,7 +138,7 @@ class AdamConfig(OptimizerConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_choice("optimizer.name", self.name, ["adamw", "lamb"])
-        _check("optimizer", self, "eps", above=0)
+        _check("optimizer", self, "eps", above=0, at_most=_HUGE)
         if len(self.betas) != 2 or not all(0 <= beta < 1 for beta in self.betas):
             raise InputError(f"optimizer.betas is {self.betas}. Give two numbers in [0, 1).")
 
@@ -143,7 +149,7 @@ class ScheduleConfig:
     warmup_epochs: float | None = None  # null is a tenth of the run
 
     def __post_init__(self) -> None:
-        _check("schedule", self, "warmup_epochs", at_least=0)
+        _check("schedule", self, "warmup_epochs", at_least=0, at_most=_HUGE)
 
 
 @dataclass
@@ -178,7 +184,7 @@ class StepConfig(ScheduleConfig):
         check_choice("schedule.name", self.name, ["step"])
         _check("schedule", self, "gamma", above=0, at_most=1)
         for milestone in self.milestones or []:
-            check_range("each of schedule.milestones", milestone, above=0)
+            check_range("each of schedule.milestones", milestone, above=0, at_most=_HUGE)
 
 
 @dataclass
@@ -202,7 +208,8 @@ class TrainConfig:
     def __post_init__(self) -> None:
         _check("train", self, "batch_size", at_least=2, at_most=2**20)
         _check("train", self, "max_steps", "accumulate", "max_skipped_steps", at_least=1)
-        _check("train", self, "epochs", "timeout_seconds", above=0)
+        _check("train", self, "epochs", above=0, at_most=_HUGE)
+        _check("train", self, "timeout_seconds", above=0)
         _check("train", self, "stop_after_steps", "clip_norm", "freeze_backbone_steps", at_least=0)
         check_choice("train.precision", self.precision, ("auto", "fp32", "bf16", "fp16"))
         check_choice("train.device", self.device, ("auto", "cpu", "cuda"))
@@ -247,6 +254,7 @@ class WandbConfig:
     project: str | None = None  # null is WANDB_PROJECT, or "recognition"
     entity: str | None = None
     log_faces: bool = False  # send the hardest verification pairs as pictures
+    log_model: bool = False  # send the final model as an artifact
 
     def __post_init__(self) -> None:
         if self.mode is not None:
@@ -278,6 +286,9 @@ class Config:
 
     def __post_init__(self) -> None:
         self.backbone = complete_spec(self.backbone)
+        for key, value in self.margin.items():
+            if isinstance(value, int | float) and _HUGE < abs(value) < math.inf:
+                check_range(f"margin.{key}", value, at_least=-_HUGE, at_most=_HUGE)
         paths = {"output_dir": self.output_dir, "init_from": self.init_from}
         for name, path in (paths | {"teacher.model": self.teacher.model}).items():
             if path == "":
@@ -344,13 +355,15 @@ KEYS_ADDED_LATER: dict[str, Any] = {
 
 
 def settings_that_must_match(config: Config) -> dict[str, Any]:
-    """By dotted key: what a resumed run must share with its checkpoint.
+    """By dotted key: what a resumed run must share with its checkpoint."""
+    return must_match(flattened(asdict(config)))
 
-    A later key at its old value is left out, so that older runs keep their default folder.
-    """
+
+def must_match(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A later key at its old value is left out, so that older runs keep their default folder."""
     return {
         key: value
-        for key, value in flattened(asdict(config)).items()
+        for key, value in settings.items()
         if key not in _FREE_TO_CHANGE and key.partition(".")[0] not in _FREE_TO_CHANGE
         if (key, value) not in KEYS_ADDED_LATER.items()
     }

@@ -5,8 +5,9 @@ import os
 import sys
 import time
 from collections.abc import Sequence
+from pathlib import Path
 
-from recognition.cli import align, answers, audit, cluster, data, embed, evaluate, export
+from recognition.cli import align, answers, audit, cluster, data, embed, evaluate, export, runs
 from recognition.errors import InputError
 
 _SECONDS_FOR_FIRST_RANK = 10
@@ -36,6 +37,8 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     # argparse ends a list of positional arguments at the first option.
     if "sets" in arguments and not any(word.startswith("-") for word in left_over):
         arguments.sets = [*arguments.sets, *left_over]
+    elif "folders" in arguments and not any(word.startswith("-") for word in left_over):
+        arguments.folders += map(Path, left_over)
     elif left_over:
         parser.error(f"unrecognized arguments: {' '.join(left_over)}")
     return arguments
@@ -48,7 +51,7 @@ def _parser() -> argparse.ArgumentParser:
         epilog="To train, run train.py or python -m recognition.train.",
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (answers, evaluate, embed, export):
+    for module in (answers, evaluate, embed, export, runs):
         module.register(commands)
     summary = "align, split, check, pack, cluster and audit data sets"
     data_parser = commands.add_parser("data", help=summary, description=summary)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from recognition.config import Config, as_yaml, settings_that_must_match
+from recognition.config import LONGEST_WAIT, Config, as_yaml, settings_that_must_match
 from recognition.data import FaceDataset
 from recognition.data.formats.demo import is_demo
 from recognition.data.tools.overlap import overlaps
@@ -24,9 +24,11 @@ from recognition.distributed import (
 )
 from recognition.errors import InputError
 from recognition.evaluation import open_verification_sets
+from recognition.evaluation.report.runs import Best
 from recognition.files import atomic_path
 from recognition.inference.detection.unaligned import warn_if_unaligned
 from recognition.models import Facts, OpenedModel, save_model
+from recognition.optim import Schedule
 from recognition.training import parts
 from recognition.training.build import (
     build_batches,
@@ -37,8 +39,8 @@ from recognition.training.build import (
 from recognition.training.checkpoint.state import RunState
 from recognition.training.checkpoint.store import Checkpoints, saved_settings
 from recognition.training.logs.console import printing_messages
-from recognition.training.logs.log import Log
-from recognition.training.logs.wandb import Tracker, resolve_mode
+from recognition.training.logs.log import Log, replay
+from recognition.training.logs.wandb import Tracker, is_under_agent, resolve_mode
 from recognition.training.loop import Intervals, Loop, Progress
 from recognition.training.run_folder import RunFolder, default_output_dir
 from recognition.training.start.backbone import open_start, spec_for_start, with_typed_keys
@@ -62,7 +64,8 @@ def train(config: Config) -> int:
     """Start or resume the run. Returns the exit status: 0, or 128 + the signal that stopped it."""
     config.check_can_train()
     device = choose_device(config.train.device)
-    with process_group(device, config.train.timeout_seconds), printing_messages(rank() == 0):
+    timeout = min(config.train.timeout_seconds, LONGEST_WAIT)
+    with process_group(device, timeout), printing_messages(rank() == 0):
         with failing_together():
             parts.build_margin(config.margin)
             build_step_settings(config, device)
@@ -92,6 +95,24 @@ def _as_first_listed(config: Config, inputs: _Inputs) -> _Inputs:
     earlier = replace(inputs, dataset=dataset)
     saved = saved_settings(_folder_for(config, _agreed_settings(config, earlier))) or {}
     return earlier if saved.get(DATA_FINGERPRINT) == dataset.fingerprint else inputs
+
+
+def _warn_about_settings(config: Config, schedule: Schedule) -> None:
+    if schedule.warmup_steps >= schedule.total_steps:
+        logger.warning(
+            f"The warm-up takes {schedule.warmup_steps:,} steps and the run only "
+            f"{schedule.total_steps:,}, so the learning rate rises to the end and never decays. "
+            "Lower schedule.warmup_epochs, or train for longer."
+        )
+    data = config.data
+    if data.root is not None and (
+        data.synthetic_classes is not None or "data.synthetic_images" in config.typed_keys
+    ):
+        logger.warning(
+            f"This run trains on data.root={data.root}, so data.synthetic_classes and "
+            "data.synthetic_images do nothing. For made-up images, give data=synthetic and no "
+            "data.root."
+        )
 
 
 def _warn_about_data(config: Config, inputs: _Inputs) -> None:
@@ -128,16 +149,20 @@ def _continue(
     checkpoints: Checkpoints,
 ) -> int:
     dataset, verification, teaching = inputs.dataset, inputs.verification, inputs.teaching
-    total = parts.build_schedule(config.schedule, config.train, len(dataset)).total_steps
+    schedule = parts.build_schedule(config.schedule, config.train, len(dataset))
+    total, best = schedule.total_steps, Best(verification.best_metric, bool(config.init_from))
     saved_step, stop_after = checkpoints.newest_step(), config.train.stop_after_steps
     if saved_step is None:
         run.check_unused()
+        _warn_about_settings(config, schedule)
         _warn_about_data(config, inputs)
     elif gather_json(run.model.is_dir())[0]:
         logger.info(
             f"This run has already finished, and its model is {run.model}. "
             "To train again, choose another output_dir."
         )
+        if is_under_agent() and rank() == 0:  # A sweep has drawn these settings again.
+            replay(run, _start_tracker(config, run, 0, dataset), best)
         return 0
     identities = f" of {dataset.num_classes:,} identities" if config.head.weight else ""
     logger.info(
@@ -156,10 +181,13 @@ def _continue(
     run.describe(as_yaml(config), dataset.class_names)
 
     def start_tracker() -> Tracker:
-        mode, project, entity = config.wandb.mode, config.wandb.project, config.wandb.entity
-        return Tracker(
-            run.path, asdict(config), mode=resolve_mode(mode), project=project, entity=entity
-        )
+        tracker = _start_tracker(config, run, trainer.steps_done, dataset)
+        # Adapters are merged into the saved model.
+        counts = [
+            own.numel() for key, own in trainer.backbone.named_parameters() if "lora_" not in key
+        ]
+        tracker.summarize({"model/parameters": sum(counts)})
+        return tracker
 
     intervals = Intervals(
         total,
@@ -169,10 +197,14 @@ def _continue(
         stop_after=stop_after,
     )
     batches = build_batches(config, dataset, device, teaching)
-    with catching_stop_signals() as stop, Log(run, trainer.steps_done, total, start_tracker) as log:
+    with (
+        catching_stop_signals() as stop,
+        Log(run, trainer.steps_done, total, start_tracker, best, verification.rocs) as log,
+    ):
         loop = Loop(trainer, batches, verification, checkpoints, state, log, intervals, progress)
         loop.log_faces, loop.starts_trained = config.wandb.log_faces, bool(config.init_from)
         if stop_signal := loop.run(stop):
+            log.stop_signal = stop_signal
             return stop_signal
         if trainer.steps_done < total:
             logger.info(
@@ -186,9 +218,25 @@ def _continue(
                     partial.mkdir()
                     facts = Facts(verification.thresholds())
                     save_model(partial, without_adapters(trainer.backbone), config.backbone, facts)
+        if config.wandb.log_model:
+            log.send_model()
     logger.info(f"Finished. The model is {run.model}")
     _warn_of_losses(progress, verification, run)
     return 0
+
+
+def _start_tracker(config: Config, run: RunFolder, step: int, dataset: FaceDataset) -> Tracker:
+    tracker = Tracker(
+        run.path,
+        asdict(config),
+        mode=resolve_mode(config.wandb.mode),
+        first_step=step,
+        project=config.wandb.project,
+        entity=config.wandb.entity,
+    )
+    identities = {"data/identities": dataset.num_classes} if config.head.weight else {}
+    tracker.summarize({"data/images": len(dataset), **identities})
+    return tracker
 
 
 def _warn_of_losses(progress: Progress, verification: Verification, run: RunFolder) -> None:

@@ -64,6 +64,17 @@ class Verification:
             for threshold in thresholds_of(metrics.roc, name, mirror=True)
         )
 
+    def rocs(self) -> dict[str, list[tuple[float, float]]]:
+        """Of the latest `run`: (log10 FAR, TAR), from the lowest rate that each set can measure."""
+        return {
+            f"eval/{name}/roc_curve": [
+                (power, metrics.roc.tar_at(10**power))
+                for power in (twentieths / 20 for twentieths in range(-160, 1))
+                if metrics.roc.can_measure(10**power)
+            ]
+            for name, metrics in self._latest.items()
+        }
+
     def pictures(self, with_faces: bool) -> dict[str, Image.Image]:
         """Of the latest `run`."""
         pictures: dict[str, Image.Image] = {}

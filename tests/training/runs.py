@@ -98,6 +98,13 @@ def torchrun(overrides, log, *options, script="train.py"):
         job.wait()
 
 
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
 def wait_until(condition, seconds=120):
     deadline = time.monotonic() + seconds
     while not condition():

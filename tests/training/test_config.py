@@ -28,7 +28,8 @@ def test_every_option_composes_and_is_checked(option):
         compose_config([option, "data.root=faces", f"{option.partition('=')[0]}.misspelt=1"])
 
 
-@pytest.mark.parametrize("experiment", EXPERIMENTS)
+# Its twin, which differs in one number, takes that slow step.
+@pytest.mark.parametrize("experiment", [own for own in EXPERIMENTS if "vit_b_paper" not in own])
 def test_every_experiment_needs_only_its_inputs_and_takes_a_step(experiment, tmp_path):
     with pytest.raises(InputError, match=r"data\.root is not set"):
         compose_config([experiment])
@@ -97,6 +98,55 @@ def test_bad_settings_are_refused_before_the_first_step(
     assert expected in refusal(settings(faces, tmp_path, override))
     assert not checkpoint_steps(tmp_path)
     assert not (tmp_path / "metrics.jsonl").exists()
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        "train.epochs=1e308",
+        "schedule.warmup_epochs=1e308",
+        "schedule=step schedule.milestones=[1e308]",
+        "head.logit_budget_mb=1e308",
+        "margin=magface margin.max_norm=1e308",
+        "optimizer=muon optimizer.lr=1e308",
+        *(f"{key}={'9' * 400}" for key in ("train.max_steps", "optimizer.lr", "margin.m")),
+    ],
+    ids=lambda overrides: overrides[:40],
+)
+def test_a_number_that_would_overflow_is_refused_by_name(faces, tmp_path, overrides):
+    *_, last = overrides = overrides.split()
+    assert last.partition("=")[0] in refusal(settings(faces, tmp_path, *overrides))
+
+
+@pytest.mark.parametrize(
+    ("override", "warning"),
+    [
+        ("schedule.warmup_epochs=1", "The warm-up takes 6 steps and the run only 2"),
+        ("data.synthetic_classes=9", "give data=synthetic"),
+        ("train.timeout_seconds=1e308", None),
+    ],
+)
+def test_a_setting_that_misleads_gives_a_warning(faces, tmp_path, capsys, override, warning):
+    run(settings(faces, tmp_path, "train.max_steps=2", override))
+    found = capsys.readouterr().err
+    assert warning in found if warning else not found
+
+
+def test_the_faithful_recipes_differ_from_the_released_as_the_manual_says():
+    def changes(name):
+        old, new = (
+            flattened(asdict(compose_config([f"experiment={own}", "data.root=faces"])))
+            for own in (name, f"{name}_paper")
+        )
+        return {key: new[key] for key in old if old[key] != new[key] and key != "name"}
+
+    assert changes("webface42m_vit_b") == {"train.clip_norm": pytest.approx(5 / 12)}
+    assert changes("ms1mv2_adaface_r50") == {
+        "backbone.name": "ir",
+        "backbone.dropout": 0.4,
+        "optimizer.decay_vectors": False,
+        "train.batch_size": 512,
+    }
 
 
 def test_paths_need_no_quotes():

@@ -15,6 +15,7 @@ from tests.training.runs import (
     assert_identical,
     checkpoint,
     checkpoint_steps,
+    is_gone,
     metrics,
     run,
     saved_tensors,
@@ -43,13 +44,6 @@ def test_the_demo_learns_people_it_has_not_seen(tmp_path):
 
 def has_logged(folder):
     return (folder / "metrics.jsonl").exists() and (folder / "metrics.jsonl").stat().st_size > 0
-
-
-def is_gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGUSR1", "SIGINT"])

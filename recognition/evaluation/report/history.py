@@ -27,7 +27,7 @@ def training_curves(model_path: Path) -> dict[str, Curve]:
     if not metrics.is_file():
         return {}
     curves: dict[str, Curve] = defaultdict(list)
-    for record in _records(metrics):
+    for record in records(metrics):
         for key, value in record.items():
             if _is_plotted(key) and isinstance(value, int | float) and math.isfinite(value):
                 curves[key].append((record["step"], value))
@@ -35,7 +35,8 @@ def training_curves(model_path: Path) -> dict[str, Curve]:
     return {key: _thinned(curves[key]) for key in in_order}
 
 
-def _records(path: Path) -> Iterator[dict[str, Any]]:
+def records(path: Path) -> Iterator[dict[str, Any]]:
+    """The lines of a metrics.jsonl."""
     skipped = []
     with path.open(encoding="utf-8-sig", errors="replace") as lines:
         for number, line in enumerate(lines, start=1):

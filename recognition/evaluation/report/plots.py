@@ -1,5 +1,6 @@
 """Plots and pictures as Pillow images. They need no display and leave pyplot's state alone."""
 
+import math
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -64,6 +65,32 @@ def curve_plot(
     return _render(axes, axes.lines, list(curves))
 
 
+def runs_picture(runs: Mapping[str, Mapping[str, Sequence[tuple[float, float]]]]) -> Image.Image:
+    """From (step, value) points by run and quantity: a panel a quantity, and a line a run."""
+    from matplotlib.figure import Figure
+
+    quantities = list(dict.fromkeys(key for curves in runs.values() for key in curves))
+    columns = min(3, len(quantities))
+    rows = math.ceil(len(quantities) / columns)
+    size = max(8, 4.2 * columns), 3 * rows + 0.22 * math.ceil(len(runs) / 2)
+    figure, lines = Figure(figsize=size, dpi=110, layout="constrained"), {}
+    for place, quantity in enumerate(quantities, start=1):
+        axes = _styled(figure.add_subplot(rows, columns, place), "Step", quantity)
+        for number, (name, curves) in enumerate(runs.items()):
+            if points := curves.get(quantity):
+                (lines[name],) = axes.plot(
+                    *zip(*points, strict=True),
+                    marker="." if len(points) < 40 else None,
+                    color=f"C{number}",
+                    linestyle=("-", "--", ":", "-.")[number // 10 % 4],
+                )
+    labels = ["-"] * len(lines)
+    legend = figure.legend(list(lines.values()), labels, loc="outside lower center", ncols=2)
+    for text, name in zip(legend.get_texts(), lines, strict=True):
+        text.set_text(_as_text(name, longest=20 * max(2, columns)))
+    return _drawn(figure)
+
+
 def face(images: ImageSet, index: int) -> Image.Image:
     return Image.fromarray(images.image(int(index), FACE_SIZE).permute(1, 2, 0).numpy())
 
@@ -89,17 +116,21 @@ def hardest_pairs_picture(
     return picture
 
 
-def _as_text(label: str) -> str:
+def _as_text(label: str, longest: int = _LONGEST_LABEL) -> str:
     """A user's name, shortened, and with no "$" that matplotlib would read as a formula."""
-    if len(label) > _LONGEST_LABEL:
-        label = "…" + label[1 - _LONGEST_LABEL :]
+    if len(label) > longest:
+        label = "…" + label[1 - longest :]
     return label.replace("$", r"\$")
 
 
 def _new_axes(x_label: str, y_label: str) -> Any:
     from matplotlib.figure import Figure  # Slow to import, and most commands draw nothing.
 
-    axes = Figure(figsize=(5, 3.4), dpi=130, layout="constrained").add_subplot()
+    figure = Figure(figsize=(5, 3.4), dpi=130, layout="constrained")
+    return _styled(figure.add_subplot(), x_label, y_label)
+
+
+def _styled(axes: Any, x_label: str, y_label: str) -> Any:
     axes.set(xlabel=x_label, ylabel=_as_text(y_label), axisbelow=True)
     axes.grid(alpha=0.3)
     axes.spines[["top", "right"]].set_visible(False)
@@ -107,14 +138,18 @@ def _new_axes(x_label: str, y_label: str) -> Any:
 
 
 def _render(axes: Any, handles: Sequence[Any], labels: Sequence[str]) -> Image.Image:
-    from matplotlib.backends.backend_agg import FigureCanvasAgg
-
     if any(labels):
         # Set afterwards, because a legend leaves out a label that starts with "_".
         legend = axes.legend(list(handles), ["-"] * len(labels), fontsize="small")
         for text, label in zip(legend.get_texts(), labels, strict=True):
             text.set_text(_as_text(label))
-    canvas = FigureCanvasAgg(axes.figure)
+    return _drawn(axes.figure)
+
+
+def _drawn(figure: Any) -> Image.Image:
+    from matplotlib.backends.backend_agg import FigureCanvasAgg
+
+    canvas = FigureCanvasAgg(figure)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         canvas.draw()

@@ -1,17 +1,22 @@
 import json
+import os
+import shutil
+import signal
 import struct
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import wandb
-from PIL import Image
 from wandb.proto.wandb_internal_pb2 import Record
 
-from recognition import CenterSGD, PartialFC
+from recognition import CenterSGD, PartialFC, load_model
 from recognition.data import TrainingBatches
+from recognition.train import compose_config
 from recognition.training.checkpoint.store import Checkpoints
 from recognition.training.logs.wandb import Tracker, resolve_mode
+from recognition.training.run import train
 from recognition.training.step import stopwatch
 from recognition.training.step.trainer import Trainer
 from tests.training.runs import metrics, run, settings
@@ -99,17 +104,123 @@ def test_a_failing_client_does_not_stop_training(faces, tmp_path, capsys, broken
     assert capsys.readouterr().err.count("training goes on") == 1
 
 
-def test_online_a_resumed_run_keeps_its_id_and_skips_steps_already_sent(tmp_path):
-    with mock.patch.object(wandb, "init") as init:
-        for next_step in (0, 3):
-            init.return_value.step = next_step
-            tracker = Tracker(tmp_path, {}, mode="online")
-            for step in (2, 4):
-                tracker.log(step, {"train/loss": 1.0}, {"plot": Image.new("RGB", (4, 4))})
-            tracker.close(failed=False, patience_seconds=60)
-    first, second = (call.kwargs["id"] for call in init.call_args_list)
-    assert first == second
-    assert [call.kwargs["step"] for call in init.return_value.log.call_args_list] == [2, 4, 4]
+def attempts(folder):
+    """Each offline file's run, summary, exit code and kinds of record, the oldest first."""
+    found = []
+    for file in sorted(folder.glob("wandb/offline-run-*/*.wandb"), key=os.path.getmtime):
+        records = list(records_in(file))
+        of = {record.WhichOneof("record_type"): record for record in records}
+        updates = [item for record in records for item in record.summary.update]
+        found.append(
+            SimpleNamespace(
+                run=of["run"].run,
+                summary={own.key: json.loads(own.value_json) for own in updates if own.key},
+                exit_code=of["exit"].exit.exit_code,
+                is_preempted="preempting" in of,
+                models=[own.artifact for own in records if own.artifact.type == "model"],
+                history=history_in(file),
+                files=file.parent / "files",
+            )
+        )
+    return found
+
+
+@pytest.fixture
+def service(monkeypatch):
+    """Online runs go to the real client's offline files. `steps` is what a server would have."""
+    state, init = SimpleNamespace(steps={}, modes=[]), wandb.init
+
+    def offline_init(*, mode, resume=None, **options):
+        state.modes.append(mode)
+        started = init(mode="offline", **options)
+        return mock.Mock(wraps=started, step=state.steps.get(started.id, 0), url="offline")
+
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    monkeypatch.setattr(wandb, "init", offline_init)
+    return state
+
+
+def test_a_preempted_run_says_so_and_its_end_has_the_best_figures_and_the_model(
+    faces, unseen, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("WANDB_RUN_GROUP", "mine")
+    monkeypatch.setenv("WANDB_RUN_ID", "given")
+    extra = [f"eval.sets=[{unseen}]", "eval.every_steps=4", "wandb.log_model=true"]
+    config, step = (
+        compose_config(settings(faces, tmp_path, "wandb.mode=offline", *extra)),
+        Trainer.step,
+    )
+
+    def signalled_step(trainer, *arguments):
+        if trainer.steps_done == 8:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return step(trainer, *arguments)
+
+    monkeypatch.setattr(Trainer, "step", signalled_step)
+    assert [train(config), train(config)] == [143, 0]
+    first, second = attempts(tmp_path)
+    assert (first.is_preempted, first.exit_code, first.models) == (True, 143, [])
+    assert (second.is_preempted, second.exit_code) == (False, 0)
+    assert first.run.run_group == second.run.run_group == "mine"
+    assert first.run.run_id == "given" != second.run.run_id
+
+    best_step = int((tmp_path / "best").resolve().name[5:])
+    (line,) = (own for own in metrics(tmp_path) if own["step"] == best_step)
+    expected = {f"best/{key}": own for key, own in line.items() if not key.startswith("train/")}
+    parameters = sum(own.numel() for own in load_model(tmp_path).parameters())
+    expected |= {"data/images": 92, "data/identities": 23, "model/parameters": parameters}
+    assert {key: second.summary[key] for key in expected} == pytest.approx(expected)
+
+    (model,) = second.models
+    sent = {own.path: Path(own.local_path) for own in model.manifest.contents}
+    assert sent.keys() == {path.name for path in (tmp_path / "model").iterdir()}
+    for name, path in sent.items():
+        assert path.is_relative_to(tmp_path / "wandb")
+        assert path.read_bytes() == (tmp_path / "model" / name).read_bytes()
+
+    last = second.history[-1]
+    table = json.loads((second.files / last["eval/unseen/roc_curve_table.path"]).read_text())
+    assert table["columns"] == ["log10 FAR", "TAR"]
+    assert dict(table["data"])[-1] == metrics(tmp_path)[-1]["eval/unseen/tar_at_far_1e-1"]
+
+
+def test_online_a_resumed_run_goes_on_and_a_restarted_one_is_new(tmp_path, service, monkeypatch):
+    def attempt(first_step, **ending):
+        tracker = Tracker(tmp_path, {}, mode="online", first_step=first_step)
+        for step in (2, 4):
+            tracker.log(step, {"train/loss": 1.0}, {}, {})
+        tracker.close(failed=False, patience_seconds=60, **ending)
+        last = attempts(tmp_path)[-1]
+        for folder in tmp_path.glob("wandb/offline-run-*"):
+            shutil.rmtree(folder)
+        service.steps[last.run.run_id] = 3
+        return last, [row["_step"] for row in last.history]
+
+    first, _ = attempt(0, stop_signal=signal.SIGINT)
+    assert (first.is_preempted, first.exit_code) == (False, 130)
+    resumed, steps = attempt(2)
+    assert (resumed.run.run_id, steps) == (first.run.run_id, [4])
+    restarted, steps = attempt(0)
+    assert (restarted.run.run_id != first.run.run_id, steps) == (True, [2, 4])
+    # A sweep has queued a run again, on a machine without its checkpoints.
+    monkeypatch.setenv("WANDB_SWEEP_ID", "sweep")
+    monkeypatch.setenv("WANDB_RUN_ID", first.run.run_id)
+    queued, steps = attempt(0)
+    assert (queued.run.run_id != first.run.run_id, steps) == (True, [2, 4])
+
+
+def test_an_agents_runs_reach_the_sweep_even_with_settings_drawn_twice(
+    faces, tmp_path, service, monkeypatch
+):
+    monkeypatch.setenv("WANDB_SWEEP_ID", "sweep")
+    for run_id in ("one", "two"):
+        monkeypatch.setenv("WANDB_RUN_ID", run_id)
+        run(settings(faces, tmp_path, "wandb.mode=null", "train.max_steps=4"))
+    assert service.modes == ["online", "online"]
+    for found, run_id in zip(attempts(tmp_path), ("one", "two"), strict=True):
+        assert (found.run.sweep_id, found.run.run_id, found.models) == ("sweep", run_id, [])
+        losses = [[row["train/loss"] for row in own] for own in (found.history, metrics(tmp_path))]
+        assert losses[0] == losses[1]
 
 
 def test_wandb_is_online_only_when_asked(monkeypatch):
