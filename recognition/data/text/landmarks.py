@@ -35,7 +35,7 @@ _MISREADINGS = {
 _INSIGHTFACE_WIDTH = 17  # aligned, path, label, a box, five x and five y
 # From the template, in its pixels. Points in one vertical line have 15, and the most is 23.3.
 _NO_FACE_DISTANCE = 21
-_SIZED_IMAGES, _AT_ONCE = 16, 4096
+_SIZED_IMAGES, _AT_ONCE = 16, 1024
 
 
 class _LandmarkFile:

@@ -27,11 +27,12 @@ def name_keys(names: Iterable[str]) -> np.ndarray:
 
 
 class KeyIndex:
-    """Finds the place of a key: its position, or what `places` has there."""
+    """Finds the place of a key: its position, or what `places` has there. It sorts `keys`."""
 
     def __init__(self, keys: np.ndarray, places: np.ndarray | None = None) -> None:
         order = np.argsort(keys, kind="stable").astype(np.int32)
-        self._keys, self._places = keys[order], order if places is None else places[order]
+        keys.sort()
+        self._keys, self._places = keys, order if places is None else places[order]
 
     def find(self, keys: np.ndarray, several: int | None = None) -> np.ndarray:
         """-1 for a key that is absent. For a repeated one: `several`, or else its first place."""

@@ -1,4 +1,4 @@
-"""Text lists of verification pairs, in the layouts of LFW, RFW, CALFW, CPLFW, CFP and others."""
+"""Text lists of verification pairs, in the layouts of LFW, RFW, CALFW, SLLFW, CFP and others."""
 
 import logging
 import re
@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from recognition.data.images import has_image_suffix
 from recognition.data.index.names import composed, spelling_doubt
+from recognition.data.text.cfp import cfp_pairs
 from recognition.data.text.columns import column_name, find_column
 from recognition.data.text.fields import portable_path
 from recognition.data.text.places import Places, leading_path
@@ -39,7 +40,7 @@ def read_pair_list(
 ) -> list[ListedPair]:
     """The pairs in the order of the file. `path` is a list, or CFP's folder Split/FF or FP."""
     if path.is_dir():
-        pairs = list(_cfp_pairs(path))
+        pairs = [ListedPair(a, b, same, None, line) for a, b, same, line in cfp_pairs(path)]
     else:
         table = _open_table(path, images, reading or Reading())
         first = table.sample[0].fields if table.sample else []
@@ -94,9 +95,8 @@ def _is_entry(fields: Sequence[str]) -> bool:
 def looks_like_pair_list(path: Path, images: Path | None = None) -> bool:
     """Whether a list holds pairs rather than an image and its identity on each line."""
     table = _open_table(path, images, Reading())
-    rows = [row.fields for row in table.sample if _is_entry(row.fields)] or [
-        row.fields for row in table.sample
-    ]
+    rows = [row.fields for row in table.sample]
+    rows = list(filter(_is_entry, rows)) or rows  # A joined list may end in a header.
     if not rows:
         return False
     count = sum(map(has_image_suffix, rows[-1]))
@@ -274,37 +274,3 @@ def _holds_labels(rows: list[Row], column: int) -> bool:
 
 def is_cfp_split(path: Path) -> bool:
     return (path / "01" / "same.txt").is_file()
-
-
-def _cfp_pairs(split: Path) -> Iterator[ListedPair]:
-    if split.name.upper() not in ("FF", "FP"):
-        raise InputError(f"{split} must be named FF or FP, which says what its numbers refer to.")
-    protocol = split.parent.parent
-    frontal = _cfp_images(protocol / "Pair_list_F.txt")
-    other = _cfp_images(protocol / "Pair_list_P.txt") if split.name.upper() == "FP" else frontal
-    for fold in sorted(split.glob("[0-9][0-9]")):
-        for file, same in (("same.txt", True), ("diff.txt", False)):
-            table = _cfp_table(fold / file)
-            for row in table:
-                numbers = [whole_number(field) for field in row.fields]
-                if len(numbers) != 2 or numbers[0] not in frontal or numbers[1] not in other:
-                    raise table.error(row, f"expected two numbers from the lists in {protocol}.")
-                yield ListedPair(frontal[numbers[0]], other[numbers[1]], same, None, row.line)
-
-
-def _cfp_table(path: Path) -> Table:
-    table = Table(path)
-    if not table.sample:
-        raise InputError(f"{path} holds no entries. Copy CFP's protocol folder again.")
-    return table
-
-
-def _cfp_images(path: Path) -> dict[int | None, str]:
-    table = _cfp_table(path)
-    images: dict[int | None, str] = {}
-    for row in table:
-        number = whole_number(row.fields[0])
-        if len(row.fields) != 2 or number is None or number in images:
-            raise table.error(row, "expected a new number and the path of an image.")
-        images[number] = portable_path(row.fields[1])
-    return images

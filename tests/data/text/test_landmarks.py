@@ -140,4 +140,4 @@ def test_a_line_takes_at_most_100_bytes(tmp_path, above):
         assert len(found) == count
         return most
 
-    assert peak(4_000) - peak(1_100) <= 100 * 2_900
+    assert peak(4_200) - peak(2_100) <= 100 * 2_100
