@@ -20,6 +20,9 @@ from recognition.errors import InputError
 
 Group: TypeAlias = dist.ProcessGroup | None
 _stores: list[dist.Store] = []  # that of `process_group`, while it lasts
+# The forms that take lists copy each rank's part. PyTorch has renamed those that do not.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
 @dataclass(frozen=True)
@@ -67,8 +70,15 @@ def all_gather(tensor: Tensor, group: Group = None) -> Tensor:
     if world_size(group) == 1:
         return tensor.unsqueeze(0)
     gathered = tensor.new_empty((world_size(group), *tensor.shape))
-    dist.all_gather(list(gathered.unbind()), tensor.contiguous(), group)
+    _all_gather(gathered.view(-1), tensor.contiguous().view(-1), group)
     return gathered
+
+
+def reduce_scatter(tensor: Tensor, group: Group = None) -> Tensor:
+    """Sum over the ranks, and give each its equal share of the rows."""
+    own = tensor.new_empty((len(tensor) // world_size(group), *tensor.shape[1:]))
+    _reduce_scatter(own, tensor.contiguous(), group=group)
+    return own
 
 
 def broadcast_from_first(tensors: Iterable[Tensor]) -> None:

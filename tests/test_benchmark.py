@@ -8,8 +8,9 @@ import pytest
 import torch
 from PIL import Image
 
-from recognition.benchmark import head, index, loader, measure, templates
+from recognition.benchmark import index, loader, measure, templates
 from recognition.benchmark.__main__ import main
+from recognition.benchmark.head import timing as head
 from recognition.distributed import world_size
 from tests.training.runs import TINY_NET
 

@@ -13,6 +13,7 @@ from typing import Any
 from recognition.errors import check_range
 from recognition.printing import ResultTable, print_table
 
+_MODULES = {"head": "head.timing", "growth": "head.timing", "launches": "head.launches"}
 _CONTENDERS = {
     "sgd": "ours with CenterSGD",
     "lamb": "ours with CenterLamb",
@@ -76,7 +77,7 @@ def _parser() -> argparse.ArgumentParser:
 
     def command(name: str, summary: str, *, repeats: int = 7, on_devices: bool = False) -> Any:
         own = commands.add_parser(name, help=summary, description=summary)
-        own.set_defaults(module="head" if name == "growth" else name)
+        own.set_defaults(module=_MODULES.get(name, name))
         add = own.add_argument
         if on_devices:
             add("--device", choices=["auto", "cpu", "cuda"], default="auto")
@@ -111,6 +112,12 @@ def _parser() -> argparse.ArgumentParser:
     add = command("growth", "more classes, the same sample", on_devices=True)
     add("--classes", type=int, nargs="+", default=[200_000, 2_000_000])
     add("--sampled", type=int, default=20_000, help="default: %(default)s")
+
+    add = command("launches", "count what a step of the head asks of a GPU", repeats=0)
+    add("--case", type=_case, action="append", dest="cases", metavar="CLASSES,RATE,BATCH")
+    add("--ranks", type=int, default=8, help="GPUs that share the step (default: 8)")
+    add("--dim", type=int, default=512, help="the embedding's size (default: 512)")
+    add("--margin", choices=["arcface", "cosface"], default="arcface")
 
     add = command("step", "the trainer's whole step", on_devices=True)
     add("overrides", nargs="*", metavar="KEY=VALUE", help="on top of data=synthetic")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from recognition.benchmark.floor import Floor
+from recognition.benchmark.head.floor import Floor
 from recognition.benchmark.measure import PeakMemory, interleaved, median_milliseconds, median_ratio
 from recognition.distributed import rank
 from recognition.errors import InputError

@@ -5,11 +5,19 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from recognition.distributed import Group, all_gather, all_reduce, gather_json, rank, world_size
+from recognition.distributed import (
+    Group,
+    all_gather,
+    all_reduce,
+    gather_json,
+    rank,
+    reduce_scatter,
+    world_size,
+)
 from recognition.errors import InputError
+from recognition.head.kernels import Kernels
 from recognition.head.labels import check_label_range, label_problem
 
 _REFUSED = -1  # in place of a batch's size
@@ -31,35 +39,33 @@ class Exchange:
         self._capacity = 0
 
     def gather(
-        self, embeddings: Tensor, labels: Tensor, centers: Tensor, sizes: Sequence[int] | None
+        self,
+        embeddings: Tensor,
+        labels: Tensor,
+        centers: Tensor,
+        sizes: Sequence[int] | None,
+        kernels: Kernels,
     ) -> GlobalBatch:
         """`centers` sets the width, dtype and device. With `sizes`, a GPU is not waited for."""
         problem = self._problem(embeddings, labels, centers, sizes)
         if problem is not None:
-            embeddings, labels = centers[:0], torch.empty(0, dtype=torch.int64)
+            embeddings, labels = centers[:0], centers.new_empty(0, dtype=torch.int64)
         labels = labels.to(centers.device, torch.int64)
-        ignored = (labels == self._ignore_index)[:, None]
-        embeddings = embeddings.to(centers.dtype).masked_fill(ignored, 0)
-        norms = torch.linalg.vector_norm(embeddings, dim=1, keepdim=True)
-        directions = (embeddings / norms.where(norms != 0, 1.0)).masked_fill(norms == 0, 0)
-        # A norm that overflows would give a zero direction, and hide that training has diverged.
-        rows = torch.cat([directions + 0 * norms.detach(), norms], dim=1)
-
-        trusted = sizes if centers.device.type != "cpu" else None
+        directions, norms = kernels.unit_embeddings(
+            embeddings.to(centers.dtype), labels, self._ignore_index, self._num_classes
+        )
+        trusted = None if centers.is_cpu else sizes
         if world_size(self._group) > 1:
-            gathered, labels, found = self._send(rows.detach(), labels, problem, trusted)
-            rows = _Joined.apply(rows, gathered, found, self._group)
+            own = [labels, directions.detach(), norms.detach()]
+            (labels, *gathered), found = self._send(own, problem, trusted)
+            directions, norms = _Joined.apply(directions, norms, *gathered, found, self._group)
         elif problem is not None:
             raise InputError(problem)
 
-        counted, norms = labels != self._ignore_index, rows[:, -1].double()
+        counted = labels != self._ignore_index
         if trusted is None:
             check_label_range(labels[counted], self._num_classes)
-        else:
-            norms = norms.where(
-                ~counted | ((labels >= 0) & (labels < self._num_classes)), torch.nan
-            )
-        return GlobalBatch(rows[:, :-1].contiguous(), norms, labels, counted)
+        return GlobalBatch(directions.contiguous(), norms, labels, counted)
 
     def _problem(
         self, embeddings: Tensor, labels: Tensor, centers: Tensor, sizes: Sequence[int] | None
@@ -86,55 +92,76 @@ class Exchange:
         return None
 
     def _send(
-        self, rows: Tensor, labels: Tensor, problem: str | None, sizes: Sequence[int] | None
-    ) -> tuple[Tensor, Tensor, list[int]]:
-        """All ranks' rows, labels and sizes. Labels travel as bytes: floats would round them."""
+        self, parts: list[Tensor], problem: str | None, sizes: Sequence[int] | None
+    ) -> tuple[list[Tensor], list[int]]:
+        """All ranks' rows of each of `parts`, and the ranks' sizes."""
         if sizes is not None:
             if problem is not None:
                 raise InputError(problem)
             self._capacity = max(sizes)
+        size = parts[0].new_full((1,), _REFUSED if problem else len(parts[0]))
         while True:
-            capacity = self._capacity
-            integers = labels.new_full((1 + capacity,), _REFUSED if problem else len(rows))
-            floats = rows.new_zeros((capacity, rows.shape[1]))
-            if len(rows) <= capacity:
-                integers[1 : 1 + len(rows)], floats[: len(rows)] = labels, rows
-            split = integers.nbytes
-            parcel = torch.cat([integers.view(torch.uint8), floats.flatten().view(torch.uint8)])
-            parcels = all_gather(parcel, self._group)
-            integers = parcels[:, :split].flatten().view(torch.int64).view(len(parcels), -1)
-            found = integers[:, 0].tolist() if sizes is None else list(sizes)
+            # As bytes, because floats would round the labels.
+            fields = [size, *(_with_length(part, self._capacity) for part in parts)]
+            parcel = torch.cat([field.flatten().view(torch.uint8) for field in fields])
+            widths = [field.nbytes for field in fields]
+            of_sizes, *of_parts = all_gather(parcel, self._group).split(widths, dim=1)
+            found = _decoded(of_sizes, size).flatten().tolist() if sizes is None else list(sizes)
             if _REFUSED in found:
                 source = found.index(_REFUSED)
                 raise InputError(f"On rank {source}: {gather_json(problem, self._group)[source]}")
-            if max(found) <= capacity:
+            if max(found) <= self._capacity:
                 break
             self._capacity = max(found)
-        all_rows = [
-            parcel[split:].view(rows.dtype).view(floats.shape)[:size]
-            for parcel, size in zip((row.clone() for row in parcels), found, strict=True)
-        ]
-        all_labels = [row[1 : 1 + size] for row, size in zip(integers, found, strict=True)]
-        return torch.cat(all_rows), torch.cat(all_labels), found
+        return [_unpadded(rows, found) for rows in map(_decoded, of_parts, fields[1:])], found
+
+
+def _with_length(rows: Tensor, length: int) -> Tensor:
+    if len(rows) >= length:
+        return rows[:length].contiguous()
+    return torch.cat([rows, rows.new_zeros((length - len(rows), *rows.shape[1:]))])
+
+
+def _decoded(parcels: Tensor, field: Tensor) -> Tensor:
+    """(ranks, *field.shape) from each rank's bytes of such a field."""
+    values = field.new_empty((len(parcels), *field.shape))
+    values.view(-1).view(torch.uint8).view(parcels.shape).copy_(parcels)
+    return values
+
+
+def _unpadded(rows: Tensor, sizes: list[int]) -> Tensor:
+    if min(sizes) == rows.shape[1]:
+        return rows.flatten(0, 1)
+    return torch.cat([own[:size] for own, size in zip(rows, sizes, strict=True)])
 
 
 class _Joined(torch.autograd.Function):
-    """Ties the gathered rows (direction, then norm) to this rank's own."""
+    """Ties the gathered directions and norms to this rank's own."""
 
     @staticmethod
-    def forward(ctx: Any, own: Tensor, gathered: Tensor, sizes: list[int], group: Group) -> Tensor:
+    def forward(
+        ctx: Any,
+        _: Tensor,
+        __: Tensor,
+        directions: Tensor,
+        norms: Tensor,
+        sizes: list[int],
+        group: Group,
+    ) -> tuple[Tensor, Tensor]:
         ctx.sizes, ctx.group = sizes, group
-        return gathered.view_as(gathered)
+        return directions.view_as(directions), norms.view_as(norms)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+    def backward(ctx: Any, of_directions: Tensor, of_norms: Tensor) -> tuple[Tensor | None, ...]:
         sizes, group = ctx.sizes, ctx.group
-        # DDP will average over ranks, but the loss is already the mean over the global batch.
-        gradient = (gradient * len(sizes)).contiguous()
         # Each rank has its own classes' share for a direction, but the whole gradient for a norm.
-        gradient[:, -1] /= len(sizes)
-        if len(set(sizes)) > 1:
-            return all_reduce(gradient, group=group).split(sizes)[rank(group)], None, None, None
-        own = gradient.new_empty((sizes[0], gradient.shape[1]))
-        dist.reduce_scatter(own, list(gradient.split(sizes)), group=group)
-        return own, None, None, None
+        if len(set(sizes)) == 1:
+            of_directions = reduce_scatter(of_directions, group)
+        else:
+            summed = all_reduce(
+                of_directions.clone(memory_format=torch.contiguous_format), group=group
+            )
+            of_directions = summed.split(sizes)[rank(group)]
+        of_norms = of_norms.split(sizes)[rank(group)]
+        # DDP will average over ranks, but the loss is already the mean over the global batch.
+        return of_directions * len(sizes), of_norms * len(sizes), None, None, None, None

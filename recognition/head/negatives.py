@@ -23,6 +23,10 @@ class NegativeRules:
         self._margin = copy.deepcopy(margin) if margin.changes_negatives else None
         self._target_cosines = target_cosines
 
+    @property
+    def change_nothing(self) -> bool:
+        return self._sub_centers == 1 and self._filter_threshold is None and self._margin is None
+
     def __call__(self, cosines: Tensor) -> tuple[Tensor, Tensor | None]:
         """New values for a tile (rows, B), and their slopes unless all are 1.
 

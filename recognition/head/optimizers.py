@@ -19,7 +19,12 @@ class CenterOptimizer(torch.optim.Optimizer):
 
     Leave that proxy out of gradient clipping. With `state_dtype=torch.bfloat16` the moments take
     half the memory, and are rounded stochastically so that small changes add up.
+
+    As with PyTorch's fused optimizers, a step changes nothing while `found_inf` is an fp32 scalar
+    other than 0. The host need not know its value.
     """
+
+    found_inf: Tensor | None = None
 
     def __init__(
         self,
@@ -122,6 +127,7 @@ class CenterSGD(CenterOptimizer):
             settings["momentum"],
             settings["weight_decay"],
             seed,
+            self.found_inf,
         )
         for rows, gradient, factor in self.head.pending.tiles():
             kernels.sgd(rule, rows, gradient, factor)
@@ -158,6 +164,7 @@ class _CenterAdam(CenterOptimizer):
             settings["eps"],
             settings["weight_decay"],
             seed,
+            self.found_inf,
         )
 
 

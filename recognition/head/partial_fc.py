@@ -9,18 +9,27 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from recognition.distributed import Group, Shard, all_reduce, balanced_shard, rank, world_size
+from recognition.distributed import (
+    Group,
+    Shard,
+    all_gather,
+    all_reduce,
+    balanced_shard,
+    rank,
+    world_size,
+)
 from recognition.errors import InputError, check_choice, check_range
 from recognition.head.centers import initial_centers
 from recognition.head.exchange import Exchange, GlobalBatch
-from recognition.head.kernels import choose_kernels, without_autocast
+from recognition.head.kernels import Kernels, LossRule, choose_kernels, without_autocast
 from recognition.head.margins import ArcFace, Margin
 from recognition.head.negatives import NegativeRules
 from recognition.head.pending import PendingGradient, RecordedWalk
-from recognition.head.sampling import ascending, sample_classes
-from recognition.head.softmax import SoftmaxTerms
-from recognition.head.walk import Targets, Walk
+from recognition.head.sampling import ascending, sample_classes, seeded_generator
+from recognition.head.walk import Walk
 from recognition.seeding import derive_seed
+
+_STATISTICS = ("accuracy", "target_cosine", "embedding_norm")
 
 
 @dataclass
@@ -135,37 +144,32 @@ class PartialFC(nn.Module):
         for input checks: a label out of range then gives a NaN loss, not an error.
         """
         self._check_use()
-        with without_autocast(self.centers.device):
-            batch = self._exchange.gather(embeddings, labels, self.centers, batch_sizes)
-            walk, rules = self._plan_walk(batch)
+        centers = self.centers
+        with without_autocast(centers.device):
+            product_dtype = self.product_dtype or centers.dtype
+            kernels = choose_kernels(
+                centers.device, centers.dtype, self.embedding_dim, product_dtype, self.fused
+            )
+            batch = self._exchange.gather(embeddings, labels, centers, batch_sizes, kernels)
+            walk, rules = self._plan_walk(batch, product_dtype, kernels)
             pending = self.pending if self.training and torch.is_grad_enabled() else None
             proxy = None if pending is None else pending.proxy
             if proxy is not None:
                 self.pending.lend_memory(walk)
-            terms = SoftmaxTerms(*RecordedWalk.apply(batch.directions, proxy, walk, pending))
-            terms = terms.over_all_shards(self.scale, self.group)
+            own_terms = RecordedWalk.apply(batch.directions, proxy, walk, pending)
+            shards = all_gather(own_terms.detach(), self.group)
 
             if not self.margin.changes_negatives:
-                self._observe(terms.target_cosines.detach(), batch)
-            target_logits = self.margin(terms.target_cosines, batch.norms)
-            if self.calls < self.margin_warmup:
-                strength = self.calls / self.margin_warmup
-                target_logits = torch.lerp(terms.target_cosines, target_logits, strength)
-            losses = terms.losses(target_logits, self.scale)
-            shares = batch.counted.double() / batch.counted.sum().clamp(min=1)
-            penalties = self.margin.penalty(batch.norms) + 0 * batch.norms
-            loss = ((losses + penalties) * shares).sum().to(self.centers.dtype)
+                self._observe(shards[:, 0].sum(0), batch)
+            strength = self.calls / self.margin_warmup if self.calls < self.margin_warmup else 1
+            rule = LossRule(self.margin, self.scale, strength, rank(self.group), centers.dtype)
+            loss = kernels.batch_loss(own_terms, shards, batch.norms, batch.counted, rule)
 
             self.calls += self.training
-            with torch.no_grad():
-                self.statistics = {
-                    "accuracy": ((terms.target_cosines > terms.peaks) * shares).sum(),
-                    "target_cosine": (terms.target_cosines * shares).sum(),
-                    "embedding_norm": (batch.norms * shares).sum(),
-                }
-                if return_outputs:
-                    return loss, self._outputs(walk, rules, batch, target_logits, losses)
-        return loss
+            self.statistics = dict(zip(_STATISTICS, loss.statistics, strict=True))
+            if return_outputs:
+                return loss.mean, self._outputs(walk, rules, batch, loss.target_logits, loss.losses)
+        return loss.mean
 
     def _check_use(self) -> None:
         if self.centers.dtype not in (torch.float32, torch.float64):
@@ -186,22 +190,23 @@ class PartialFC(nn.Module):
             self.margin.observe(target_cosines, batch.norms.detach(), batch.counted, seed)
 
     @torch.no_grad()
-    def _plan_walk(self, batch: GlobalBatch) -> tuple[Walk, NegativeRules]:
+    def _plan_walk(
+        self, batch: GlobalBatch, product_dtype: torch.dtype, kernels: Kernels
+    ) -> tuple[Walk, NegativeRules]:
         centers, per_class, directions = self.centers, self.sub_centers, batch.directions.detach()
-        local = batch.labels - self.shard.start
-        owned = batch.counted & (local >= 0) & (local < len(self.shard))
-        targets = Targets.find(centers, directions, local, owned, per_class)
+        targets = kernels.targets(
+            centers, directions, batch.labels, batch.counted, self.shard.start, per_class
+        )
         target_cosines = targets.cosines
         if self.margin.changes_negatives:
             target_cosines = all_reduce(target_cosines.clone(), group=self.group)
             self._observe(target_cosines, batch)
         rules = NegativeRules(per_class, self.filter_threshold, self.margin, target_cosines)
-        rows = self._sample(local, owned)
+        rows = self._sample(targets.classes)
         if per_class > 1:
             rows = (rows[:, None] * per_class + torch.arange(per_class, device=rows.device)).view(
                 -1
             )
-        kernels = choose_kernels(centers.device, centers.dtype, self.fused)
         tile_size = self.tile_size or max(1, kernels.tile_rows(len(directions)) // per_class)
         walk = Walk(
             centers,
@@ -212,21 +217,22 @@ class PartialFC(nn.Module):
             sub_centers=per_class,
             scale=self.scale,
             tile_rows=tile_size * per_class,
-            product_dtype=self.product_dtype or centers.dtype,
+            product_dtype=product_dtype,
             kernels=kernels,
         )
         return walk, rules
 
-    def _sample(self, local_labels: Tensor, owned: Tensor) -> Tensor:
+    def _sample(self, positives: Tensor) -> Tensor:
         """This step's classes, ascending and counted from the shard's start."""
         classes, device = len(self.shard), self.centers.device
         wanted = max(1, round(self.sample_rate * classes))
         if wanted == classes or not self.training:
             return torch.arange(classes, device=device)
         seed = derive_seed(self.seed, "negatives", self.calls, rank(self.group))
-        generator = torch.Generator(device).manual_seed(seed)
-        return ascending(sample_classes(local_labels, owned, classes, wanted, generator))
+        generator = seeded_generator(seed, device)
+        return ascending(sample_classes(positives, classes, wanted, generator))
 
+    @torch.no_grad()
     def _outputs(
         self,
         walk: Walk,

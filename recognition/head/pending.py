@@ -1,5 +1,6 @@
 """What backward records for the centres, until their optimizer's step uses it."""
 
+import functools
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from recognition.head.centers import large_zeros
 from recognition.head.walk import Walk, WalkGradient
+from recognition.readback import Readback
 
 
 class PendingGradient:
@@ -24,6 +26,7 @@ class PendingGradient:
         self.passes: list[WalkGradient] = []
         self._borrowers: weakref.WeakKeyDictionary[Walk, Tensor] = weakref.WeakKeyDictionary()
         self._spare: list[Tensor] = []
+        self._union: _Union | None = None
 
     def __reduce__(self) -> tuple[type, tuple[int]]:
         # A copy of a head has no optimizer yet.
@@ -47,12 +50,19 @@ class PendingGradient:
             buffer = large_zeros(*wanted)
         walk.kept = self._borrowers[walk] = buffer
 
+    def record(self, recorded: WalkGradient) -> None:
+        self.passes.append(recorded)
+        # Now, so that a GPU's answer is there before the backbone's backward pass has ended.
+        is_early = not recorded.walk.rows.is_cpu and not self._have_same_rows()
+        self._union = _Union(self.passes) if is_early else None
+
     def clear(self) -> None:
         for walk in (recorded.walk for recorded in self.passes):
             if walk.kept is not None:
                 self._spare.append(self._borrowers.pop(walk))
                 walk.kept = None
         self.passes.clear()
+        self._union = None
 
     def tiles(self) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """(rows, gradient, factor): gradient × factor is for those rows' unit centres.
@@ -62,38 +72,55 @@ class PendingGradient:
         assert self.proxy is not None
         assert self.proxy.grad is not None
         first = self.passes[0].walk
-        unit = torch.stack([recorded.magnitude for recorded in self.passes]).amax()
+        unit = functools.reduce(torch.maximum, (recorded.magnitude for recorded in self.passes))
         for recorded in self.passes:
             recorded.prepare(unit)
-        unscale = self.proxy.grad.double() / len(self.passes)
-        factor = (unit * unscale / first.headroom**2).to(first.centers.dtype)
-        for rows, gradient in self._tiles_of_same_rows() or self._tiles_of_union():
+        unscaled = unit * self.proxy.grad / (len(self.passes) * first.headroom**2)
+        factor = unscaled.to(first.centers.dtype)
+        tiles = (
+            self._summed()
+            if self._have_same_rows()
+            else (self._union or _Union(self.passes)).tiles()
+        )
+        for rows, gradient in tiles:
             yield rows, gradient, factor
 
-    def _tiles_of_same_rows(self) -> Iterator[tuple[Tensor, Tensor]] | None:
+    def _have_same_rows(self) -> bool:
+        walks = [recorded.walk for recorded in self.passes]
+        return len(walks) == 1 or all(len(walk.rows) == len(walk.centers) for walk in walks)
+
+    def _summed(self) -> Iterator[tuple[Tensor, Tensor]]:
         first, *others = self.passes
         rows, size = first.walk.rows, first.walk.tile_rows
-        if others and any(len(other.walk.rows) < len(first.walk.centers) for other in self.passes):
-            return None
-
-        def summed(start: int, stop: int) -> tuple[Tensor, Tensor]:
+        for start in range(0, len(rows), size):
+            stop = min(start + size, len(rows))
             gradient = first.part(start, stop)
             for other in others:
                 gradient += other.part(start, stop)
-            return rows[start:stop], gradient
+            yield rows[start:stop], gradient
 
-        return (summed(start, min(start + size, len(rows))) for start in range(0, len(rows), size))
 
-    def _tiles_of_union(self) -> Iterator[tuple[Tensor, Tensor]]:
-        walks = [recorded.walk for recorded in self.passes]
-        centers, size = walks[0].centers, walks[0].tile_rows
-        union, places = torch.cat([walk.rows for walk in walks]).unique(return_inverse=True)
-        places_of = places.split([len(walk.rows) for walk in walks])
-        starts = torch.arange(0, len(union) + size, size, device=union.device)
-        edges_of = torch.stack([torch.searchsorted(own, starts) for own in places_of]).tolist()
-        for tile, rows in enumerate(union.split(size)):
+class _Union:
+    """The rows that any of several passes sampled, in tiles. No shape here depends on a value."""
+
+    def __init__(self, passes: list[WalkGradient]) -> None:
+        self._passes, self._size = passes, passes[0].walk.tile_rows
+        sampled = [recorded.walk.rows for recorded in passes]
+        in_order, origins = torch.cat(sampled).sort()
+        places = (in_order.diff(prepend=in_order[:1]) != 0).cumsum(0)
+        self._rows = torch.empty_like(in_order).scatter_(0, places, in_order)
+        places = torch.empty_like(places).scatter_(0, origins, places)
+        self._places_of = places.split([len(rows) for rows in sampled])
+        starts = torch.arange(0, len(places) + self._size, self._size, device=places.device)
+        edges = [torch.searchsorted(own, starts) for own in self._places_of]
+        self._numbers = Readback(torch.stack([places.amax().expand_as(starts), *edges]))
+
+    def tiles(self) -> Iterator[tuple[Tensor, Tensor]]:
+        (last, *_), *edges_of = self._numbers.tolist()
+        centers, size = self._passes[0].walk.centers, self._size
+        for tile, rows in enumerate(self._rows[: last + 1].split(size)):
             gradient = centers.new_zeros((len(rows), centers.shape[1]))
-            for recorded, own, edges in zip(self.passes, places_of, edges_of, strict=True):
+            for recorded, own, edges in zip(self._passes, self._places_of, edges_of, strict=True):
                 start, stop = edges[tile : tile + 2]
                 if stop > start:
                     gradient.index_add_(
@@ -112,19 +139,15 @@ class RecordedWalk(torch.autograd.Function):
         proxy: Tensor | None,
         walk: Walk,
         pending: PendingGradient | None,
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        peaks, sums, slopes = walk.run(with_slopes=directions.requires_grad)
+    ) -> Tensor:
+        terms, slopes = walk.run(with_slopes=directions.requires_grad)
         ctx.walk, ctx.pending = walk, pending
         ctx.save_for_backward(slopes)
-        peaks = peaks.clone()
-        ctx.mark_non_differentiable(peaks)
-        return walk.targets.cosines.clone(), peaks, sums
+        return terms
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(
-        ctx: Any, of_targets: Tensor, _: Tensor, of_sums: Tensor
-    ) -> tuple[Tensor | None, Tensor | None, None, None]:
+    def backward(ctx: Any, of_terms: Tensor) -> tuple[Tensor | None, Tensor | None, None, None]:
         walk, pending, (slopes,) = ctx.walk, ctx.pending, ctx.saved_tensors
         of_directions = of_proxy = None
         if pending is not None:
@@ -134,10 +157,10 @@ class RecordedWalk(torch.autograd.Function):
                     "They are not among head.parameters(): build CenterSGD, CenterAdamW or "
                     "CenterLamb on the head. To keep them fixed, call head.eval()."
                 )
-            pending.passes.append(WalkGradient(walk, of_sums, of_targets))
+            pending.record(WalkGradient(walk, of_terms[0], of_terms[2]))
             # These are finite on all ranks or on none, so all skip a step or none does.
-            of_proxy = (1 + 0 * (of_targets + of_sums).sum()).float()
+            of_proxy = (1 + 0 * of_terms.sum()).float()
         if ctx.needs_input_grad[0]:
-            of_directions = slopes * of_sums.to(slopes.dtype)[:, None]
-            of_directions.addcmul_(walk.targets.directions, of_targets.to(slopes.dtype)[:, None])
+            of_targets, _, of_sums = of_terms.to(slopes.dtype)[:, :, None]
+            of_directions = (slopes * of_sums).addcmul_(walk.targets.directions, of_targets)
         return of_directions, of_proxy if ctx.needs_input_grad[1] else None, None, None

@@ -35,7 +35,8 @@ def class_center_sample(
     counts = agree_on_shards(labels, num_local_classes, problem, group)
     local = labels.long() - sum(counts[: rank(group)])
     owned = (local >= 0) & (local < num_local_classes)
-    sampled = sample_classes(local, owned, num_local_classes, num_samples, generator)
+    in_order = local.where(owned, num_local_classes).sort().values
+    sampled = sample_classes(in_order, num_local_classes, num_samples, generator)
     positions = torch.searchsorted(local[owned].unique(), local) * owned
     gathered = all_gather(torch.cat([positions, positions.new_tensor([len(sampled)])]), group)
     starts = gathered[:, -1].cumsum(0) - gathered[:, -1]
@@ -45,29 +46,29 @@ def class_center_sample(
 
 
 def sample_classes(
-    labels: Tensor,
-    owned: Tensor,
-    num_classes: int,
-    num_samples: int,
-    generator: torch.Generator | None,
+    positives: Tensor, num_classes: int, num_samples: int, generator: torch.Generator | None
 ) -> Tensor:
-    """The first distinct values of a stream: the `owned` labels in order, then uniform draws.
+    """The first distinct values of a stream: `positives`, then uniform draws.
 
-    A GPU is waited for only if the batch could hold more positives than `num_samples`.
+    Among `positives`, `num_classes` stands for no class. A GPU is waited for only if the batch
+    could hold more positives than `num_samples`.
     """
-    no_class = num_classes
-    draws = _uniform_draws(num_classes, num_samples, generator, labels.device)
-    stream = torch.cat([labels.where(owned, no_class).sort().values, draws])
-    order = torch.arange(len(stream), dtype=torch.int32, device=labels.device)
+    draws = _uniform_draws(num_classes, num_samples, generator, positives.device)
+    stream = torch.cat([positives, draws])
+    order = torch.arange(len(stream), dtype=torch.int32, device=positives.device)
     # Left uninitialised: only the stream's entries are written and read.
     first_seen = order.new_empty(num_classes + 1)
     first_seen.scatter_reduce_(0, stream, order, "amin", include_self=False)
-    is_new = (first_seen[stream] == order) & (stream != no_class)
+    first_seen[num_classes:].fill_(-1)
+    is_new = first_seen[stream] == order
     size = num_samples
-    if size < min(len(labels), num_classes):
-        size = max(size, int(is_new[: len(labels)].sum()))
-    places = (is_new.cumsum(0) - 1).where(is_new, size).clamp_(max=size)
-    return stream.new_empty(size + 1).scatter_(0, places, stream)[:size]
+    if size < min(len(positives), num_classes):
+        size = max(size, int(is_new[: len(positives)].sum()))
+    return stream[torch.nonzero_static(is_new, size=size).view(-1)]
+
+
+def seeded_generator(seed: int, device: torch.device) -> torch.Generator:
+    return torch.Generator(device).manual_seed(seed)
 
 
 def ascending(classes: Tensor) -> Tensor:

@@ -21,18 +21,19 @@ NO_PEAK = -1e30
 
 @dataclass
 class SoftmaxTerms:
-    """Each (B,), for one shard or for all classes."""
+    """Each (B,), for all classes. A shard's own are the rows of a (3, B) tensor in fp64."""
 
-    target_cosines: Tensor  # 0 where another shard holds the target
+    target_cosines: Tensor  # in a shard's own, 0 where another shard holds the target
     peaks: Tensor  # the largest negative cosine; it carries no gradient
     sums: Tensor  # Σ exp(scale · (cosine − peak)) over the negatives
 
-    def over_all_shards(self, scale: float, group: Group) -> "SoftmaxTerms":
-        """One collective. Every rank goes on to the same loss, so backward needs none."""
-        own = torch.stack([self.target_cosines.double(), self.peaks.double(), self.sums.double()])
-        shards = list(all_gather(own.detach(), group))
-        shards[rank(group)] = own
-        targets, peaks, sums = torch.stack(shards).unbind(1)
+    @staticmethod
+    def joined(own: Tensor, shards: Tensor, place: int, scale: float) -> "SoftmaxTerms":
+        """`shards` (ranks, 3, B) has `own` at `place`, without its gradient.
+
+        Every rank goes on to the same loss, so backward needs no collective.
+        """
+        targets, peaks, sums = torch.cat([shards[:place], own[None], shards[place + 1 :]]).unbind(1)
         peaks = peaks.detach()
         top = peaks.amax(0)
         return SoftmaxTerms(targets.sum(0), top, (sums * torch.exp(scale * (peaks - top))).sum(0))
@@ -102,9 +103,9 @@ def margin_cross_entropy(
     negatives = cosines.masked_fill(is_target, -torch.inf)
     peaks = negatives.detach().amax(1).clamp(min=NO_PEAK)
     exponentials = torch.exp(scale * (negatives - peaks[:, None]))
-    terms = SoftmaxTerms(
-        cosines.where(is_target, 0).sum(1), peaks, exponentials.sum(1, dtype=torch.float64)
-    ).over_all_shards(scale, group)
+    sums = exponentials.sum(1, dtype=torch.float64)
+    own = torch.stack([cosines.where(is_target, 0).sum(1).double(), peaks.double(), sums])
+    terms = SoftmaxTerms.joined(own, all_gather(own.detach(), group), rank(group), scale)
     target_logits = margin(terms.target_cosines)
     losses = terms.losses(target_logits, scale)
 

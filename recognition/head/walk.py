@@ -13,45 +13,19 @@ Tiles are (rows, B). Forward takes two matrix products: the cosines and the slop
 """
 
 import math
-from bisect import bisect_left
-from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import pairwise
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from recognition.head.kernels import Kernels
-from recognition.head.kernels.plain import floored_norms
+from recognition.head.kernels import Kernels, Targets
+from recognition.head.kernels.plain import hide
 from recognition.head.negatives import NegativeRules
 from recognition.head.softmax import NO_PEAK
 
 # Exponentials are at most 1. Multiplied by this "headroom", even 4e-12 survives in fp16.
 _FP16_HEADROOM = 2.0**14
-
-
-@dataclass
-class Targets:
-    """Each sample's own centre, where this rank holds it."""
-
-    owned: Tensor  # (B,)
-    rows: Tensor  # (B,): the nearest sub-centre's row in this shard; any row if not owned
-    directions: Tensor  # (B, D) unit centres; zero if not owned
-    cosines: Tensor  # (B,) in fp64; zero if not owned
-
-    @staticmethod
-    def find(
-        centers: Tensor, directions: Tensor, classes: Tensor, owned: Tensor, sub_centers: int
-    ) -> "Targets":
-        samples = torch.arange(len(classes), device=classes.device)
-        rows = classes.where(owned, 0)[:, None] * sub_centers
-        rows = rows + torch.arange(sub_centers, device=classes.device)
-        units = centers[rows].double()
-        units /= floored_norms(units)
-        cosines, nearest = (directions.double()[:, None] @ units.mT).squeeze(1).max(1)
-        units = units.to(centers.dtype)[samples, nearest].masked_fill_(~owned[:, None], 0)
-        return Targets(owned, rows[samples, nearest], units, cosines.where(owned, 0))
 
 
 class Walk:
@@ -75,51 +49,57 @@ class Walk:
         self.directions, self.scale, self.tile_rows = directions, scale, tile_rows
         self.product_dtype, self.kernels = product_dtype, kernels
         self.headroom = _FP16_HEADROOM if product_dtype == torch.float16 else 1.0
-        # Each target's place in `rows`, or a place before all tiles.
-        self.target_places = torch.searchsorted(rows, targets.rows).where(targets.owned, -1)
+        # Each target's place in `rows`, or −1.
+        self.target_places = torch.searchsorted(rows, targets.rows, right=True) - 1
         # The exponentials of the first tiles, where there is memory to keep them: (rows, B).
         self.kept: Tensor | None = None
         self._rules = rules
         self._operand = directions.to(product_dtype)
-        first_places = self.target_places // sub_centers * sub_centers
-        self._masked = first_places + torch.arange(sub_centers, device=rows.device)[:, None]
+        # (sub_centers, B): the places of each sample's own class, which are no negatives.
+        self._hidden = self.target_places[None]
+        if sub_centers > 1:
+            first_places = self._hidden // sub_centers * sub_centers
+            self._hidden = first_places + torch.arange(sub_centers, device=rows.device)[:, None]
         # The peaks after each tile. Many small tensors would fragment a CPU's heap.
         self.tile_peaks = directions.new_empty((-(-len(rows) // tile_rows), len(directions)))
 
-    def run(self, with_slopes: bool) -> tuple[Tensor, Tensor, Tensor]:
-        """The peaks and sums of `SoftmaxTerms`, and d sums / d directions (B, D) if asked for."""
+    def run(self, with_slopes: bool) -> tuple[Tensor, Tensor | None]:
+        """This shard's `SoftmaxTerms` (3, B), and d sums / d directions (B, D) if asked for."""
         peaks = self.directions.new_full((len(self.directions),), NO_PEAK)
-        tile_sums = torch.empty_like(self.tile_peaks)
-        slopes = torch.zeros_like(self.directions)
         buffer = self._units_buffer(min(self.tile_rows, len(self.rows)))
-        for tile, masks in enumerate(self._target_masks(0, len(self.rows))):
-            start = tile * self.tile_rows
-            stop = min(start + self.tile_rows, len(self.rows))
-            units = buffer[: stop - start]
-            weights, raised, tile_sums[tile] = self._exponentials(
-                start, units, masks, peaks, self._kept(start, stop)
-            )
-            if with_slopes:
+        sums = slopes = None
+        for tile, start in enumerate(range(0, len(self.rows), self.tile_rows)):
+            units = buffer[: len(self.rows) - start]
+            kept = self._kept(start, start + len(units))
+            weights, raised, own_sums = self._exponentials(start, units, peaks, kept)
+            own_sums = own_sums.double()
+            own_slopes = self.multiply(weights.T, units, len(units)) if with_slopes else None
+            if sums is not None:
                 # What is summed so far is relative to the old peaks.
                 shrink = self.flushed((peaks - raised).mul_(self.scale).exp_())
-                slopes = self.multiply(weights.T, units, stop - start).addcmul_(
-                    slopes, shrink[:, None]
-                )
+                own_sums.addcmul_(sums, shrink)
+                if own_slopes is not None and slopes is not None:
+                    own_slopes.addcmul_(slopes, shrink[:, None])
+            sums, slopes = own_sums, own_slopes
             self.tile_peaks[tile] = peaks = raised
-        sums = (tile_sums * self.to_final_peak()).sum(0, dtype=torch.float64)
-        return peaks, sums / self.headroom, slopes.mul_(self.scale / self.headroom)
+        assert sums is not None
+        terms = torch.stack([self.targets.cosines, peaks.double(), sums / self.headroom])
+        return terms, None if slopes is None else slopes.mul_(self.scale / self.headroom)
 
-    def to_final_peak(self) -> Tensor:
-        """(tiles, B): the factors that make all tiles' exponentials relative to one peak."""
-        return torch.exp(self.scale * (self.tile_peaks - self.tile_peaks[-1]))
+    def at_final_peak(self, factors: Tensor) -> Tensor:
+        """(tiles, B): `factors` (B,) for exponentials that are relative to each tile's peaks."""
+        if len(self.tile_peaks) == 1:
+            return factors[None]
+        return self.flushed(
+            factors * torch.exp(self.scale * (self.tile_peaks - self.tile_peaks[-1]))
+        )
 
     def weights(self, start: int, stop: int) -> Tensor:
         """The exponentials of a part of one tile, relative to that tile's peaks."""
         if (kept := self._kept(start, stop)) is not None:
             return kept
         peaks, units = self.tile_peaks[start // self.tile_rows], self._units_buffer(stop - start)
-        (masks,) = self._target_masks(start, stop)
-        weights, raised, _ = self._exponentials(start, units, masks, peaks, None)
+        weights, raised, _ = self._exponentials(start, units, peaks, None)
         if stop - start < self.tile_rows:  # Another shape may round up, past a peak.
             weights *= torch.exp(self.scale * (raised - peaks))
         return weights
@@ -140,59 +120,47 @@ class Walk:
     def _units_buffer(self, rows: int) -> Tensor:
         return self._operand.new_empty((rows, self.centers.shape[1]))
 
-    def _target_masks(self, first: int, end: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """For each tile from row `first` to `end`: where to add −inf or 0 to hide the targets."""
-        starts = torch.arange(first, end, self.tile_rows, device=self.rows.device)[:, None, None]
-        places = self._masked - starts
-        inside = places.clamp(0, self.tile_rows - 1).minimum(end - 1 - starts)
-        masks = torch.where(inside == places, -torch.inf, 0.0).to(self.directions.dtype)
-        return zip(inside, masks, strict=True)
-
     def _exponentials(
-        self,
-        start: int,
-        units: Tensor,
-        masks: tuple[Tensor, Tensor],
-        peaks: Tensor,
-        out: Tensor | None,
+        self, start: int, units: Tensor, peaks: Tensor, out: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Fill `units` from row `start` on. Return exponentials × slopes, new peaks and sums."""
-        self.kernels.unit_rows(self.centers, self.rows[start : start + len(units)], units)
+        kernels, dtype = self.kernels, self.product_dtype
+        kernels.unit_rows(self.centers, self.rows[start : start + len(units)], units)
+        hidden, numbers = self._hidden - start, (self.scale, math.log(self.headroom))
+        if self._rules.change_nothing and dtype in kernels.fused_product_dtypes:
+            out = units.new_empty((len(units), len(peaks))) if out is None else out
+            return out, *kernels.exponentiate_product(
+                units, self._operand, hidden[0], peaks, *numbers, out
+            )
         values, slopes = self._rules(self.multiply(units, self._operand.T, len(units)))
-        values.scatter_add_(0, *masks)
         if out is None:
-            same = values.dtype == self.product_dtype
-            out = values if same else torch.empty_like(values, dtype=self.product_dtype)
-        peaks, sums = self.kernels.exponentiate(
-            values, peaks, self.scale, math.log(self.headroom), out
-        )
+            out = values if values.dtype == dtype else torch.empty_like(values, dtype=dtype)
+        peaks, sums = kernels.exponentiate(hide(values, hidden), peaks, *numbers, out)
         return out if slopes is None else out.mul_(slopes), peaks, sums
 
 
 class WalkGradient:
     """The gradient of one backward pass for the unit centres, formed on demand."""
 
-    def __init__(self, walk: Walk, of_sums: Tensor, of_target_cosines: Tensor) -> None:
+    def __init__(self, walk: Walk, of_target_cosines: Tensor, of_sums: Tensor) -> None:
         self.walk = walk
-        self._of_sums = of_sums * walk.scale
-        self._of_targets = of_target_cosines
+        self._factors = torch.stack([of_target_cosines, of_sums * walk.scale])
 
     @property
     def magnitude(self) -> Tensor:
         """The largest factor on any sample."""
-        least = self._of_sums.new_full((1,), 1e-30)
-        return torch.cat([self._of_sums, self._of_targets, least]).abs().amax()
+        never_zero = functional.pad(self._factors.flatten(), (0, 1), value=1e-30)
+        return torch.linalg.vector_norm(never_zero, math.inf)
 
     def prepare(self, unit: Tensor) -> None:
         """Divide the per-sample factors by `unit`: near 1 they are exact enough in fp16."""
-        walk, dtype = self.walk, self.walk.directions.dtype
-        factors = (self._of_sums * (walk.headroom / unit)).to(dtype)
-        self._tile_factors = walk.flushed(factors * walk.to_final_peak())[:, :, None]
-        self._places, order = walk.target_places.sort(stable=True)
-        factors = walk.flushed((self._of_targets * walk.headroom**2 / unit).to(dtype))
-        self._of_target_rows = walk.directions[order].mul_(factors[order, None])
-        # Reading them from a GPU would wait for it.
-        self._known_places = self._places.tolist() if self._places.is_cpu else None
+        walk = self.walk
+        factors = (self._factors / unit).to(walk.directions.dtype).mul_(walk.headroom)
+        of_targets, of_sums = walk.flushed(factors)
+        self._tile_factors = walk.at_final_peak(of_sums)[:, :, None]
+        # The exponentials have a headroom of their own, which the targets must match.
+        self._of_targets = of_targets * walk.headroom
+        self._places, self._samples = walk.target_places.sort(stable=True)
 
     def part(self, start: int, stop: int) -> Tensor:
         """The gradient for `walk.rows[start:stop]`, (stop − start, D), times headroom² / `unit`."""
@@ -200,14 +168,11 @@ class WalkGradient:
         next_tile = start - start % walk.tile_rows + walk.tile_rows
         edges = [start, *range(next_tile, stop, walk.tile_rows), stop]
         for low, high in pairwise(edges):
-            scaled = walk.directions * self._tile_factors[low // walk.tile_rows]
-            weights = walk.weights(low, high)
-            pieces.append(walk.multiply(weights, scaled.to(walk.product_dtype), high - low))
+            scaled = torch.empty_like(walk.directions, dtype=walk.product_dtype)
+            torch.mul(walk.directions, self._tile_factors[low // walk.tile_rows], out=scaled)
+            pieces.append(walk.multiply(walk.weights(low, high), scaled, high - low))
         gradient = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
-
-        if self._known_places is not None:
-            hits = slice(*(bisect_left(self._known_places, edge) for edge in (start, stop)))
-            return gradient.index_add_(0, self._places[hits] - start, self._of_target_rows[hits])
-        places = self._places - start
-        inside = places.clamp(0, stop - start - 1)
-        return gradient.index_add_(0, inside, self._of_target_rows * (inside == places)[:, None])
+        walk.kernels.add_samples(
+            gradient, start, self._places, self._samples, walk.directions, self._of_targets
+        )
+        return gradient

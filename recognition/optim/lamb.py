@@ -6,9 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.adamw import adamw
 from torch.optim.optimizer import ParamsT
 
 from recognition.errors import InputError, check_range
+from recognition.optim.stacks import Stacks, laid_out_like
 
 _HALF = (torch.float16, torch.bfloat16)
 
@@ -17,12 +19,15 @@ class Lamb(torch.optim.Optimizer):
     """w ← w − lr · ‖w‖/‖u‖ · u, with u = m̂/(√v̂ + eps) + weight_decay · w, for each tensor.
 
     The trust ratio ‖w‖/‖u‖ is 1 where either norm is zero. fp16 and bf16 parameters get fp32
-    moments and master weights, which `state_dict` keeps.
+    moments and master weights, which `state_dict` keeps. As with PyTorch's fused optimizers, a
+    step changes nothing while `found_inf` is an fp32 scalar of 1.
 
     Args:
         exclude_from_decay: called with each parameter; True gives it no weight decay.
         always_adapt: False skips the trust ratio where decay is 0, as timm and Paddle do.
     """
+
+    found_inf: Tensor | None = None
 
     def __init__(
         self,
@@ -36,11 +41,13 @@ class Lamb(torch.optim.Optimizer):
         always_adapt: bool = True,
     ) -> None:
         self._exclude_from_decay = exclude_from_decay
+        self._scratch: dict[tuple[int, ...], Stacks] = {}  # by the weights that it serves
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         super().__init__(params, {**defaults, "always_adapt": always_adapt})
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_exclude_from_decay": self._exclude_from_decay}
+        own: dict[str, Any] = {"_exclude_from_decay": self._exclude_from_decay, "_scratch": {}}
+        return {**super().__getstate__(), **own}
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         settings = self.defaults | param_group
@@ -55,6 +62,7 @@ class Lamb(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        earlier, self._scratch = self._scratch, {}
         for group in self.param_groups:
             # A multi-tensor operation takes one device, one dtype and one decay.
             alike = defaultdict(list)
@@ -65,26 +73,45 @@ class Lamb(torch.optim.Optimizer):
                     alike[decay, parameter.device, parameter.dtype].append(parameter)
             with torch.no_grad():
                 for (decay, _, _), parameters in alike.items():
-                    self._step_alike(parameters, group, decay)
+                    key = tuple(map(id, parameters))
+                    scratch = earlier.get(key) or Stacks(self._weights(parameters))
+                    self._scratch[key] = scratch
+                    self._step_alike(parameters, scratch, group, decay)
         return loss
 
-    def _step_alike(self, parameters: list[Tensor], group: dict[str, Any], decay: float) -> None:
-        states = [self._state_of(parameter) for parameter in parameters]
-        weights = [state.get("master", own) for state, own in zip(states, parameters, strict=True)]
-        for state in states:
-            state["step"] += 1
-        _lamb_update(
-            weights,
-            [p.grad.to(weights[0].dtype) for p in parameters if p.grad is not None],
+    def _weights(self, parameters: list[Tensor]) -> list[Tensor]:
+        return [self._state_of(own).get("master", own) for own in parameters]
+
+    def _step_alike(
+        self, parameters: list[Any], updates: Stacks, group: dict[str, Any], decay: float
+    ) -> None:
+        weights, states = self._weights(parameters), [self.state[own] for own in parameters]
+        # From zero and at a rate of −1, an AdamW step leaves m̂/(√v̂ + eps).
+        updates.flat.zero_()
+        adamw(
+            updates.views,
+            list(map(laid_out_like, (own.grad for own in parameters), updates.views)),
             [state["exp_avg"] for state in states],
             [state["exp_avg_sq"] for state in states],
-            [int(state["step"]) for state in states],
-            lr=float(group["lr"]),
-            betas=group["betas"],
+            [],
+            [state["step"] for state in states],
+            fused=True,
+            found_inf=self.found_inf,
+            amsgrad=False,
+            beta1=group["betas"][0],
+            beta2=group["betas"][1],
+            lr=-1.0,
+            weight_decay=0.0,
             eps=group["eps"],
-            decay=decay,
-            adapt=group["always_adapt"] or decay != 0,
+            maximize=False,
         )
+        if decay != 0:
+            torch._foreach_add_(updates.views, weights, alpha=decay)
+        if group["always_adapt"] or decay != 0:
+            _apply_trust_ratios(updates, weights)
+        if self.found_inf is not None:
+            updates.flat.masked_fill_(self.found_inf != 0, 0)
+        torch._foreach_add_(weights, updates.views, alpha=-float(group["lr"]))
         if parameters[0].dtype in _HALF:
             torch._foreach_copy_(parameters, weights)
 
@@ -97,7 +124,7 @@ class Lamb(torch.optim.Optimizer):
         if not state:
             if parameter.dtype in _HALF:
                 state["master"] = parameter.detach().float()
-            state["step"] = torch.tensor(0, device="cpu")
+            state["step"] = parameter.new_zeros((), dtype=torch.float32)
             state["exp_avg"] = torch.zeros_like(state.get("master", parameter))
             state["exp_avg_sq"] = torch.zeros_like(state["exp_avg"])
         return state
@@ -114,33 +141,12 @@ class Lamb(torch.optim.Optimizer):
                         tensor.copy_(saved[name])
 
 
-def _lamb_update(
-    weights: list[Tensor],
-    gradients: list[Tensor],
-    means: list[Tensor],
-    squares: list[Tensor],
-    steps: list[int],
-    *,
-    lr: float,
-    betas: tuple[float, float],
-    eps: float,
-    decay: float,
-    adapt: bool,
-) -> None:
-    beta1, beta2 = betas
-    torch._foreach_lerp_(means, gradients, 1 - beta1)
-    torch._foreach_mul_(squares, beta2)
-    torch._foreach_addcmul_(squares, gradients, gradients, 1 - beta2)
-    spreads = torch._foreach_div(squares, [1 - beta2**step for step in steps])
-    torch._foreach_sqrt_(spreads)
-    torch._foreach_add_(spreads, eps)
-    updates = torch._foreach_div(means, [1 - beta1**step for step in steps])
-    torch._foreach_div_(updates, spreads)
-    if decay != 0:
-        torch._foreach_add_(updates, weights, alpha=decay)
-    if adapt:
-        weight_norms = torch.stack(torch._foreach_norm(weights))
-        update_norms = torch.stack(torch._foreach_norm(updates))
-        both_positive = (weight_norms > 0) & (update_norms > 0)
-        torch._foreach_mul_(updates, (weight_norms / update_norms).where(both_positive, 1).unbind())
-    torch._foreach_add_(weights, updates, alpha=-lr)
+def _apply_trust_ratios(updates: Stacks, weights: list[Tensor]) -> None:
+    tensors = [own[position] for own in (weights, updates.views) for position in updates.order]
+    of_weights, of_updates = torch.stack(torch._foreach_norm(tensors)).view(2, -1, 1)
+    ratios = (of_weights / of_updates).where((of_weights > 0) & (of_updates > 0), 1)
+    # A multi-tensor product with a scalar for each tensor would launch once for each.
+    for stack, own in zip(
+        updates.stacks, ratios.split(list(map(len, updates.stacks))), strict=True
+    ):
+        stack *= own

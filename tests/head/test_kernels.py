@@ -15,11 +15,16 @@ from recognition.head.sampling import ascending, sample_classes
 from tests.head.test_training_steps import follow_the_reference
 
 CPU = torch.device("cpu")
+DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def chosen(device=CPU, width=72, fused=True):
+    return choose_kernels(device, torch.float32, width, torch.float32, fused)
 
 
 @pytest.fixture(params=[True, False], ids=["fused", "plain"])
 def kernels(request):
-    return choose_kernels(CPU, torch.float32, request.param)
+    return chosen(fused=request.param)
 
 
 @pytest.fixture
@@ -31,11 +36,14 @@ def choose_again():
     products.has_onednn.cache_clear()
 
 
-@pytest.mark.parametrize(("width", "batch_size"), [(2, 1), (17, 15), (512, 128), (515, 131)])
+@pytest.mark.parametrize(
+    ("width", "batch_size"), [(1, 5), (2, 1), (17, 15), (512, 128), (515, 131)]
+)
 def test_c_kernels_agree_with_plain(width, batch_size):
-    kernels = choose_kernels(CPU, torch.float32)
+    kernels = chosen()
     assert kernels.name == "C"
-    check_against_plain(kernels, width=width, batch_size=batch_size)
+    for dtype in DTYPES:
+        check_against_plain(kernels, width, dtype, (batch_size,))
 
 
 def test_exponentials_are_accurate_and_never_denormal(kernels):
@@ -63,7 +71,7 @@ def test_bf16_state_follows_changes_below_its_precision(kernels):
 
 
 def test_threads_do_not_change_the_result_or_the_float_mode():
-    kernels, results = choose_kernels(CPU, torch.float32), []
+    kernels, results = chosen(), []
     cosines = torch.rand(300, 70, generator=torch.Generator().manual_seed(0))
     threads = torch.get_num_threads()
     try:
@@ -90,7 +98,7 @@ def test_without_a_compiler_the_plain_path_trains(monkeypatch, compiler):
 def test_a_kernel_that_disagrees_is_not_used(monkeypatch, kernel):
     monkeypatch.setattr(CpuKernels, kernel, lambda *arguments: None)
     with pytest.warns(RuntimeWarning, match="disagree"):
-        assert type(choose_kernels(CPU, torch.float32)) is Kernels
+        assert type(chosen()) is Kernels
 
 
 @pytest.mark.usefixtures("choose_again")
@@ -133,15 +141,16 @@ def test_a_step_off_the_cpu_reads_no_value(optimizer_class, margin):
 
 def test_sampling_off_the_cpu_reads_no_value():
     labels = torch.empty(6, dtype=torch.int64, device="meta")
-    assert ascending(sample_classes(labels, labels > 0, 3000, 300, None)).shape == (300,)
+    assert ascending(sample_classes(labels, 3000, 300, None)).shape == (300,)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("width", "batch_size"), [(17, 15), (512, 1024)])
 def test_triton_kernels_on_a_gpu(width, batch_size):
-    kernels = choose_kernels(torch.device("cuda", 0), torch.float32)
+    kernels = chosen(torch.device("cuda", 0), width)
     assert kernels.name == "Triton"
-    check_against_plain(kernels, width=width, batch_size=batch_size)
+    for dtype in DTYPES:
+        check_against_plain(kernels, width, dtype, (batch_size,))
 
 
 @pytest.mark.gpu

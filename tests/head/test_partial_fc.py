@@ -1,13 +1,13 @@
 import copy
-from unittest import mock
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch.testing import assert_close
 
 import recognition as r
+from recognition.benchmark.head.counting import Counter
 from recognition.distributed import all_reduce, gather_rows, rank
+from recognition.head.kernels import Kernels
 from tests.head import dense
 
 
@@ -124,13 +124,11 @@ def test_statistics():
 def count_collectives(optimizer_class, sizes):
     head = r.PartialFC(8, 20, sample_rate=0.5)
     optimizer = optimizer_class(head, lr=0.1)
-    names = ("all_gather", "all_reduce", "reduce_scatter")
     for _ in range(2):
-        spies = {name: mock.Mock(wraps=getattr(dist, name)) for name in names}
-        with mock.patch.multiple(dist, **spies):
+        with Counter() as counter:
             head(*batch(sizes[rank()])).backward()
             optimizer.step()
-    return sum(spy.call_count for spy in spies.values())
+    return counter.collectives
 
 
 @pytest.mark.parametrize("sizes", [(4, 4), (5, 2)])
@@ -143,7 +141,8 @@ def gather_large_labels():
     from recognition.head.exchange import Exchange
 
     labels = torch.tensor([2**24 + 1 + 2 * rank()])
-    batch = Exchange(2**25, -1, None).gather(torch.ones(1, 2), labels, torch.ones(1, 2), None)
+    rows = torch.ones(1, 2)
+    batch = Exchange(2**25, -1, None).gather(rows, labels, rows, None, Kernels(rows.device))
     return batch.labels.tolist()
 
 

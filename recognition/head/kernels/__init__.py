@@ -5,19 +5,22 @@ import warnings
 
 import torch
 
-from recognition.head.kernels.plain import AdamRule, Kernels, SgdRule
+from recognition.head.kernels.plain import Kernels
 from recognition.head.kernels.products import without_autocast
+from recognition.head.kernels.records import AdamRule, LossRule, SgdRule, Targets
 from recognition.head.kernels.verify import check_against_plain
 
 
 @functools.cache
-def choose_kernels(device: torch.device, dtype: torch.dtype, fused: bool = True) -> Kernels:
+def choose_kernels(
+    device: torch.device, dtype: torch.dtype, width: int, product_dtype: torch.dtype, fused: bool
+) -> Kernels:
     """The fused kernels if they build and agree with the plain ones here, else the plain ones."""
     if not fused or dtype != torch.float32 or device.type not in ("cpu", "cuda"):
         return Kernels(device)
     try:
         kernels = _fused_kernels(device)
-        check_against_plain(kernels)
+        check_against_plain(kernels, width, product_dtype)
     except Exception as error:  # Compilers and drivers fail in many ways, and none need be fatal.
         warnings.warn(
             f"The head's fused kernels cannot be used on {device}, so plain PyTorch takes over, "

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from recognition.head.kernels.compiler import load_library
-from recognition.head.kernels.plain import AdamRule, Kernels, SgdRule, smallest_exponent
+from recognition.head.kernels.plain import Kernels, smallest_exponent
+from recognition.head.kernels.records import AdamRule, SgdRule
 
 
 class CpuKernels(Kernels):
@@ -41,7 +42,7 @@ class CpuKernels(Kernels):
         return peaks, sums
 
     def sgd(self, rule: SgdRule, rows: Tensor, gradient: Tensor, factor: Tensor) -> None:
-        if not _is_supported(rule.centers, rule.velocity):
+        if rule.skip or not _is_supported(rule.centers, rule.velocity):
             return super().sgd(rule, rows, gradient, factor)
         self._call(
             "sgd",
@@ -58,7 +59,7 @@ class CpuKernels(Kernels):
         factor: Tensor | None,
         rate: Tensor | None,
     ) -> Tensor:
-        if not _is_supported(rule.centers, rule.mean):
+        if rule.skip or not _is_supported(rule.centers, rule.mean):
             return super().adam(rule, rows, gradient, factor, rate)
         squares = rule.centers.new_empty((len(rows), 2))
         self._call(

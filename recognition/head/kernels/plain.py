@@ -1,40 +1,16 @@
 """The kernels' interface, written in plain PyTorch. It is also the fused kernels' reference."""
 
 import math
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from recognition.head.kernels.products import multiply
+from recognition.head.kernels.records import AdamRule, BatchLoss, LossRule, SgdRule, Targets
+from recognition.head.softmax import SoftmaxTerms
 
 SMALLEST_NORM = 1e-12
-
-
-@dataclass
-class SgdRule:
-    """Tensors cover all of this rank's rows. `seed` drives the rounding of bf16 state."""
-
-    centers: Tensor
-    velocity: Tensor
-    lr: float
-    momentum: float
-    weight_decay: float
-    seed: int
-
-
-@dataclass
-class AdamRule:
-    centers: Tensor
-    mean: Tensor
-    square: Tensor
-    steps: Tensor  # int32, one for each row
-    beta1: float
-    beta2: float
-    eps: float
-    weight_decay: float
-    seed: int
 
 
 def smallest_exponent(dtype: torch.dtype) -> float:
@@ -50,6 +26,7 @@ class Kernels:
     """
 
     name = "plain"
+    fused_product_dtypes: tuple[torch.dtype, ...] = ()  # where `exponentiate_product` pays
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -64,6 +41,59 @@ class Kernels:
     def multiply(self, left: Tensor, right: Tensor, *, recurring: bool = True) -> Tensor:
         """As `products.multiply`. The result is contiguous if `left` is."""
         return multiply(left, right, recurring=recurring)
+
+    def unit_embeddings(
+        self, embeddings: Tensor, labels: Tensor, ignore_index: int, num_classes: int
+    ) -> tuple[Tensor, Tensor]:
+        """Directions (N, D) and fp64 norms (N,), both with gradients.
+
+        They are zero for an ignored sample, and NaN for a label that is no class.
+        """
+        ignored = (labels == ignore_index)[:, None]
+        embeddings = embeddings.masked_fill(ignored, 0)
+        norms = torch.linalg.vector_norm(embeddings, dim=1, keepdim=True)
+        directions = (embeddings / norms.where(norms != 0, 1.0)).masked_fill(norms == 0, 0)
+        norms = norms.where(
+            ignored | (labels == labels.clamp(0, num_classes - 1))[:, None], torch.nan
+        )
+        # A norm that overflows would give a zero direction, and hide that training has diverged.
+        return directions + 0 * norms.detach(), norms[:, 0].double()
+
+    def targets(
+        self,
+        centers: Tensor,
+        directions: Tensor,
+        labels: Tensor,
+        counted: Tensor,
+        first_class: int,
+        sub_centers: int,
+    ) -> Targets:
+        classes, count = labels - first_class, len(centers) // sub_centers
+        held = counted & (classes >= 0) & (classes < count)
+        samples = torch.arange(len(classes), device=classes.device)
+        rows = classes.where(held, 0)[:, None] * sub_centers
+        rows = rows + torch.arange(sub_centers, device=classes.device)
+        units = centers[rows].double()
+        units /= floored_norms(units)
+        cosines, nearest = (directions.double()[:, None] @ units.mT).squeeze(1).max(1)
+        units = units.to(centers.dtype)[samples, nearest].masked_fill_(~held[:, None], 0)
+        rows = rows[samples, nearest].where(held, -1)
+        return Targets(classes.where(held, count), rows, units, cosines.where(held, 0))
+
+    def batch_loss(
+        self, own: Tensor, shards: Tensor, norms: Tensor, counted: Tensor, rule: LossRule
+    ) -> BatchLoss:
+        """From this rank's softmax terms (3, B) and those of all ranks (ranks, 3, B)."""
+        terms = SoftmaxTerms.joined(own, shards, rule.rank, rule.scale)
+        cosines = terms.target_cosines
+        logits = rule.margin(cosines, norms)
+        if rule.strength < 1:
+            logits = torch.lerp(cosines, logits, rule.strength)
+        losses = terms.losses(logits, rule.scale)
+        shares = counted.double() / counted.sum().clamp(min=1)
+        mean = ((losses + rule.margin.penalty(norms)) * shares).sum().to(rule.dtype)
+        figures = torch.stack([(cosines > terms.peaks).double(), cosines, norms]).detach()
+        return BatchLoss(mean, (figures * shares).sum(1), logits.detach(), losses.detach())
 
     def unit_rows(self, centers: Tensor, rows: Tensor, out: Tensor) -> None:
         """Write the rows, normalised, into `out` (T, D)."""
@@ -86,12 +116,47 @@ class Kernels:
         out.copy_(exponentials)
         return peaks, exponentials.sum(0)
 
+    def exponentiate_product(
+        self,
+        units: Tensor,
+        directions: Tensor,
+        hidden: Tensor,
+        peaks: Tensor,
+        scale: float,
+        offset: float,
+        out: Tensor,
+    ) -> tuple[Tensor, Tensor]:
+        """`exponentiate` for units · directionsᵀ, without each sample's row in `hidden` (B,)."""
+        cosines = hide(self.multiply(units, directions.T), hidden[None])
+        return self.exponentiate(cosines, peaks, scale, offset, out)
+
+    def add_samples(
+        self,
+        gradient: Tensor,
+        start: int,
+        places: Tensor,
+        samples: Tensor,
+        directions: Tensor,
+        factors: Tensor,
+    ) -> None:
+        """Add each of `samples`' direction × factor to the row at its place − `start`, if any.
+
+        `places` ascend, and may repeat.
+        """
+        places = places - start
+        if places.is_cpu:  # Reading them from a GPU would wait for it.
+            hits = slice(*places.numpy().searchsorted([0, len(gradient)]))
+            places, samples = places[hits], samples[hits]
+        inside = places.clamp(0, len(gradient) - 1)
+        factors = factors[samples].where(inside == places, 0)
+        gradient.index_add_(0, inside, directions[samples].mul_(factors[:, None]))
+
     def sgd(self, rule: SgdRule, rows: Tensor, gradient: Tensor, factor: Tensor) -> None:
         weights = rule.centers.index_select(0, rows)
         velocity = _through_norm(gradient, factor, weights).add_(weights, alpha=rule.weight_decay)
         velocity.add_(rule.velocity.index_select(0, rows), alpha=rule.momentum)
-        _store(rule.velocity, rows, velocity, rule.seed)
-        rule.centers.index_copy_(0, rows, weights.sub_(velocity, alpha=rule.lr))
+        _store(rule.velocity, rows, velocity, rule.seed, rule.skip)
+        _store(rule.centers, rows, weights.sub_(velocity, alpha=rule.lr), rule.seed, rule.skip)
 
     def adam(
         self,
@@ -112,17 +177,24 @@ class Kernels:
             gradient = _through_norm(gradient, factor, weights)
             mean.lerp_(gradient, 1 - rule.beta1)
             square.mul_(rule.beta2).addcmul_(gradient, gradient, value=1 - rule.beta2)
-            _store(rule.mean, rows, mean, rule.seed)
-            _store(rule.square, rows, square, ~rule.seed)
-            rule.steps[rows] += 1
+            _store(rule.mean, rows, mean, rule.seed, rule.skip)
+            _store(rule.square, rows, square, ~rule.seed, rule.skip)
+            rule.count_step(rows)
         steps = rule.steps[rows, None].double()
         mean /= (1 - rule.beta1**steps).to(mean.dtype)
         square /= (1 - rule.beta2**steps).to(mean.dtype)
         update = mean.div_(square.sqrt_().add_(rule.eps)).add_(weights, alpha=rule.weight_decay)
         norms = [torch.linalg.vector_norm(values, dim=1) for values in (weights, update)]
         if rate is not None:
-            rule.centers.index_copy_(0, rows, weights.addcmul_(update, rate, value=-1))
+            _store(rule.centers, rows, weights.addcmul_(update, rate, value=-1), 0, rule.skip)
         return torch.stack(norms, dim=1).square_()
+
+
+def hide(cosines: Tensor, places: Tensor) -> Tensor:
+    """Put −inf in each sample's rows `places` (K, B) of a tile. Places outside it are ignored."""
+    inside = places.clamp(0, len(cosines) - 1)
+    masks = torch.zeros_like(places, dtype=cosines.dtype).masked_fill_(inside == places, -torch.inf)
+    return cosines.scatter_add_(0, inside, masks)
 
 
 def floored_norms(weights: Tensor) -> Tensor:
@@ -136,7 +208,7 @@ def _through_norm(gradient: Tensor, factor: Tensor, weights: Tensor) -> Tensor:
     return torch.addcmul(gradient, weights, along, value=-1).mul_(factor / norms)
 
 
-def _store(state: Tensor, rows: Tensor, values: Tensor, seed: int) -> None:
+def _store(state: Tensor, rows: Tensor, values: Tensor, seed: int, skip: Tensor | None) -> None:
     if state.dtype == torch.bfloat16:
         # Noise added to the 16 bits that bf16 drops makes the rounding unbiased.
         width = state.shape[1]
@@ -145,4 +217,6 @@ def _store(state: Tensor, rows: Tensor, values: Tensor, seed: int) -> None:
         noise = noise.bitwise_xor_((noise >> 15) & 0x1FFFF).mul_(0x297A2D39)
         bits = values.float().view(torch.int32) + ((noise >> 16) & 0xFFFF)
         values = (bits >> 16).short().view(torch.bfloat16)
+    if skip is not None:
+        values = values.where(skip == 0, state.index_select(0, rows))
     state.index_copy_(0, rows, values)

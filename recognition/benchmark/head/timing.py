@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from recognition.benchmark.baselines import DensePartialFC, metric_learning_arcface
-from recognition.benchmark.floor import Floor
+from recognition.benchmark.head.baselines import DensePartialFC, metric_learning_arcface
+from recognition.benchmark.head.floor import Floor
+from recognition.benchmark.head.plot import save_plot
 from recognition.benchmark.measure import PeakMemory, interleaved, median_milliseconds, median_ratio
-from recognition.benchmark.plot import save_plot
 from recognition.distributed import all_reduce, balanced_shard, rank, world_size
 from recognition.errors import InputError
 from recognition.head import CenterLamb, CenterSGD, PartialFC
