@@ -4,6 +4,7 @@ Everywhere, `group=None` means the default process group, or one process where t
 """
 
 import json
+import logging
 import os
 import time
 from collections.abc import Iterable, Iterator
@@ -18,6 +19,9 @@ from torch import Tensor
 
 from recognition.errors import InputError
 
+logger = logging.getLogger(__name__)
+
+_OLDEST_DRIVERS = {"11": 450, "12": 525, "13": 580}  # by CUDA's major version
 Group: TypeAlias = dist.ProcessGroup | None
 _stores: list[dist.Store] = []  # that of `process_group`, while it lasts
 # The forms that take lists copy each rank's part. PyTorch has renamed those that do not.
@@ -126,9 +130,30 @@ def failing_together(group: Group = None) -> Iterator[None]:
             raise InputError(message) from failure
 
 
-def choose_device(name: str = "auto") -> torch.device:
+def driver_problem() -> str | None:
+    """Why PyTorch cannot use the GPUs that it sees, if it cannot."""
+    if torch.cuda.is_available() or not torch.cuda.device_count():
+        return None
+    cuda = torch.version.cuda or "?"
+    driver = _OLDEST_DRIVERS.get(cuda.partition(".")[0])
+    needed = f"NVIDIA driver {driver} or newer" if driver else "a driver for that version"
+    return (
+        f"This host has {torch.cuda.device_count()} GPU(s), but PyTorch cannot use them. It is "
+        f"built for CUDA {cuda}, which needs {needed}; `nvidia-smi` shows yours. Update the "
+        "driver, or install a PyTorch that is built for an older CUDA."
+    )
+
+
+def choose_device(name: str = "auto", *, for_training: bool = False) -> torch.device:
     """This process's device, for `name` "auto", "cpu" or "cuda"."""
-    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+    if name == "cpu":
+        return torch.device("cpu")
+    if problem := driver_problem():
+        if for_training or name == "cuda":
+            setting = "train.device=cpu" if for_training else "--device cpu"
+            raise InputError(f"{problem} To use the CPU, give {setting}.")
+        logger.warning(f"{problem} Until then, the CPU is used.")
+    if name == "auto" and not torch.cuda.is_available():
         return torch.device("cpu")
     wanted = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     if wanted > torch.cuda.device_count():

@@ -40,8 +40,11 @@ def shared():
 
 @pytest.fixture(scope="session")
 def ranks():
-    """`ranks(n, function, *args)` calls a module-level function on n real processes."""
-    pool = RankPool()
+    """`ranks(n, function, *args)` calls a module-level function on n real processes.
+
+    Triton's kernels run in its interpreter there.
+    """
+    pool = RankPool(TRITON_INTERPRET="1")
     yield pool.run
     pool.close()
 

@@ -1,6 +1,7 @@
 """Real gloo processes that outlive a test, because importing PyTorch takes seconds."""
 
 import multiprocessing
+import os
 import pickle
 import tempfile
 import traceback
@@ -10,7 +11,8 @@ from pathlib import Path
 TIMEOUT_SECONDS = 180
 
 
-def _serve(connection):
+def _serve(connection, environment):
+    os.environ.update(environment)
     import torch.distributed as dist
 
     while True:
@@ -34,15 +36,15 @@ def _serve(connection):
 
 
 class RankPool:
-    def __init__(self):
-        self._workers = []
+    def __init__(self, **environment):
+        self._workers, self._environment = [], environment
 
     def run(self, size, function, *args, **kwargs):
         """The function's result on each rank. An exception or a hang on any rank fails the test."""
         context = multiprocessing.get_context("spawn")
         while len(self._workers) < size:
             ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(theirs,))
+            process = context.Process(target=_serve, args=(theirs, self._environment))
             process.start()
             theirs.close()
             self._workers.append((process, ours))

@@ -87,11 +87,11 @@ def test_the_step_is_set_against_backbone_plus_floor(results, monkeypatch):
 
 
 def test_loaders_are_set_against_image_folder(results, monkeypatch, tmp_path):
-    script_the_clock(monkeypatch, [4, 4, 4], *[[1, 2, 8]] * 7)
+    script_the_clock(monkeypatch, [4, 4, 4], *[[1, 2, 8]] * 11)
     monkeypatch.setattr(loader, "_BATCHES_A_ROUND", 1)
     stock, *ours = results("loader", loader._draw_folder(tmp_path / "drawn", 128), "--repeats=3")
     assert (stock["images_per_second"], stock["speed_ratio"]) == (32, 1)
-    assert [(own["images_per_second"], own["speed_ratio"]) for own in ours] == [(64, 2)] * 7
+    assert [(own["images_per_second"], own["speed_ratio"]) for own in ours] == [(64, 2)] * 11
 
 
 @linux_only
@@ -123,3 +123,15 @@ def test_the_align_benchmark_runs_both_methods_on_every_copy(results, shared):
         ("OpenCV", 22),
         ("ours", 22),
     ] * 2
+
+
+@pytest.mark.parametrize("margin", ["arcface", "cosface"])
+def test_the_head_takes_few_launches_and_moves_less_than_release_0d1e592(results, margin):
+    pytest.importorskip("triton")
+    cases = ["--case=93431,1,1024", "--case=2e6,0.2,1024"]
+    found = results("launches", *cases, "--ranks=8", f"--margin={margin}")
+    for own, sampled, released in zip(found, (11_679, 50_000), (0.57e9, 1.96e9), strict=True):
+        assert 40 < own["launches"] <= 80
+        assert (own["waits"], own["collectives"]) == (0, 3)
+        # At the least, the update reads and writes the centres and their momentum.
+        assert 16 * 512 * sampled < own["bytes"] <= released

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from recognition import InputError, distributed
+from recognition.distributed import choose_device
 
 
 @pytest.mark.parametrize(("total", "parts"), [(10, 4), (9, 3), (2, 3), (93431, 8)])
@@ -53,3 +54,15 @@ def test_each_attempt_gets_a_new_name_from_a_store_with_stale_keys():
     assert first != second
     with pytest.raises(InputError, match="Rank 1 did not join"):
         distributed._name_this_attempt(store, 0, 3, timedelta(seconds=0.1))
+
+
+def test_a_driver_that_is_too_old_is_named(monkeypatch, caplog):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    with pytest.raises(InputError, match=r"driver 580 or newer.*train\.device=cpu"):
+        choose_device("auto", for_training=True)
+    with pytest.raises(InputError, match="driver 580"):
+        choose_device("cuda")
+    assert choose_device("cpu", for_training=True) == choose_device("auto") == torch.device("cpu")
+    assert caplog.text.count("driver 580") == 1

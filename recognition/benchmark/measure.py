@@ -16,14 +16,24 @@ import torch
 
 from recognition.distributed import barrier, gather_json
 
+_CALLS_ON_A_GPU = 4
+
 
 def seconds_of(work: Callable[[], object], device: torch.device) -> float:
-    """Until the slowest rank is done."""
-    _wait(device)
-    start = time.perf_counter()
-    work()
-    _wait(device)
-    return max(gather_json(time.perf_counter() - start))
+    """On the slowest rank. The ranks start together, and no barrier is timed."""
+    barrier()
+    if device.type == "cpu":
+        start = time.perf_counter()
+        work()
+        return max(gather_json(time.perf_counter() - start))
+    first, last = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    work()  # As in training, the host is then ahead of the GPU if it can be.
+    first.record()
+    for _ in range(_CALLS_ON_A_GPU):
+        work()
+    last.record()
+    last.synchronize()
+    return max(gather_json(first.elapsed_time(last) / 1000 / _CALLS_ON_A_GPU))
 
 
 def interleaved(
@@ -76,9 +86,3 @@ def in_new_process(function: Callable[..., Any], *arguments: object) -> Any:
     spawn, threads = multiprocessing.get_context("spawn"), (torch.get_num_threads(),)
     with ProcessPoolExecutor(1, spawn, torch.set_num_threads, threads) as pool:
         return pool.submit(function, *arguments).result()
-
-
-def _wait(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-    barrier()

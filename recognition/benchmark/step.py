@@ -9,6 +9,7 @@ import torch
 
 from recognition.benchmark.head.floor import Floor
 from recognition.benchmark.measure import PeakMemory, interleaved, median_milliseconds, median_ratio
+from recognition.data.loading.prefetch import Prefetcher
 from recognition.distributed import rank
 from recognition.errors import InputError
 from recognition.train import compose_config
@@ -50,12 +51,12 @@ def measure_step(
             trainer.embed(images, trainer.backbone).square().mean().backward()
         trainer.optimizer.zero_grad()
 
-    with closing(build_batches(config, dataset, device).starting_at(0)) as batches:
-        works = {
-            "floor": floor,
-            "backbone": backbone_alone,
-            "step": lambda: trainer.step(next(batches), StopRequest()),
-        }
+    def whole_step() -> None:
+        trainer.launch(batches.take(), StopRequest())
+        trainer.results()
+
+    with closing(Prefetcher(build_batches(config, dataset, device), 0, device)) as batches:
+        works = {"floor": floor, "backbone": backbone_alone, "step": whole_step}
         times = interleaved(works, repeats, device)  # type: ignore[arg-type]
     floors = [seconds * floor.correction for seconds in times["floor"]]
     bounds = [sum(pair) for pair in zip(floors, times["backbone"], strict=True)]

@@ -207,7 +207,10 @@ class PartialFC(nn.Module):
             rows = (rows[:, None] * per_class + torch.arange(per_class, device=rows.device)).view(
                 -1
             )
-        tile_size = self.tile_size or max(1, kernels.tile_rows(len(directions)) // per_class)
+        # A multiple of 8 keeps each tile's kept exponentials aligned in memory.
+        tile_size = self.tile_size or 8 * max(
+            1, kernels.tile_rows(len(directions)) // per_class // 8
+        )
         walk = Walk(
             centers,
             rows,

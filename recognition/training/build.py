@@ -130,7 +130,7 @@ def _build_backbone(config: Config, is_new: bool, start: OpenedModel | None) -> 
 
 def _product_dtype(settings: StepSettings, device: torch.device) -> torch.dtype | None:
     # fp16 even beside a bf16 backbone: cosines need its precision, and cannot overflow it.
-    return torch.float16 if device.type == "cuda" and settings.dtype != torch.float32 else None
+    return torch.float16 if device.type != "cpu" and settings.dtype != torch.float32 else None
 
 
 def _needs(

@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from recognition.data import TrainingBatches
+from recognition.data.loading.prefetch import Prefetcher
 from recognition.training.checkpoint.state import RunState
 from recognition.training.checkpoint.store import Checkpoints
 from recognition.training.logs.log import Log
@@ -31,6 +32,9 @@ class Intervals:
 
     def is_due(self, interval: int, step: int) -> bool:
         return step == self.total or (interval > 0 and step % interval == 0)
+
+    def any_is_due(self, step: int) -> bool:
+        return any(self.is_due(own, step) for own in (self.log, self.verification, self.checkpoint))
 
 
 @dataclass
@@ -70,22 +74,25 @@ class Loop:
         if intervals.stop_after is not None:
             last_step = min(last_step, intervals.stop_after)
         self._report()
-        with closing(self.batches.starting_at(trainer.steps_done)) as batches:
+        with closing(Prefetcher(self.batches, trainer.steps_done, trainer.device)) as batches:
             while trainer.steps_done < last_step:
                 trainer.stopwatch.lap(None)
-                batch = next(batches)
-                result = trainer.step(batch, stop)
-                self.progress.window.add(result)
-                self.log.advance(batch.unreadable)
-
+                batch = batches.take()
+                trainer.launch(batch, stop)
+                self.log.advance(batch.unreadable if batch else [])
                 step = trainer.steps_done
-                stopping = result.stop_signal or step == last_step
+                results = trainer.results(wait=step == last_step or intervals.any_is_due(step))
+                stop_signal = max((result.stop_signal for result in results), default=0)
+                for result in results + (trainer.results(wait=True) if stop_signal else []):
+                    self.progress.window.add(result)
+
+                stopping = stop_signal or step == last_step
                 if stopping or intervals.is_due(intervals.checkpoint, step):
                     self._save()
-                if result.stop_signal:
-                    name = signal.Signals(result.stop_signal).name
+                if stop_signal:
+                    name = signal.Signals(stop_signal).name
                     logger.info(f"{name}: saved step {step:,}. The same command resumes the run.")
-                    return result.stop_signal
+                    return stop_signal
                 self._report()
         return 0
 

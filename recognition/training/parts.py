@@ -28,7 +28,7 @@ from recognition.data.loading.workers import available_cores
 from recognition.distributed import world_size
 from recognition.errors import InputError
 from recognition.head import CenterAdamW, CenterLamb, CenterOptimizer, CenterSGD, Margin, PartialFC
-from recognition.optim import Lamb, Muon, Schedule
+from recognition.optim import Lamb, Muon, Schedule, Sgd
 from recognition.training.step.trainer import StepSettings
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -140,6 +140,7 @@ def build_step_settings(
         frozen_steps=train.freeze_backbone_steps,
         max_skipped_steps=train.max_skipped_steps,
         extra_batch_size=teacher_batch_size,
+        lag=0 if device.type == "cpu" else 1,
     )
 
 
@@ -158,7 +159,7 @@ def build_optimizer(section: OptimizerConfig, backbone: Backbone) -> torch.optim
         )
     groups = _decay_groups(section, trained)
     if isinstance(section, SgdConfig):
-        return torch.optim.SGD(groups, lr, section.momentum, weight_decay=decay, fused=True)
+        return Sgd(groups, lr, section.momentum, decay)
     assert isinstance(section, AdamConfig)
     betas = (section.betas[0], section.betas[1])
     if section.name == "adamw":

@@ -108,22 +108,19 @@ def test_without_the_private_product_torch_mm_trains(monkeypatch):
     assert not products.has_onednn()
 
 
-def run_with_triton(function, interpret):
-    """In a new process, because Triton reads its mode when it is imported."""
+def test_triton_kernels_match_their_twins_in_the_interpreter(ranks):
+    ranks(1, pytest.importorskip("tests.head.triton_checks").interpret)
+
+
+def test_triton_kernels_follow_the_dense_head_in_the_interpreter(ranks):
+    ranks(3, pytest.importorskip("tests.head.triton_checks").train_in_the_interpreter)
+
+
+def test_triton_kernels_compile_for_sm80_and_sm90_without_spills(tmp_path):
     pytest.importorskip("triton")
-    code = f"from tests.head.triton_checks import {function}; {function}()"
-    environment = os.environ | {"TRITON_INTERPRET": str(int(interpret))}
-    root = Path(__file__).parents[2]
-    subprocess.run([sys.executable, "-c", code], env=environment, cwd=root, check=True)
-
-
-def test_triton_kernels_in_the_interpreter():
-    run_with_triton("interpret", True)
-
-
-def test_triton_kernels_compile_for_sm80_and_sm90(tmp_path, monkeypatch):
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    run_with_triton("compile_all", False)
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, "-m", "tests.head.triton_checks", "80", "90"]
+    subprocess.run(command, env=environment, cwd=Path(__file__).parents[2], check=True)
 
 
 @pytest.mark.parametrize("optimizer_class", [r.CenterSGD, r.CenterAdamW, r.CenterLamb])

@@ -91,13 +91,20 @@ class RecordImages(ImageSet):
         return f"{self._rec}, key {self._keys[index]} at offset {self._offsets[index]}"
 
     def encoded(self, index: int) -> bytes:
+        offset, *following = self._offsets[index:][:2].tolist()
+        # Records mostly lie in key order, and then one read gets all of this one.
+        span = following[0] - offset if following else 0
+
+        def read(size: int, start: int) -> bytes:
+            if start + size <= offset + len(ahead):
+                return ahead[start - offset : start - offset + size]
+            return os.pread(self._descriptor, size, start)
+
         try:
-            return read_record(self._read, int(self._offsets[index]), self._rec).payload
+            ahead = os.pread(self._descriptor, span if 0 < span < 2**18 else 2**14, offset)
+            return read_record(read, offset, self._rec).payload
         except OSError as error:
             raise InputError(f"{self.describe(index)} cannot be read: {error.strerror}.") from error
-
-    def _read(self, size: int, offset: int) -> bytes:
-        return os.pread(self._descriptor, size, offset)
 
     def find_images(self, names: Collection[str]) -> dict[str, list[int]]:
         files = {name for name in names if whole_number(name) is None}

@@ -14,7 +14,10 @@ from recognition.data.images import ALIGNED_SIZE
 from recognition.errors import check_range
 
 _DRAWS_PER_OPERATION = 5  # whether it applies, and up to four parameters
-DRAWS_PER_SAMPLE = 8 * _DRAWS_PER_OPERATION
+_OPERATIONS = ("affine", "crop", "low_resolution", "blur", "color", "grey", "erase", "flip")
+_FIRST_DRAWS = {name: number * _DRAWS_PER_OPERATION for number, name in enumerate(_OPERATIONS)}
+DRAWS_PER_SAMPLE = len(_OPERATIONS) * _DRAWS_PER_OPERATION
+MID_GREY = 128
 _UPPER_LIMITS = {"affine_degrees": 180.0, "affine_scale": 0.9, "blur_max_sigma": 20.0}
 _FILTERS = (
     Image.Resampling.NEAREST,
@@ -23,6 +26,9 @@ _FILTERS = (
     Image.Resampling.BICUBIC,
     Image.Resampling.LANCZOS,
 )
+
+Size = tuple[int, int]
+Box = tuple[int, int, int, int]
 
 
 @dataclass
@@ -47,6 +53,7 @@ class Augmentation:
     grey: float = 0.0  # probability of dropping all colour
     erase: float = 0.0  # probability of covering a rectangle with mid-grey
     erase_max_area: float = 0.25  # largest share of the area that is covered
+    batched: bool = False  # all but the flip acts on whole batches, on the training device
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -55,72 +62,85 @@ class Augmentation:
 
     def apply(self, picture: Image.Image, draws: Sequence[float]) -> Image.Image:
         """`draws` holds DRAWS_PER_SAMPLE numbers in [0, 1). `picture` is RGB and is not changed."""
-        operations = (
-            (self.affine, self._affine),
-            (self.crop, self._crop),
-            (self.low_resolution, self._low_resolution),
-            (self.blur, self._blur),
-            (self.color, self._color),
-            (self.grey, self._grey),
-            (self.erase, self._erase),
-            (self.flip, self._flip),
-        )
-        # Each has draws of its own, so turning one on does not change what the others do.
-        for number, (probability, operation) in enumerate(operations):
-            first = number * _DRAWS_PER_OPERATION
-            if draws[first] < probability:
-                picture = operation(picture, draws[first + 1 : first + _DRAWS_PER_OPERATION])
+        for name, own in self.chosen(draws).items():
+            if name == "flip" or not self.batched:
+                picture = getattr(self, f"_{name}")(picture, own)
         return picture
 
-    def _affine(self, picture: Image.Image, draws: Sequence[float]) -> Image.Image:
+    def chosen(self, draws: Sequence[float]) -> dict[str, Sequence[float]]:
+        """The operations that apply to a sample, in order, each with its parameters' draws."""
+        # Each has draws of its own, so turning one on does not change what the others do.
+        return {
+            name: draws[first + 1 : first + _DRAWS_PER_OPERATION]
+            for name, first in _FIRST_DRAWS.items()
+            if draws[first] < getattr(self, name)
+        }
+
+    def to_source(self, size: Size, draws: Sequence[float]) -> tuple[float, ...]:
+        """The two rows of the affine map from a pixel's place to the place that it shows."""
         angle = math.radians(_within(self.affine_degrees, draws[0]))
         scale = 1 + _within(self.affine_scale, draws[1])
-        x, y = picture.width / 2, picture.height / 2
-        moved_x = x + _within(self.affine_shift, draws[2]) * picture.width
-        moved_y = y + _within(self.affine_shift, draws[3]) * picture.height
+        x, y = size[0] / 2, size[1] / 2
+        moved_x = x + _within(self.affine_shift, draws[2]) * size[0]
+        moved_y = y + _within(self.affine_shift, draws[3]) * size[1]
         cos, sin = math.cos(angle) / scale, math.sin(angle) / scale
-        to_source = (
+        return (
             *(cos, sin, x - cos * moved_x - sin * moved_y),
             *(-sin, cos, y + sin * moved_x - cos * moved_y),
         )
-        return picture.transform(
-            picture.size, Image.Transform.AFFINE, to_source, Image.Resampling.BILINEAR
-        )
+
+    def kept_box(self, size: Size, draws: Sequence[float]) -> Box:
+        return _rectangle(size, _between(self.crop_min_area, 1, draws[0]), 4 / 3, draws[1:])
+
+    def erased_box(self, size: Size, draws: Sequence[float]) -> Box:
+        area = _between(min(0.02, self.erase_max_area), self.erase_max_area, draws[0])
+        return _rectangle(size, area, 3, draws[1:])
+
+    def shrinking(
+        self, size: Size, draws: Sequence[float]
+    ) -> tuple[Size, Image.Resampling, Image.Resampling]:
+        """The small size, and the filters for the way down and the way up."""
+        share = _between(self.low_resolution_min_side, 1, draws[0])
+        down, up = (_FILTERS[int(draw * len(_FILTERS))] for draw in draws[1:3])
+        return (max(1, round(share * size[0])), max(1, round(share * size[1]))), down, up
+
+    def sigma(self, size: Size, draws: Sequence[float]) -> float:
+        return draws[0] * self.blur_max_sigma * size[0] / ALIGNED_SIZE
+
+    def color_factors(self, draws: Sequence[float]) -> list[float]:
+        """For brightness, contrast and saturation."""
+        strengths = self.color_brightness, self.color_contrast, self.color_saturation
+        return [1 + _within(own, draw) for own, draw in zip(strengths, draws, strict=False)]
+
+    def _affine(self, picture: Image.Image, draws: Sequence[float]) -> Image.Image:
+        size, to_source = picture.size, self.to_source(picture.size, draws)
+        return picture.transform(size, Image.Transform.AFFINE, to_source, Image.Resampling.BILINEAR)
 
     def _crop(self, picture: Image.Image, draws: Sequence[float]) -> Image.Image:
-        box = _rectangle(picture.size, _between(self.crop_min_area, 1, draws[0]), 4 / 3, draws[1:])
-        result = Image.new("RGB", picture.size)
+        box, result = self.kept_box(picture.size, draws), Image.new("RGB", picture.size)
         result.paste(picture.crop(box), box)
         return result
 
     def _low_resolution(self, picture: Image.Image, draws: Sequence[float]) -> Image.Image:
-        share = _between(self.low_resolution_min_side, 1, draws[0])
-        small = max(1, round(share * picture.width)), max(1, round(share * picture.height))
-        down, up = (_FILTERS[int(draw * len(_FILTERS))] for draw in draws[1:3])
+        small, down, up = self.shrinking(picture.size, draws)
         return picture.resize(small, down).resize(picture.size, up)
 
     def _blur(self, picture: Image.Image, draws: Sequence[float]) -> Image.Image:
-        sigma = draws[0] * self.blur_max_sigma * picture.width / ALIGNED_SIZE
-        return picture.filter(ImageFilter.GaussianBlur(sigma))
+        return picture.filter(ImageFilter.GaussianBlur(self.sigma(picture.size, draws)))
 
     def _color(self, picture: Image.Image, draws: Sequence[float]) -> Image.Image:
-        changes = (
-            (ImageEnhance.Brightness, self.color_brightness),
-            (ImageEnhance.Contrast, self.color_contrast),
-            (ImageEnhance.Color, self.color_saturation),
-        )
-        for (enhancer, strength), draw in zip(changes, draws, strict=False):
-            if strength:
-                picture = enhancer(picture).enhance(1 + _within(strength, draw))
+        enhancers = ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color
+        for enhancer, factor in zip(enhancers, self.color_factors(draws), strict=True):
+            if factor != 1:
+                picture = enhancer(picture).enhance(factor)
         return picture
 
     def _grey(self, picture: Image.Image, draws: Sequence[float]) -> Image.Image:
         return picture.convert("L").convert("RGB")
 
     def _erase(self, picture: Image.Image, draws: Sequence[float]) -> Image.Image:
-        area = _between(min(0.02, self.erase_max_area), self.erase_max_area, draws[0])
         result = picture.copy()
-        result.paste((128, 128, 128), _rectangle(picture.size, area, 3, draws[1:]))
+        result.paste((MID_GREY,) * 3, self.erased_box(picture.size, draws))
         return result
 
     def _flip(self, picture: Image.Image, draws: Sequence[float]) -> Image.Image:
@@ -135,9 +155,7 @@ def _within(limit: float, draw: float) -> float:
     return _between(-limit, limit, draw)
 
 
-def _rectangle(
-    size: tuple[int, int], area: float, max_aspect: float, draws: Sequence[float]
-) -> tuple[int, int, int, int]:
+def _rectangle(size: Size, area: float, max_aspect: float, draws: Sequence[float]) -> Box:
     """A box with the share `area` of the picture, as elongated as fits."""
     stretch = min(max_aspect, 1 / max(area, 1e-9)) ** _within(1, draws[0])
     width = round(size[0] * math.sqrt(area * stretch))

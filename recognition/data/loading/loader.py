@@ -4,10 +4,12 @@ import logging
 import math
 import mmap
 import sys
+import threading
 from collections.abc import Generator
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,7 +19,9 @@ from torch import Tensor
 from recognition.data.dataset import FaceDataset
 from recognition.data.images import resize
 from recognition.data.loading.augmentation import DRAWS_PER_SAMPLE, Augmentation
+from recognition.data.loading.batched import BatchChanges
 from recognition.data.loading.blends import DRAWS_PER_BLEND, blend
+from recognition.data.loading.overlap import map_overlapping
 from recognition.data.loading.sampler import sample_indices, uniform_draws
 from recognition.data.loading.workers import TASKS_AHEAD, map_in_workers
 from recognition.distributed import balanced_shard
@@ -38,6 +42,30 @@ class Batch:
     indices: Tensor  # int64 (N,): the images' positions in the data set, after any replacement
     unreadable: list[str]  # the names of the images that were replaced
     extra_images: Tensor | None = None  # from a second set, and without labels
+    changes: BatchChanges | None = None  # augmentation that `on` still has to apply
+    extra_changes: BatchChanges | None = None
+
+    def on(self, device: torch.device) -> "Batch":
+        """Ready for training. The host does not wait for the device."""
+
+        def moved(images: Tensor, changes: BatchChanges | None) -> Tensor:
+            images = images.to(device, non_blocking=True)
+            return images if changes is None else changes.apply(images)
+
+        extra = None if self.extra_images is None else moved(self.extra_images, self.extra_changes)
+        images, labels = moved(self.images, self.changes), self.labels.to(device, non_blocking=True)
+        return Batch(images, labels, self.indices, self.unreadable, extra)
+
+
+class _Picture(NamedTuple):
+    place: int
+    resized: Image.Image
+    own_size: tuple[int, int]
+
+
+class _Unreadable(NamedTuple):
+    place: int
+    reason: str
 
 
 @dataclass
@@ -45,7 +73,7 @@ class _Loaded:
     """What a worker reports besides the pixels."""
 
     indices: np.ndarray
-    unreadable: list[tuple[int, str]] = field(default_factory=list)  # index and reason
+    unreadable: list[_Unreadable] = field(default_factory=list)
     unaligned: tuple[int, tuple[int, int]] | None = None  # index and size of one such image
 
 
@@ -80,41 +108,47 @@ class TrainingBatches:
         self._batch_size, self._image_size, self._seed = batch_size, image_size, seed
         self._augmentation = augmentation
         self._rank, self._shard = rank, balanced_shard(batch_size, world_size, rank)
-        self._workers, self._pin_memory = workers, pin_memory
+        self.workers, self._pin_memory = workers, pin_memory
         self._max_unreadable_share = max_unreadable_share
 
-    def starting_at(self, step: int) -> Generator[Batch, None, None]:
+    def starting_at(
+        self, step: int, cancelled: threading.Event | None = None
+    ) -> Generator[Batch, None, None]:
         """The batches of `step`, `step` + 1, ... without end. Closing it stops the workers.
 
         Too many unreadable images raise InputError, on the ranks that met them.
         """
         if self._extra is None:
-            yield from self._own_batches(step)
+            yield from self._own_batches(step, cancelled)
             return
         warned = False
         with (
-            closing(self._own_batches(step)) as own,
-            closing(self._extra.starting_at(step)) as more,
+            closing(self._own_batches(step, cancelled)) as own,
+            closing(self._extra.starting_at(step, cancelled)) as more,
         ):
-            for batch, extra in zip(own, more, strict=True):
+            for batch, extra in zip(own, more, strict=False):
                 if extra.unreadable and not warned:
                     warned = True
                     logger.warning(
                         f"{extra.unreadable[0]} in {self._extra.dataset.source} is unreadable. "
                         "Such images are replaced by others."
                     )
-                batch.extra_images = extra.images
+                batch.extra_images, batch.extra_changes = extra.images, extra.changes
                 yield batch
 
-    def _own_batches(self, step: int) -> Generator[Batch, None, None]:
+    def _own_batches(
+        self, step: int, cancelled: threading.Event | None
+    ) -> Generator[Batch, None, None]:
         shape = (len(self._shard), 3, self._image_size, self._image_size)
-        count = max(1, self._workers * TASKS_AHEAD)
+        count = max(1, self.workers * TASKS_AHEAD)
         # Anonymous shared memory: a container's small /dev/shm does not limit it.
         memory = mmap.mmap(-1, max(1, count * math.prod(shape)))
         slots = np.ndarray((count, *shape), np.uint8, memory)
         steps = range(step, sys.maxsize)
         unreadable: dict[int, str] = {}
-        results = map_in_workers(lambda k: self._load(k, slots[k % count]), steps, self._workers)
+        results = map_in_workers(
+            lambda k: self._load(k, slots[k % count]), steps, self.workers, cancelled
+        )
         with closing(results):
             for current, loaded in zip(steps, results, strict=False):
                 if loaded.unaligned is not None and self._rank == 0:
@@ -132,23 +166,35 @@ class TrainingBatches:
                     labels.pin_memory() if self._pin_memory else labels,
                     torch.from_numpy(loaded.indices),
                     [self.dataset.image_name(index) for index, _ in loaded.unreadable],
+                    changes=self._changes(current) if self._augmentation.batched else None,
                 )
 
+    def _positions(self, step: int) -> np.ndarray:
+        return step * self._batch_size + np.arange(self._shard.start, self._shard.stop)
+
+    def _draws(self, step: int) -> list[list[float]]:
+        return uniform_draws(
+            self._seed, "augmentation", self._positions(step), DRAWS_PER_SAMPLE
+        ).tolist()
+
+    def _changes(self, step: int) -> BatchChanges:
+        return BatchChanges.plan(
+            self._augmentation, self._draws(step), self._image_size, self._pin_memory
+        )
+
     def _load(self, step: int, pixels: np.ndarray) -> _Loaded:
-        positions = step * self._batch_size + np.arange(self._shard.start, self._shard.stop)
+        positions, draws = self._positions(step), self._draws(step)
         loaded = _Loaded(sample_indices(self._seed, len(self.dataset), positions))
-        draws = uniform_draws(self._seed, "augmentation", positions, DRAWS_PER_SAMPLE).tolist()
         blends = []
         if self._blend:
             blends = uniform_draws(self._seed, "blend", positions, 1 + DRAWS_PER_BLEND).tolist()
         size = self._image_size
-        for row, position in enumerate(positions.tolist()):
-            index, picture = self._readable(int(loaded.indices[row]), position, loaded)
+        reads = map_overlapping(self._read, loaded.indices.tolist())
+        for row, (position, read) in enumerate(zip(positions.tolist(), reads, strict=True)):
+            index, picture, found = self._readable(read, position, loaded)
             loaded.indices[row] = index
-            if picture.size != (size, size):
-                if self.dataset.may_be_unaligned(index, picture.size, size):
-                    loaded.unaligned = loaded.unaligned or (index, picture.size)
-                picture = resize(picture, size)
+            if found != (size, size) and self.dataset.may_be_unaligned(index, found, size):
+                loaded.unaligned = loaded.unaligned or (index, found)
             if blends and blends[row][0] < self._blend:
                 picture = blend(picture, partial(self._any_face, position, loaded), blends[row][1:])
             picture = self._augmentation.apply(picture, draws[row])
@@ -158,18 +204,26 @@ class TrainingBatches:
 
     def _any_face(self, position: int, loaded: _Loaded, draw: float) -> Image.Image:
         index, mirrored = divmod(int(draw * 2 * len(self.dataset)), 2)
-        picture = resize(self._readable(index, position, loaded)[1], self._image_size)
+        picture = self._readable(self._read(index), position, loaded).resized
         return picture.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if mirrored else picture
 
-    def _readable(self, index: int, position: int, loaded: _Loaded) -> tuple[int, Image.Image]:
-        """The image, or else a replacement drawn from the whole set."""
+    def _read(self, index: int) -> _Picture | _Unreadable:
+        try:
+            picture = self.dataset.picture(index)
+        except InputError as error:
+            return _Unreadable(index, str(error))
+        return _Picture(index, resize(picture, self._image_size), picture.size)
+
+    def _readable(self, read: _Picture | _Unreadable, position: int, loaded: _Loaded) -> _Picture:
+        """The image that was read, or else a replacement drawn from the whole set."""
         for attempt in range(_MAX_REPLACEMENTS):
-            try:
-                return index, self.dataset.picture(index)
-            except InputError as error:
-                if attempt == 0:
-                    loaded.unreadable.append((index, str(error)))
-            index = derive_seed(self._seed, "replacement", position, attempt) % len(self.dataset)
+            if isinstance(read, _Picture):
+                return read
+            if attempt == 0:
+                loaded.unreadable.append(read)
+            read = self._read(
+                derive_seed(self._seed, "replacement", position, attempt) % len(self.dataset)
+            )
         raise InputError(
             f"{_MAX_REPLACEMENTS} images of {self.dataset.source} in a row are unreadable. "
             f"The first: {loaded.unreadable[-1][1]}"

@@ -1,11 +1,12 @@
 """Forked workers that compute a sequence of results ahead of their consumer.
 
-torchrun signals a whole process group, so workers must ignore TERM, INT and USR1 to let the
+torchrun signals a whole process group, so workers must ignore TERM, INT, HUP and USR1 to let the
 trainer save. DataLoader and ProcessPoolExecutor end their workers with TERM or wait for them, so
 with either, a process that exits while a worker is busy hangs.
 """
 
 import gc
+import logging
 import os
 import signal
 import threading
@@ -18,10 +19,11 @@ from typing import NoReturn, TypeVar
 
 from recognition.errors import InputError
 
+logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 TASKS_AHEAD = 3  # for each worker, counting the result that the consumer holds
-_IGNORED_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+_IGNORED_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
 
 
 def available_cores() -> int:
@@ -29,61 +31,83 @@ def available_cores() -> int:
 
 
 def map_in_workers(
-    function: Callable[[int], Result], tasks: range, workers: int
+    function: Callable[[int], Result],
+    tasks: range,
+    workers: int,
+    cancelled: threading.Event | None = None,
 ) -> Generator[Result, None, None]:
     """`map(function, tasks)`, in this process if `workers` is 0. Closing it ends the workers.
 
     A task starts only once the consumer has moved past the one `workers * TASKS_AHEAD` before it.
-    `function` must not use PyTorch, whose threads do not survive a fork.
+    `function` must not use PyTorch, whose threads do not survive a fork. A worker that dies is
+    replaced, so a task may run twice. Another thread can end the results with `cancelled`.
     """
     if workers == 0:
         yield from map(function, tasks)
         return
     owner = os.getpid()
-    children: dict[int, Connection] = {}
+    children: list[_Worker] = []
     try:
         for number in range(min(workers, len(tasks))):
-            _start(function, tasks[number::workers], children)
-        turns = list(children.items())
+            children.append(_Worker(function, tasks[number::workers]))
         for position in range(len(tasks)):
-            pid, connection = turns[position % workers]
-            try:
-                failure, result = connection.recv()
-            except (EOFError, OSError):
-                raise RuntimeError(
-                    f"Data worker {pid} died. If the system ran out of memory, use fewer workers."
-                ) from None
+            turn = position % workers
+            for is_retry in (False, True):
+                with suppress(EOFError, OSError):
+                    while not children[turn].connection.poll(0.1):
+                        if cancelled is not None and cancelled.is_set():
+                            return
+                    failure, result = children[turn].connection.recv()
+                    break
+                death = f"A data worker {children[turn].end()}"
+                if is_retry:
+                    raise InputError(
+                        f"{death}, and so did the one before it, at the same images. If the system "
+                        "ran out of memory, use fewer workers."
+                    )
+                logger.warning(f"{death}. Another takes its place.")
+                children[turn] = _Worker(function, tasks[position::workers])
             if failure is not None:
                 raise failure(result)
             yield result
-            with suppress(OSError):  # A dead worker is reported at its next turn.
-                connection.send_bytes(b"")
+            with suppress(OSError):  # A dead worker is found at its next turn.
+                children[turn].connection.send_bytes(b"")
     finally:
         if os.getpid() == owner:
-            for pid, connection in children.items():
-                with suppress(ProcessLookupError):
-                    os.kill(pid, signal.SIGKILL)
-                connection.close()
-            for pid in children:
-                with suppress(ChildProcessError):
-                    os.waitpid(pid, 0)
+            for child in children:
+                child.kill()
+            for child in children:
+                child.end()
 
 
-def _start(
-    function: Callable[[int], object], tasks: range, children: dict[int, Connection]
-) -> None:
-    ours, theirs = Pipe()
-    parent = os.getpid()
-    # Blocked across the fork, so that none arrives before the worker ignores it.
-    previous = signal.pthread_sigmask(signal.SIG_BLOCK, _IGNORED_SIGNALS)
-    try:
-        pid = os.fork()
-        if pid == 0:
-            _work(function, tasks, theirs, parent)
-        children[pid] = ours
-    finally:
-        theirs.close()
-        signal.pthread_sigmask(signal.SIG_SETMASK, previous)
+class _Worker:
+    def __init__(self, function: Callable[[int], object], tasks: range) -> None:
+        self.connection, theirs = Pipe()
+        parent = os.getpid()
+        # Blocked across the fork, so that none arrives before the worker ignores it.
+        previous = signal.pthread_sigmask(signal.SIG_BLOCK, _IGNORED_SIGNALS)
+        try:
+            self._pid = os.fork()
+            if self._pid == 0:
+                _work(function, tasks, theirs, parent)
+        finally:
+            theirs.close()
+            signal.pthread_sigmask(signal.SIG_SETMASK, previous)
+
+    def kill(self) -> None:
+        if not self.connection.closed:  # Once it has ended, its number may be another process's.
+            with suppress(ProcessLookupError):
+                os.kill(self._pid, signal.SIGKILL)
+
+    def end(self) -> str:
+        """Says how it ended."""
+        status = 0
+        if not self.connection.closed:
+            self.kill()
+            self.connection.close()
+            with suppress(ChildProcessError):
+                status = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
+        return f"died of {signal.Signals(-status).name}" if status < 0 else "died"
 
 
 def _work(

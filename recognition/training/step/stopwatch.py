@@ -11,7 +11,7 @@ class Stopwatch:
     """`lap(part)` gives `part` the time since the last lap."""
 
     def __init__(self, device: torch.device) -> None:
-        self._on_gpu = device.type == "cuda"
+        self._on_gpu = device.type != "cpu"
         self._marks: deque[tuple[str | None, Any]] = deque()
 
     def lap(self, part: str | None) -> None:

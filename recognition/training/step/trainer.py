@@ -1,8 +1,13 @@
-"""One optimizer step: micro-batches through backbone and head, one decision, one update."""
+"""One optimizer step: micro-batches through backbone and head, one decision, one update.
+
+A GPU's host runs ahead of it. The optimizers learn on the device whether to skip a step, and the
+host reads a step's result during the next.
+"""
 
 import inspect
 import logging
 import math
+from collections import deque
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -15,12 +20,14 @@ from torch.nn.parallel import DistributedDataParallel
 from recognition.backbones import Backbone
 from recognition.data import Batch
 from recognition.data.images import model_input
-from recognition.distributed import all_reduce, balanced_shard, rank, world_size
+from recognition.distributed import balanced_shard, rank, world_size
 from recognition.head import CenterOptimizer
 from recognition.optim import Schedule
 from recognition.seeding import derive_seed
+from recognition.training.step.agreement import Agreement, Notices
 from recognition.training.step.guard import StepGuard
 from recognition.training.step.losses import Losses, MicroBatch
+from recognition.training.step.statistics import Statistics
 from recognition.training.step.stopwatch import Stopwatch
 from recognition.training.stopping import StopRequest
 
@@ -39,6 +46,7 @@ class StepSettings:
     frozen_steps: int = 0
     max_skipped_steps: int = 20
     extra_batch_size: int = 0  # unlabelled images beside the batch
+    lag: int = 0  # how many steps the host may launch beyond the last result that it has read
 
     def micro_batch_sizes(self, extra: bool = False) -> list[list[int]]:
         """For each micro-batch, every rank's number of labelled or of extra images."""
@@ -57,6 +65,8 @@ class StepResult:
     seconds: dict[str, float]
     unreadable: int
     stop_signal: int
+    wants_save: bool = False
+    abandoned: bool = False  # a rank had no batch, so the step changed nothing and does not count
 
 
 class Trainer:
@@ -80,8 +90,10 @@ class Trainer:
         self.stopwatch = Stopwatch(self.device)
         self._sizes = settings.micro_batch_sizes()
         self._peak_rates = [group["lr"] for group in optimizer.param_groups]
-        self._statistics = [*backbone.buffers(), *(self.head.margin.buffers() if self.head else [])]
-        self._saved_statistics = [buffer.clone() for buffer in self._statistics]
+        buffers = [*backbone.buffers(), *(self.head.margin.buffers() if self.head else [])]
+        self._statistics = Statistics(buffers, self.device)
+        self._unread: deque[tuple[int, float, Agreement]] = deque()  # with step and rate
+        self._results: list[StepResult] = []
         self._ddp = _under_ddp(backbone, self.device) if world_size() > 1 else None
         network = self._ddp or backbone
         self._network: Any = torch.compile(network) if settings.compile else network
@@ -89,6 +101,12 @@ class Trainer:
             self._settle_buckets()
 
     def step(self, batch: Batch, stop: StopRequest) -> StepResult:
+        """Take a step, and wait for its result."""
+        self.launch(batch, stop)
+        return self.results(wait=True)[-1]
+
+    def launch(self, batch: Batch | None, stop: StopRequest, wants_save: bool = False) -> None:
+        """Queue a step. A rank without a batch goes through the motions, and all abandon it."""
         step, centers = self.steps_done, self.center_optimizer
         self._seed_dropout(step)
         for group, peak in zip(self.optimizer.param_groups, self._peak_rates, strict=True):
@@ -96,54 +114,68 @@ class Trainer:
         if self.head and centers:
             self.head.calls = step * self.settings.accumulate
             centers.set_rate(centers.defaults["lr"] * self.schedule(step))
-        _copy(self._saved_statistics, self._statistics)
+        self._statistics.save()
 
-        values = self._accumulate_gradients(batch, frozen=step < self.settings.frozen_steps)
+        used = batch or self._blank_batch()
+        values = self._accumulate_gradients(used, frozen=step < self.settings.frozen_steps)
         values["gradient_norm"] = self._unscale_and_clip()
         checked = [
             *([centers.unscale(self.guard.scale)] if centers else []),
-            self._largest_statistic(),
+            self._statistics.largest(),
         ]
-        numbers, failed, unreadable, stop_signal = _agree(
-            values, checked, len(batch.unreadable), stop
-        )
-        self.stopwatch.lap("backbone")
-
+        notices = Notices(len(used.unreadable), stop.number, wants_save, batch is None)
+        agreement = Agreement(values, checked, notices)
+        self._statistics.restore(agreement.failed)
+        skip = agreement.failed.float()
+        for optimizer, part in ((self.optimizer, "backbone"), (centers, "head")):
+            if optimizer is not None:
+                optimizer.found_inf = skip  # type: ignore[attr-defined]
+                optimizer.step()
+                optimizer.zero_grad()
+                self.stopwatch.lap(part)
         self.steps_done += 1
-        if failed:
-            self._skip(loss_is_finite=math.isfinite(numbers["loss"]))
-        else:
-            self.optimizer.step()
-            self.stopwatch.lap("backbone")
-            if centers:
-                centers.step()
-                self.stopwatch.lap("head")
-            self.guard.after_update()
-        self.optimizer.zero_grad()
-        if centers:
-            centers.zero_grad()
-        seconds, lr = self.stopwatch.collect(), self.optimizer.param_groups[0]["lr"]
-        return StepResult({} if failed else numbers, lr, seconds, unreadable, stop_signal)
+        self._unread.append((step + 1, self.optimizer.param_groups[0]["lr"], agreement))
+
+    def results(self, wait: bool = False) -> list[StepResult]:
+        """Those not yet given: with `wait` up to the latest step, and else `lag` steps short.
+
+        The state is fit to be saved only after waiting.
+        """
+        self._read_results(0 if wait else self.settings.lag)
+        results, self._results = self._results, []
+        return results
 
     def embed(self, images: Tensor, network: Any) -> Tensor:
         """uint8 images on the device in, fp32 embeddings out, in the training precision."""
         if self.settings.channels_last:
             images = images.contiguous(memory_format=torch.channels_last)
         dtype = self.settings.dtype
-        with torch.autocast(self.device.type, dtype, enabled=dtype != torch.float32):
+        with (
+            torch.autocast(self.device.type, dtype, enabled=dtype != torch.float32),
+            _backward_without_autocast() if self.settings.compile else nullcontext(),
+        ):
             return network(model_input(images, self.backbone.image_size)).float()
 
     @contextmanager
     def trial(self) -> Iterator[None]:
         """Leave no trace of the passes in the block."""
-        _copy(self._saved_statistics, self._statistics)
+        self._statistics.save()
         yield
-        _copy(self._statistics, self._saved_statistics)
+        self._statistics.restore()
         self.optimizer.zero_grad()
 
     def blank_images(self, count: int) -> Tensor:
         size = self.backbone.image_size
         return torch.zeros((count, 3, size, size), dtype=torch.uint8, device=self.device)
+
+    def _blank_batch(self) -> Batch:
+        count, extra = (
+            sum(sizes[rank()] for sizes in self.settings.micro_batch_sizes(own))
+            for own in (False, True)
+        )
+        labels = torch.zeros(count, dtype=torch.int64, device=self.device)
+        extra_images = self.blank_images(extra) if extra else None
+        return Batch(self.blank_images(count), labels, labels, [], extra_images)
 
     def _accumulate_gradients(self, batch: Batch, frozen: bool) -> dict[str, Tensor]:
         """The means of the losses' values over the micro-batches."""
@@ -160,6 +192,9 @@ class Trainer:
                 # Two backward passes, so that the head's time can be told from the backbone's.
                 cut = embeddings.detach().requires_grad_(not frozen)
                 values = self.losses(part, cut, self.stopwatch.lap)
+                if self.guard.is_dynamic:
+                    # The scale follows from the last step. The GPU has this forward pass to do.
+                    self._read_results(0)
                 (values["loss"] * self.guard.scale).backward()
                 self.stopwatch.lap("head" if self.head else "backbone")
                 if not frozen:
@@ -170,8 +205,9 @@ class Trainer:
 
     def _micro_batches(self, batch: Batch) -> list[MicroBatch]:
         def split(tensor: Tensor, sizes: list[list[int]]) -> list[Tensor]:
-            return list(tensor.to(self.device, non_blocking=True).split([n[rank()] for n in sizes]))
+            return list(tensor.split([own[rank()] for own in sizes]))
 
+        batch = batch.on(self.device)
         images, labels = split(batch.images, self._sizes), split(batch.labels, self._sizes)
         if batch.extra_images is not None:
             extra_sizes = self.settings.micro_batch_sizes(extra=True)
@@ -195,16 +231,28 @@ class Trainer:
             torch._foreach_mul_(gradients, factor / scale)
         return norm
 
-    def _largest_statistic(self) -> Tensor:
-        floats = [buffer for buffer in self._statistics if buffer.is_floating_point()]
-        return nn.utils.get_total_norm(floats, math.inf).to(self.device)
-
-    def _skip(self, loss_is_finite: bool) -> None:
-        _copy(self._statistics, self._saved_statistics)
-        if self.guard.after_skip(loss_is_finite, self.steps_done, self.settings.max_skipped_steps):
-            logger.warning(
-                f"Step {self.steps_done} is skipped: its loss or gradient is not finite."
+    def _read_results(self, leave: int) -> None:
+        while len(self._unread) > leave:
+            step, lr, agreement = self._unread.popleft()
+            values, failed, told = agreement.outcome()
+            if told.lacks_batch:
+                self.steps_done -= 1
+            elif not failed:
+                self.guard.after_update()
+            elif self.guard.after_skip(
+                math.isfinite(values["loss"]), step, self.settings.max_skipped_steps
+            ):
+                logger.warning(f"Step {step} is skipped: its loss or gradient is not finite.")
+            result = StepResult(
+                {} if failed else values,
+                lr,
+                self.stopwatch.collect(),
+                told.unreadable,
+                told.stop_signal,
+                wants_save=told.wants_save > 0,
+                abandoned=told.lacks_batch > 0,
             )
+            self._results.append(result)
 
     def _seed_dropout(self, step: int) -> None:
         seed = derive_seed(self.settings.seed, "dropout", step, rank())
@@ -224,23 +272,11 @@ class Trainer:
             self.embed(self.blank_images(self._sizes[0][rank()]), self._network).sum().backward()
 
 
-def _agree(
-    values: dict[str, Tensor], checked: list[Tensor], unreadable: int, stop: StopRequest
-) -> tuple[dict[str, float], bool, int, int]:
-    """The step's one wait for the device: (means, failed, unreadable images, stop signal).
+def _backward_without_autocast() -> AbstractContextManager[object]:
+    """By default the compiler would run the fp32 ending's backward pass in half precision."""
+    from torch._functorch import config
 
-    The step has failed if any rank has a value or a `checked` scalar that is not finite.
-    """
-    numbers = torch.stack([value.double() for value in (*checked, *values.values())])
-    own_signal = stop.number
-    counts = [numbers.new_full((1,), count) for count in (unreadable, own_signal > 0, own_signal)]
-    *sums, unreadable_in_all, stopping, signals = all_reduce(torch.cat([numbers, *counts])).tolist()
-    means = {
-        name: own / world_size() for name, own in zip(values, sums[len(checked) :], strict=True)
-    }
-    # If ranks got different signals, any will do for the exit status.
-    stop_signal = round(signals / stopping) if stopping else 0
-    return means, not all(map(math.isfinite, sums)), int(unreadable_in_all), stop_signal
+    return config.patch(backward_pass_autocast="off")  # type: ignore[attr-defined]
 
 
 def _under_ddp(backbone: nn.Module, device: torch.device) -> DistributedDataParallel:
@@ -253,10 +289,3 @@ def _under_ddp(backbone: nn.Module, device: torch.device) -> DistributedDataPara
         gradient_as_bucket_view=True,
         **options,
     )
-
-
-def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
-    # A multi-tensor copy is one GPU launch only if the dtypes are alike.
-    for dtype in {target.dtype for target in targets}:
-        alike = [pair for pair in zip(targets, sources, strict=True) if pair[0].dtype == dtype]
-        torch._foreach_copy_([target for target, _ in alike], [source for _, source in alike])

@@ -4,8 +4,10 @@ import random
 import signal
 import subprocess
 import sys
+import threading
 import time
 from contextlib import closing
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -15,6 +17,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from recognition.data import Augmentation, SyntheticDataset, TrainingBatches, open_dataset
+from recognition.data.loading.overlap import map_overlapping
 from recognition.data.loading.sampler import sample_indices, uniform_draws
 from recognition.data.loading.workers import map_in_workers
 from recognition.errors import InputError
@@ -146,11 +149,36 @@ def test_a_signal_at_the_moment_of_the_fork_is_ignored_too(monkeypatch):
     assert list(map_in_workers(abs, range(9), 2)) == list(range(9))
 
 
-def test_a_dead_or_failing_worker_raises():
-    with pytest.raises(RuntimeError, match="died"):
-        list(map_in_workers(lambda _: os.kill(os.getpid(), signal.SIGKILL), range(9), 1))
+def test_a_dead_worker_is_replaced_once_at_each_task(tmp_path, caplog):
+    def die_at_first(task):
+        if task in (3, 4, 11) and not (mark := tmp_path / str(task)).exists():
+            mark.touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return task
+
+    assert list(map_in_workers(die_at_first, range(20), 2)) == list(range(20))
+    assert caplog.text.count("died of SIGKILL. Another takes its place") == 3
+    with pytest.raises(InputError, match="died, and so did the one before"):
+        list(map_in_workers(os._exit, range(4), 2))
     with pytest.raises(RuntimeError, match="ZeroDivisionError"):
-        list(map_in_workers(lambda task: 1 / (task - 5), range(9), 2))
+        list(map_in_workers(lambda task: 1 / task, range(4), 2))
+
+
+def test_reads_overlap_only_on_slow_storage_and_keep_their_order():
+    together = threading.Barrier(4, timeout=30)
+
+    def slow_read(index):
+        time.sleep(0.002)
+        if index >= 36:
+            together.wait()
+        return index
+
+    assert list(map_overlapping(slow_read, range(40))) == list(range(40))
+    with mock.patch("time.perf_counter", time.thread_time):  # No read waits.
+        readers = set(map_overlapping(lambda _: threading.get_ident(), range(100)))
+    assert readers == {threading.get_ident()}
+    with pytest.raises(ZeroDivisionError):
+        list(map_overlapping(lambda index: time.sleep(0.002) or 1 / (index - 9), range(20)))
 
 
 @pytest.mark.parametrize("ending", ["pass", "os.kill(os.getpid(), 9)"])

@@ -125,6 +125,36 @@ def test_a_compiled_backbone_runs_in_every_step_and_changes_nothing(faces, tmp_p
     assert len(calls) == 3
 
 
+def gradients_in_bf16(overrides):
+    """After one step without clipping, they are the momentum."""
+    config = compose_config(overrides)
+    dataset = build_dataset(config.data, 32)
+    # The real forward and backward graphs, without the minute that generating C++ takes.
+    with mock.patch.object(torch, "compile", partial(torch.compile, backend="aot_eager")):
+        trainer = build_trainer(config, dataset, CPU)
+    with closing(build_batches(config, dataset, CPU).starting_at(0)) as batches:
+        assert trainer.step(next(batches), StopRequest()).values
+    momentum = trainer.optimizer.state[trainer.backbone.projection.weight]["momentum_buffer"]
+    stem = trainer.optimizer.state[trainer.backbone.stem[0].weight]["momentum_buffer"]
+    return momentum, stem, dict(trainer.backbone.named_buffers())
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_compiling_under_ddp_keeps_the_projections_backward_in_fp32(
+    ranks, faces, tmp_path, checkpointing
+):
+    overrides = settings(
+        faces, tmp_path, "train.precision=bf16", "backbone.dropout=0", "train.clip_norm=0"
+    )
+    overrides.append(f"backbone.activation_checkpointing={checkpointing}")
+    expected = ranks(2, gradients_in_bf16, overrides)[1]
+    projection, stem, buffers = ranks(2, gradients_in_bf16, [*overrides, "train.compile=true"])[1]
+    # In bf16 the error would be about 3e-3.
+    assert (projection - expected[0]).norm() < 1e-5 * expected[0].norm()
+    assert (stem - expected[1]).norm() < 0.02 * expected[1].norm()
+    torch.testing.assert_close(buffers, expected[2])
+
+
 def test_warm_up_and_milestones_count_in_epochs(faces, tmp_path):
     schedule = ["schedule=step", "schedule.warmup_epochs=0.75", "schedule.milestones=[1.25,2.5]"]
     four_steps_an_epoch = ["train.batch_size=23", "log.every_steps=1", "optimizer.lr=0.03"]

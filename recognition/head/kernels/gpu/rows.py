@@ -72,7 +72,10 @@ def sgd_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     place, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    at, inside = tl.load(rows + place) * width + columns, (columns < width) & (tl.load(skip) == 0)
+    at, inside = (
+        tl.load(rows + place) * width + columns,
+        (columns < width) & (tl.load(skip).to(tl.int32) == 0),
+    )
     weights = tl.load(centers + at, inside, other=0.0)
     slope = tl.load(gradient + place * width + columns, inside, other=0.0)
     moved = _through_norm(slope, tl.load(factor), weights) + decay * weights
@@ -105,7 +108,10 @@ def adam_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     place, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    at, inside = tl.load(rows + place) * width + columns, (columns < width) & (tl.load(skip) == 0)
+    at, inside = (
+        tl.load(rows + place) * width + columns,
+        (columns < width) & (tl.load(skip).to(tl.int32) == 0),
+    )
     weights = tl.load(centers + at, inside, other=0.0)
     mean, square = _load_state(means, at, inside, BF16), _load_state(squares, at, inside, BF16)
     if ADVANCE:

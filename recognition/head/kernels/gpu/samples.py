@@ -65,19 +65,19 @@ def targets_kernel(
     own = tl.load(labels + sample) - first_class
     held = (tl.load(counted + sample) != 0) & (own >= 0) & (own < num_classes)
     direction = tl.load(directions + at, inside, other=0.0).to(tl.float64)
-    nearest, unit, cosine = own, tl.zeros((BLOCK,), tl.float64), tl.zeros((), tl.float64)
+    nearest, unit, cosine = own, tl.zeros((BLOCK,), tl.float32), tl.zeros((), tl.float64)
     row = own * sub_centers
     while row < (own + 1) * sub_centers:
-        weights = tl.load(centers + row * width + columns, inside & held, other=0.0).to(tl.float64)
-        weights *= 1 / tl.maximum(tl.sqrt(tl.sum(weights * weights)), 1e-12)
-        product = tl.sum(weights * direction)
+        weights = tl.load(centers + row * width + columns, inside & held, other=0.0)
+        weights /= tl.maximum(tl.sqrt(tl.sum(weights * weights)), 1e-12)
+        product = tl.sum(weights.to(tl.float64) * direction)
         is_nearer = (row == own * sub_centers) | (product > cosine)
         nearest, cosine = tl.where(is_nearer, row, nearest), tl.where(is_nearer, product, cosine)
         unit = tl.where(is_nearer, weights, unit)
         row += 1
     tl.store(classes + sample, tl.where(held, own, num_classes))
     tl.store(rows + sample, tl.where(held, nearest, -1))
-    tl.store(units + at, unit.to(tl.float32), inside)
+    tl.store(units + at, unit, inside)
     tl.store(cosines + sample, tl.where(held, cosine, 0.0))
 
 

@@ -73,10 +73,12 @@ def product_kernel(
     cosines = tl.where(is_negative, cosines, float("-inf"))
     peak = tl.maximum(tl.max(cosines, 0), tl.load(peaks + columns, is_sample, other=0.0))
     values = tl.exp(scale * (cosines - peak[None, :]) + offset)
-    at = rows[:, None] * samples + columns[None, :]
-    tl.store(out + at, values.to(out.dtype.element_ty), is_row & is_sample[None, :])
     tl.store(block_peaks + block * samples + columns, peak, is_sample)
     tl.store(block_sums + block * samples + columns, tl.sum(values, 0), is_sample)
+    # Within a block, 32-bit offsets suffice and spare registers.
+    at = tl.arange(0, ROWS)[:, None] * samples + columns[None, :]
+    out += block * ROWS * samples
+    tl.store(out + at, values.to(out.dtype.element_ty), is_row & is_sample[None, :])
 
 
 @triton.jit(do_not_specialize=["count"])
