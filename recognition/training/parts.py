@@ -41,7 +41,13 @@ def build_dataset(
         return SyntheticDataset(data.synthetic_images, data.synthetic_classes, image_size)
     try:
         dataset = open_dataset(
-            data.root, exclude=data.exclude, labelled=labelled, later_types=later_types
+            data.root,
+            exclude=data.exclude,
+            labelled=labelled,
+            later_types=later_types,
+            images=data.images,
+            path_column=data.path_column,
+            label_column=data.label_column,
         )
     except InputError as error:
         raise InputError(f"data.root: {error}") from error

@@ -5,11 +5,19 @@ import sys
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from recognition.backbones import build_backbone
 from recognition.benchmark.head.counting import Counter
 from recognition.train import compose_config
 from recognition.training.parts import build_optimizer
+
+
+class WithoutFusedSgd(TorchDispatchMode):
+    """The meta device lacks that operator."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        return None if "fused_sgd" in func.name() else func(*args, **kwargs or {})
 
 
 def optimizer_for(network, name):
@@ -27,7 +35,7 @@ def test_a_step_on_iresnet50_takes_at_most_150_launches(name, layout, monkeypatc
     for parameter in network.parameters():
         parameter.grad = torch.empty_like(parameter)
     for _ in range(2):
-        with Counter() as counter:
+        with WithoutFusedSgd(), Counter() as counter:
             optimizer.step()
     assert 10 < len(counter.launches) <= 150
     assert not counter.waits
