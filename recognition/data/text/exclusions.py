@@ -15,7 +15,7 @@ from recognition.data.index.names import composed
 from recognition.data.text.fields import format_rows, portable_path, unescaped
 from recognition.data.text.matching import match_images, starts_with_image_of
 from recognition.data.text.tables import RowTest, Table, is_number
-from recognition.data.views import FilteredDataset
+from recognition.data.views import FilteredDataset, MixedDataset
 from recognition.errors import InputError
 from recognition.files import write_text_atomically
 
@@ -92,7 +92,7 @@ def exclusion_lines(kind: str, names: Iterable[str]) -> str:
 def _named_otherwise(dataset: FaceDataset, names: list[str], path: Path) -> dict[str, list[int]]:
     """The images whose paths differ from `names` only in their suffix or their first folders."""
     names = [name for name in names if not name.isdigit()]  # A key is never part of a path.
-    if not names or dataset.origin(0).rpartition(":")[2].isdigit():
+    if not names or isinstance(dataset, MixedDataset) or dataset.origin(0).isdigit():
         return {}
     places, found = match_images(dataset, names, path), defaultdict(list)
     for index in np.flatnonzero(places >= 0).tolist():

@@ -265,3 +265,9 @@ def test_what_commands_write_of_odd_names_finds_their_images(tmp_path):
 def test_an_exclusion_finds_its_image_as_landmarks_do(folder, line):
     write_files(folder, {"#1/a.jpg": IMAGE, "drop.txt": f"#ann/1.jpg\n{line}\n"})
     assert names(open_dataset(folder, exclude=folder / "drop.txt")) == list(FILES)
+
+
+def test_an_exclusion_for_mixed_sets_must_say_which_it_means(folder, tmp_path):
+    other = write_files(tmp_path / "other", FILES | {"drop.txt": "ann/1.jpg\n"})
+    with pytest.raises(InputError, match="names nothing"):
+        open_dataset([folder, other], exclude=other / "drop.txt")
