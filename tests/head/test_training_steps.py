@@ -29,11 +29,13 @@ def follow_the_reference(
     penalty=None,
     tolerance=None,
     device="cpu",
+    sizes=None,
     **options,
 ):
     """Train both for three steps. `reference()` gives the dense head's margin arguments."""
     tolerance = tolerance or (2e-4 if dtype == torch.float32 else 1e-9)
     options.setdefault("tile_size", 8)
+    split = sizes or SPLITS[world_size()]
     generator = torch.Generator().manual_seed(1)
     head = r.PartialFC(WIDTH, CLASSES, seed=3, **options).to(device, dtype)
     centre_optimizer = OPTIMIZERS[optimizer](head)
@@ -59,12 +61,15 @@ def follow_the_reference(
 
     for _ in range(3):
         for _ in range(accumulate):
-            inputs = torch.randn(BATCH, INPUTS, generator=generator, dtype=torch.float64)
-            labels = torch.randint(CLASSES, (BATCH,), generator=generator)
+            inputs = torch.randn(sum(split), INPUTS, generator=generator, dtype=torch.float64)
+            labels = torch.randint(CLASSES, (sum(split),), generator=generator)
             labels[2], labels[3] = -1, labels[4]
-            own = [whole.split(SPLITS[world_size()])[rank()] for whole in (inputs, labels)]
+            own = [whole.split(split)[rank()] for whole in (inputs, labels)]
             loss, outputs = head(
-                network(own[0].to(device, dtype)), own[1].to(device), return_outputs=True
+                network(own[0].to(device, dtype)),
+                own[1].to(device),
+                return_outputs=True,
+                batch_sizes=sizes,
             )
             scaler.scale(loss / accumulate).backward()
 

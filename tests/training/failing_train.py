@@ -6,14 +6,14 @@ from recognition.distributed import rank
 from recognition.train import main
 from recognition.training.step.trainer import Trainer
 
-step = Trainer.step
+step = Trainer.launch
 
 
-def failing_step(trainer, batch, stop):
+def failing_step(trainer, *arguments):
     if rank() == 1 and trainer.steps_done == 2:
         raise ValueError(f"a fault in step {trainer.steps_done + 1}")
-    return step(trainer, batch, stop)
+    return step(trainer, *arguments)
 
 
-Trainer.step = failing_step
+Trainer.launch = failing_step
 sys.exit(main())

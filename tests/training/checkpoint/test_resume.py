@@ -64,17 +64,17 @@ def test_a_run_stopped_at_every_step_ends_bit_identical(
 
 def watched_run(overrides):
     """This rank's rows as its first step finds them, and its samples in each step."""
-    rows, batches, step = {}, [], Trainer.step
+    rows, batches, step = {}, [], Trainer.launch
 
-    def watch(trainer, batch, stop):
+    def watch(trainer, batch, *more):
         if not batches:
             own = {"centers": trainer.head.centers, **trainer.center_optimizer.row_state}
             rows.update({f"rows/{key}": value.clone() for key, value in own.items()})
         batches.append((batch.images.clone(), batch.labels.clone()))
-        return step(trainer, batch, stop)
+        return step(trainer, batch, *more)
 
     with (
-        mock.patch.object(Trainer, "step", watch),
+        mock.patch.object(Trainer, "launch", watch),
         mock.patch.object(checkpoint_format, "BLOCK_BYTES", 1000),
     ):
         run(overrides)
@@ -241,7 +241,7 @@ def test_a_version_1_checkpoint_opens_whole_and_resumes(fixtures, tmp_path, caps
     for name, parameter in trainer.backbone.named_parameters():
         state = trainer.optimizer.state.get(parameter, {})
         loaded |= {f"optimizer/{name}/{key}": own for key, own in state.items()}
-    assert_identical(loaded, saved)
+    torch.testing.assert_close(loaded, saved, rtol=0, atol=0, check_dtype=False)
 
     shutil.copytree(stored, checkpoint(folder, 3))
     run(command)

@@ -1,0 +1,205 @@
+"""Check and time the trainer on this machine's GPUs, and write one report.
+
+Each part runs in its own processes and has its own time limit. A failure does not stop the others.
+"""
+
+import argparse
+import json
+import os
+import platform
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from recognition.distributed import driver_problem
+from recognition.files import write_text_atomically
+from recognition.run_layout import RunLayout
+
+ROOT = Path(__file__).resolve().parents[2]
+SECONDS_IN_ALL = 510
+TITLE = "# GPU report"
+
+
+class Failed(Exception):
+    pass
+
+
+class NotRun(Exception):
+    pass
+
+
+@dataclass
+class Checks:
+    """Each public method is a part of the report, and returns its lines."""
+
+    device: str
+    processes: int
+    faces: list[str]  # overrides that name them
+    scratch: Path
+    deadline: float = 0
+
+    def tests(self) -> list[str]:
+        # On a CPU, the nearest thing is Triton's interpreter.
+        chosen = ["-m", "gpu"] if self.device == "cuda" else ["-k", "twins"]
+        folders = ["tests/head", "tests/data/loading"]
+        output = self._run("-m", "pytest", "-q", "-p", "no:cacheprovider", *folders, *chosen)
+        return [output.strip().splitlines()[-1]]
+
+    def training(self) -> list[str]:
+        run, steps = RunLayout(self.scratch / "run"), 300 if self.device == "cuda" else 20
+        command = ["-m", "recognition.train", *self.faces, f"train.device={self.device}"]
+        command += [f"output_dir={run.path}", f"train.max_steps={steps}", "log.every_steps=5"]
+        command += ["wandb.mode=disabled", "augmentation=jitter", "augmentation.batched=true"]
+        self._run(*command, f"train.stop_after_steps={steps // 2}", processes=self.processes)
+        if f"Resuming from step {steps // 2}" not in self._run(*command, processes=self.processes):
+            raise Failed("The run did not resume.")
+        records = list(map(json.loads, run.metrics.read_text().splitlines()))
+        series = {key: [own[key] for own in records if key in own] for key in records[-1]}
+        lines = [
+            f"- {key}: from {values[0]:.4g} to {values[-1]:.4g}"
+            for key, values in series.items()
+            if key.endswith(("/loss", "/accuracy", "samples_per_second"))
+        ]
+        if not series["train/loss"][-1] < series["train/loss"][0]:
+            raise Failed("\n".join(["The loss did not fall.", *lines]))
+        return [f"{steps} steps on {self.processes} process(es), stopped halfway:", "", *lines]
+
+    def collectives(self) -> list[str]:
+        if self.processes < 2:
+            raise NotRun("NCCL needs two GPUs.")
+        self._run("-m", "tests.head.across_devices", self.device, processes=self.processes)
+        return [f"Loss, gradients and updates on {self.processes} ranks match the dense formula."]
+
+    def head(self) -> list[str]:
+        # Each process gets an eighth of the classes, as it would among eight GPUs.
+        shards = [(11_679, 1), (250_000, 0.2)] if self.device == "cuda" else [(2000, 0.5)]
+        batch = self.processes * (1024 // self.processes if self.device == "cuda" else 8)
+        cases = [f"--case={count * self.processes},{rate},{batch}" for count, rate in shards]
+        options = ["--centers=trained", "--heads", "sgd", "plain", "lamb", "dense"]
+        rows = self._benchmark("head", *cases, *options, processes=self.processes)
+        return _table(rows, "case", "contender", "milliseconds", "time_ratio", "peak_mib")
+
+    def precision(self) -> list[str]:
+        return self._steps("train.precision=bf16", "train.precision=fp16")
+
+    def compiling(self) -> list[str]:
+        return self._steps("train.compile=false", "train.compile=true")
+
+    def _steps(self, *settings: str) -> list[str]:
+        size = ["backbone=iresnet50", "data.synthetic_classes=250000", "head.sample_rate=0.2"]
+        if self.device == "cpu":
+            size = ["backbone.image_size=16", "backbone.blocks=[1]", "train.batch_size=8"]
+        rows = [{"setting": own} | self._benchmark("step", *size, own)[0] for own in settings]
+        columns = ("milliseconds", "backbone_milliseconds", "samples_per_second", "peak_mib")
+        return [f"One process, `{' '.join(size)}`:", "", *_table(rows, "setting", *columns)]
+
+    def _benchmark(self, *arguments: str, processes: int = 1) -> list[dict[str, Any]]:
+        out = self.scratch / f"{time.monotonic_ns()}.json"
+        options = [f"--device={self.device}", f"--json={out}"]
+        self._run("-m", "recognition.benchmark", *arguments, *options, processes=processes)
+        return json.loads(out.read_text())
+
+    def _run(self, *arguments: str, processes: int = 1) -> str:
+        launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+        launcher = [*launcher, f"--nproc-per-node={processes}"] if processes > 1 else []
+        log = self.scratch / "log"
+        with log.open("w") as output:
+            command = [sys.executable, *launcher, *arguments]
+            job = subprocess.Popen(command, cwd=ROOT, stdout=output, stderr=output)
+        try:
+            ending = f"Exit status {job.wait(max(0, self.deadline - time.monotonic()))}."
+        except subprocess.TimeoutExpired:
+            ending = "Out of time."
+            for process in [*psutil.Process(job.pid).children(recursive=True), job]:
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+        text = log.read_text(errors="replace")
+        if "plain PyTorch takes over" in text and not job.wait():
+            ending = "The fused kernels were not used."
+        elif not job.wait():
+            return text
+        raise Failed(f"{' '.join(arguments)}\n{text[-3000:]}\n{ending}")
+
+
+# With each part's seconds at most. The first also compiles the kernels.
+PARTS: dict[str, tuple[Callable[[Checks], list[str]], str, int]] = {
+    "tests": (Checks.tests, "Kernels against their plain twins", 150),
+    "training": (Checks.training, "Training, stopping and resuming on real faces", 120),
+    "collectives": (Checks.collectives, "Collectives against the reference", 60),
+    "head": (Checks.head, "Our head against the dense one", 90),
+    "precision": (Checks.precision, "bf16 against fp16", 90),
+    "compiling": (Checks.compiling, "Compiled against plain", 240),
+}
+
+
+def _table(rows: list[dict[str, Any]], *columns: str) -> list[str]:
+    cells = [[row[key] for key in columns] for row in rows]
+    cells = [[own if isinstance(own, str) else f"{own:,.2f}" for own in row] for row in cells]
+    return [f"| {' | '.join(row)} |" for row in (columns, ["---"] * len(columns), *cells)]
+
+
+def _machine(checks: Checks) -> str:
+    devices = "No GPU was used. This run checks only the script."
+    if checks.device == "cuda":
+        devices = f"{checks.processes} × {torch.cuda.get_device_name()}, CUDA {torch.version.cuda}."
+    names = {own.name: own.version for own in metadata.distributions()}
+    versions = ", ".join(f"{name} {names.get(name, 'absent')}" for name in ("torch", "triton"))
+    return f"{devices} {os.cpu_count()} cores, Python {platform.python_version()}, {versions}."
+
+
+def _parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="scripts/check_gpu.sh", description=__doc__)
+    add = parser.add_argument
+    add("--out", type=Path, default=Path("gpu-report.md"), help="default: %(default)s")
+    add("--faces", type=Path, metavar="SET", help="to train on (default: the demo's)")
+    add("--pairs", type=Path, metavar="SET", help="to verify on, with --faces")
+    add("--only", nargs="+", choices=PARTS, default=list(PARTS), help="run just these parts")
+    add("--cpu", action="store_true", help="try the script itself, at small sizes")
+    arguments = parser.parse_args()
+    if not arguments.cpu and not torch.cuda.is_available():
+        cause = driver_problem() or "PyTorch sees no GPU. Check that it is a CUDA build."
+        sys.exit(f"error: {cause} To try the script without a GPU, add --cpu.")
+    if arguments.out.exists() and not arguments.out.read_bytes().startswith(TITLE.encode()):
+        sys.exit(f"error: {arguments.out} is not an earlier report. Give another --out.")
+    return arguments
+
+
+def main() -> int:
+    arguments, end = _parse(), time.monotonic() + SECONDS_IN_ALL
+    sets = {"data.root": arguments.faces, "eval.sets": arguments.pairs}
+    faces = [f"{key}={path.resolve()}" for key, path in sets.items() if path]
+    device, processes = ("cpu", 2) if arguments.cpu else ("cuda", torch.cuda.device_count())
+    failures = 0
+    with tempfile.TemporaryDirectory() as scratch:
+        checks = Checks(device, processes, faces, Path(scratch))
+        report = [TITLE, "", _machine(checks)]
+        for part, title, seconds in map(PARTS.__getitem__, arguments.only):
+            start, outcome = time.monotonic(), "passed"
+            checks.deadline = min(start + seconds, end)
+            try:
+                lines = part(checks)
+            except NotRun as reason:
+                outcome, lines = "not run", [str(reason)]
+            except Exception as error:
+                outcome, lines = "FAILED", [f"    {line}" for line in str(error).splitlines()]
+                failures += 1
+            section = ["", f"## {title}: {outcome}, {time.monotonic() - start:.0f} s", "", *lines]
+            print(*section, sep="\n", flush=True)
+            report += section
+            write_text_atomically(arguments.out, "\n".join(report) + "\n")
+    print(f"\n{failures} part(s) failed. The report is {arguments.out}")
+    return int(failures > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
