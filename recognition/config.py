@@ -223,7 +223,7 @@ class EvalConfig:
 
     def __post_init__(self) -> None:
         _check("eval", self, "every_steps", at_least=0)
-        _check("eval", self, "batch_size", at_least=1)
+        _check("eval", self, "batch_size", at_least=1, at_most=_HUGE)
 
 
 @dataclass

@@ -67,7 +67,8 @@ def run_sweep(composer: Composer, overrides: Sequence[str], processes: int) -> A
         device = choose_device(common.train.device if "WORLD_SIZE" in os.environ else "cpu")
         with process_group(device, min(common.train.timeout_seconds, LONGEST_WAIT)):
             results = hydra.multirun(name, Job(composer, processes, os.getpid()), overrides)
-    remark(f"The sweep has ended. To compare its runs: recognition runs {folder}")
+    has_runs = any(own.is_dir() for own in Path(folder).glob("*"))  # Not if output_dir is swept.
+    remark(f"The sweep has ended. To compare: recognition runs {folder if has_runs else 'FOLDER'}")
     return results
 
 

@@ -107,6 +107,7 @@ def test_bad_settings_are_refused_before_the_first_step(
         "schedule.warmup_epochs=1e308",
         "schedule=step schedule.milestones=[1e308]",
         "head.logit_budget_mb=1e308",
+        f"eval.batch_size={10**30}",
         "margin=magface margin.max_norm=1e308",
         "optimizer=muon optimizer.lr=1e308",
         *(f"{key}={'9' * 400}" for key in ("train.max_steps", "optimizer.lr", "margin.m")),

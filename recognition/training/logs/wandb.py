@@ -7,6 +7,7 @@ import re
 import signal
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -112,6 +113,8 @@ class Tracker:
                 call()
         except Exception as error:
             self._give_up(error)
+            with suppress(Exception):  # Or a sweep's next job would log into this run.
+                self._wandb.teardown(exit_code=1)
 
     def _give_up(self, error: Exception) -> None:
         self.is_active = False
@@ -120,8 +123,6 @@ class Tracker:
         )
 
     def _start(self, mode: str, options: Mapping[str, Any]) -> None:
-        if self._wandb.run is not None:  # Left open by a sweep's earlier job, whose client failed.
-            self._wandb.teardown(exit_code=1)
         if mode == "online":
             try:
                 self._go_online(options)
