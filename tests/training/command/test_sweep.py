@@ -84,7 +84,7 @@ def test_jobs_return_their_best_figure_and_are_found_again(faces, unseen, tmp_pa
     (folder,) = tmp_path.glob("runs/*")
     for name, value in first.items():
         assert value == min(line["eval/unseen/eer"] for line in metrics(folder / name)[1:])
-    monkeypatch.setattr(Trainer, "step", None)
+    monkeypatch.setattr(Trainer, "launch", None)
     assert returned(["hydra.sweeper.max_batch_size=2", *overrides, "seed=1,0"]) == first
 
 
@@ -98,9 +98,9 @@ def test_paths_are_swept_and_a_failing_job_spares_the_others(faces, tmp_path, ca
 
 
 def test_a_signal_ends_the_whole_sweep(faces, tmp_path, monkeypatch):
-    step = Trainer.step
+    step = Trainer.launch
     monkeypatch.setattr(
-        Trainer, "step", lambda *own: os.kill(os.getpid(), signal.SIGTERM) or step(*own)
+        Trainer, "launch", lambda *own: os.kill(os.getpid(), signal.SIGTERM) or step(*own)
     )
     with pytest.raises(SystemExit) as stop:
         main(["-m", *settings(faces, tmp_path), "seed=0,1"])

@@ -146,17 +146,15 @@ def test_a_preempted_run_says_so_and_its_end_has_the_best_figures_and_the_model(
     monkeypatch.setenv("WANDB_RUN_GROUP", "mine")
     monkeypatch.setenv("WANDB_RUN_ID", "given")
     extra = [f"eval.sets=[{unseen}]", "eval.every_steps=4", "wandb.log_model=true"]
-    config, step = (
-        compose_config(settings(faces, tmp_path, "wandb.mode=offline", *extra)),
-        Trainer.step,
-    )
+    config = compose_config(settings(faces, tmp_path, "wandb.mode=offline", *extra))
+    step = Trainer.launch
 
     def signalled_step(trainer, *arguments):
         if trainer.steps_done == 8:
             os.kill(os.getpid(), signal.SIGTERM)
         return step(trainer, *arguments)
 
-    monkeypatch.setattr(Trainer, "step", signalled_step)
+    monkeypatch.setattr(Trainer, "launch", signalled_step)
     assert [train(config), train(config)] == [143, 0]
     first, second = attempts(tmp_path)
     assert (first.is_preempted, first.exit_code, first.models) == (True, 143, [])
