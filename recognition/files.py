@@ -41,6 +41,10 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
+def partial_path(destination: Path) -> Path:
+    return destination.with_name(f".partial-{os.urandom(4).hex()}-{destination.name}")
+
+
 @contextmanager
 def atomic_path(destination: Path) -> Iterator[Path]:
     """Yield an unused path at which to make a file or folder; it becomes `destination` on success.
@@ -48,7 +52,7 @@ def atomic_path(destination: Path) -> Iterator[Path]:
     An existing file is replaced. An existing folder must be empty.
     """
     destination.parent.mkdir(parents=True, exist_ok=True)
-    partial = destination.with_name(f".partial-{os.urandom(4).hex()}-{destination.name}")
+    partial = partial_path(destination)
     try:
         yield partial
         for path in [*(partial.rglob("*") if partial.is_dir() else []), partial]:

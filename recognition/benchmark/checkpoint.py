@@ -1,5 +1,9 @@
 """The time and the extra memory of saving a checkpoint, or of loading it if it is there."""
 
+from functools import partial
+from typing import Any
+from recognition.training.checkpoint.background import BackgroundWriter
+from recognition.training.memory import spare_host_memory
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,7 +25,7 @@ _SETTINGS = ["data=synthetic", "data.synthetic_classes=1000000", "backbone.embed
 @dataclass(frozen=True)
 class CheckpointResult:
     work: str
-    seconds: float
+    seconds: float  # for which training waits
     added_mb: float  # on the rank that adds most
 
 
@@ -30,16 +34,26 @@ def measure_checkpoint(folder: Path, overrides: Sequence[str]) -> Iterator[list[
     config = compose_config([*_SETTINGS, *overrides])
     dataset = build_dataset(config.data, config.backbone["image_size"])
     with run.claimed():
-        checkpoints = Checkpoints(run, {"overrides": overrides}, keep=1)
-        work = checkpoints.resume
-        if checkpoints.newest_step() is None:
-            work = checkpoints.save
+        writer = BackgroundWriter(spare_host_memory, config.train.timeout_seconds)
+        checkpoints = Checkpoints(run, {"overrides": overrides}, keep=1, writer=writer)
+        is_new = checkpoints.newest_step() is None
+        if is_new:
             run.check_unused()
             run.describe("", dataset.class_names)
         state = RunState(build_trainer(config, dataset, device), config.backbone)
         centers = state.trainer.center_optimizer
         for rows in centers.row_state.values() if centers else []:
             rows.fill_(1)  # As late in a run, when every page has been touched.
-        memory = PeakMemory(device)
-        seconds = seconds_of(lambda: work(state), device)
-        yield [CheckpointResult(work.__name__, seconds, max(gather_json(memory.bytes())) / 1e6)]
+        in_background = partial(checkpoints.save, background=True)
+        works: dict[str, Any] = {"resume": checkpoints.resume}
+        if is_new:
+            works = {"save": checkpoints.save, "first background save": in_background}
+            works["later background save"] = in_background
+        results = []
+        for name, work in works.items():
+            memory = PeakMemory(device)
+            seconds = seconds_of(partial(work, state), device)
+            checkpoints.wait()
+            results.append(CheckpointResult(name, seconds, max(gather_json(memory.bytes())) / 1e6))
+            state.trainer.steps_done += 1
+        yield results

@@ -38,10 +38,20 @@ def save_model(
 
     Equal weights give equal bytes. Pass the backbone itself, not a DDP or compiled wrapper.
     """
+    save_weights(folder, plain_weights(backbone), spec, facts)
+
+
+def save_weights(
+    folder: str | os.PathLike[str],
+    tensors: dict[str, Tensor],
+    spec: Mapping[str, Any],
+    facts: Facts = Facts(),
+) -> None:
+    """`save_model`, from a backbone's `plain_weights`."""
     description = Description.of(spec, facts)
     weights = Path(folder, WEIGHTS_FILE)
     # Not save_file: it hides a full disk in an error of its own, and ignores the umask.
-    weights.write_bytes(safetensors.torch.save(plain_weights(backbone)))
+    weights.write_bytes(safetensors.torch.save(tensors))
     text = replace(description, weights_sha256=sha256_of(weights)).as_json(indent=2)
     Path(folder, DESCRIPTION_FILE).write_text(text + "\n", "utf-8")
 

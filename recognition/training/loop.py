@@ -1,5 +1,12 @@
 """The training loop: steps, with checkpoints, verification and log lines between them."""
 
+import time
+from torch import Tensor
+from recognition.errors import InputError
+from recognition.distributed import rank
+from recognition.training.collapse import collapse_of
+from recognition.training.feed import Feed
+from recognition.training.step.trainer import StepResult
 import logging
 import signal
 from collections.abc import Mapping
@@ -8,7 +15,6 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from recognition.data import TrainingBatches
-from recognition.data.loading.prefetch import Prefetcher
 from recognition.training.checkpoint.state import RunState
 from recognition.training.checkpoint.store import Checkpoints
 from recognition.training.logs.log import Log
@@ -29,6 +35,8 @@ class Intervals:
     verification: int
     checkpoint: int
     stop_after: int | None = None
+    checkpoint_seconds: float | None = None  # since the last save
+    batch_seconds: float = 900  # the longest wait for a batch
 
     def is_due(self, interval: int, step: int) -> bool:
         return step == self.total or (interval > 0 and step % interval == 0)
@@ -66,6 +74,11 @@ class Loop:
     progress: Progress
     log_faces: bool = False
     starts_trained: bool = False  # if so, step 0 competes for best
+    collapse: str | None = field(default=None, init=False)  # as of the latest verification
+    _saved_at: float = field(default_factory=time.monotonic, init=False)
+    _latest_images: Tensor | None = field(default=None, init=False)
+    # A reported window stays until the next step, so that a save in between still holds it.
+    _window_is_reported: bool = field(default=False, init=False)
 
     def run(self, stop: StopRequest) -> int:
         """Train until the end or a stop. Returns the signal that stopped it, or 0."""
@@ -73,34 +86,59 @@ class Loop:
         last_step = intervals.total
         if intervals.stop_after is not None:
             last_step = min(last_step, intervals.stop_after)
+        self.checkpoints.keep_best(self.progress.best_step)
         self._report()
-        with closing(Prefetcher(self.batches, trainer.steps_done, trainer.device)) as batches:
+        feed = Feed(self.batches, trainer.steps_done, trainer.device, intervals.batch_seconds)
+        with closing(feed):
             while trainer.steps_done < last_step:
-                trainer.stopwatch.lap(None)
-                batch = batches.take()
-                trainer.launch(batch, stop)
-                self.log.advance(batch.unreadable if batch else [])
+                results = self._step(feed, stop, last_step)
                 step = trainer.steps_done
-                results = trainer.results(wait=step == last_step or intervals.any_is_due(step))
-                stop_signal = max((result.stop_signal for result in results), default=0)
-                for result in results + (trainer.results(wait=True) if stop_signal else []):
-                    self.progress.window.add(result)
-
-                stopping = stop_signal or step == last_step
-                if stopping or intervals.is_due(intervals.checkpoint, step):
-                    self._save()
-                if stop_signal:
-                    name = signal.Signals(stop_signal).name
-                    logger.info(f"{name}: saved step {step:,}. The same command resumes the run.")
-                    return stop_signal
+                if any(result.stop_signal or result.abandoned for result in results):
+                    return self._save_and_stop(feed, max(result.stop_signal for result in results))
+                if step == last_step or intervals.is_due(intervals.checkpoint, step):
+                    self._save(background=step < last_step)
+                elif any(result.wants_save for result in results):
+                    self._save(background=True)
                 self._report()
+        self.checkpoints.wait()
         return 0
 
-    def _save(self) -> None:
+    def _step(self, feed: Feed, stop: StopRequest, last_step: int) -> list[StepResult]:
+        """Launch a step. If any result asks for action, all results up to this step's are read."""
+        trainer, seconds = self.trainer, self.intervals.checkpoint_seconds
+        trainer.stopwatch.lap(None)
+        # A step without a batch is how one rank makes all of them stop.
+        batch = None if self.checkpoints.has_failed else feed.take(stop)
+        trainer.launch(batch, stop, seconds is not None and time.monotonic() > self._saved_at + seconds)
+        if batch is not None:
+            self._latest_images = batch.images
+            self.log.advance(batch.unreadable)
+        step = trainer.steps_done
+        results = trainer.results(wait=step == last_step or self.intervals.any_is_due(step))
+        if any(result.stop_signal or result.abandoned or result.wants_save for result in results):
+            results += trainer.results(wait=True)
+        for result in (own for own in results if not own.abandoned):
+            if self._window_is_reported:
+                self.progress.window, self._window_is_reported = Window(), False
+            self.progress.window.add(result)
+        return results
+
+    def _save_and_stop(self, feed: Feed, stop_signal: int) -> int:
+        step, failure = self.trainer.steps_done, feed.failure()
+        if step or not failure:
+            self._save(background=False)
+        if failure:
+            saved = f"\nStep {step:,} is saved, and the same command resumes the run."
+            raise InputError(failure + (saved if step else ""))
+        name = signal.Signals(stop_signal).name
+        logger.info(f"{name}: saved step {step:,}. The same command resumes the run.")
+        return stop_signal
+
+    def _save(self, background: bool) -> None:
+        self.checkpoints.save(self.state, background=background)
+        self._saved_at = time.monotonic()
         if self.progress.window.unreadable:
             self.log.list_unreadable()
-        self.checkpoints.save(self.state)
-        self.checkpoints.prune(self.progress.best_step)
 
     def _report(self) -> None:
         """Verify and write a line, where this step is due for them."""
@@ -113,6 +151,10 @@ class Loop:
                 progress.first_accuracies = self.verification.accuracies()
             if step > 0 or self.starts_trained:
                 self._keep_if_best(self.verification.merit(values))
+            if rank() == 0 and self._latest_images is not None:
+                self.collapse = collapse_of(trainer, self._latest_images)
+                if self.collapse and step < intervals.total:
+                    logger.warning(self.collapse)
         if step > 0 and intervals.is_due(intervals.log, step):
             if progress.window.unreadable:
                 self.log.list_unreadable()
@@ -120,7 +162,7 @@ class Loop:
             values["train/epoch"] = step * trainer.settings.batch_size / len(self.batches.dataset)
             if trainer.guard.is_dynamic:
                 values["train/loss_scale"] = trainer.guard.scale
-            progress.window = Window()
+            self._window_is_reported = True
         if values and verifying:
             self.log.write(step, values, lambda: self.verification.pictures(self.log_faces))
         elif values:
@@ -130,7 +172,7 @@ class Loop:
         progress, metric = self.progress, self.verification.best_metric
         best = progress.best_merit if progress.best_metric == metric else None
         if merit is not None and (best is None or merit > best):
-            self.checkpoints.save(self.state)
+            self.checkpoints.save(self.state, background=True)
             progress.best_metric, progress.best_merit = metric, merit
             progress.best_step = self.trainer.steps_done
-            self.checkpoints.prune(progress.best_step)
+            self.checkpoints.keep_best(progress.best_step)

@@ -1,5 +1,6 @@
 """The memory that a rank is expected to need, worked out before the centres are allocated."""
 
+import resource
 import copy
 import ctypes
 import logging
@@ -117,6 +118,14 @@ def capacity(device: torch.device) -> float:
         with suppress(OSError, ValueError):
             limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
     return min(limits) / int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+
+
+def spare_host_memory() -> float:
+    """How much more this rank could take now."""
+    used, ranks = psutil.Process().memory_info(), int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    limits = [psutil.virtual_memory().available / ranks, capacity(torch.device("cpu")) - used.rss]
+    address_space = resource.getrlimit(resource.RLIMIT_AS)[0]
+    return min(limits + ([] if address_space == resource.RLIM_INFINITY else [address_space - used.vms]))
 
 
 def _amount(size: float) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
 # One Ctrl-C can arrive twice, from the terminal and from the launcher.
 _SECONDS_BETWEEN_INTERRUPTS = 2
 
@@ -32,7 +32,9 @@ def catching_stop_signals() -> Iterator[StopRequest]:
         ):
             raise KeyboardInterrupt
 
-    previous = {number: signal.signal(number, note) for number in _SIGNALS}
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    caught = [number for number in _SIGNALS if not (under_nohup and number == signal.SIGHUP)]
+    previous = {number: signal.signal(number, note) for number in caught}
     try:
         yield request
     finally:

@@ -120,7 +120,8 @@ class Checks:
             ending = f"Exit status {job.wait(max(0, self.deadline - time.monotonic()))}."
         except subprocess.TimeoutExpired:
             ending = "Out of time."
-            for process in [*psutil.Process(job.pid).children(recursive=True), job]:
+            own = psutil.Process(job.pid)
+            for process in [*own.children(recursive=True), own]:
                 with suppress(psutil.NoSuchProcess):
                     process.kill()
         text = log.read_text(errors="replace")

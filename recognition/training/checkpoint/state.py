@@ -1,5 +1,9 @@
 """A run's state to and from a checkpoint's files. None of it holds a collective."""
 
+import copy
+from dataclasses import dataclass, field
+from recognition.head.centers import large_zeros
+from recognition.models.folder import plain_weights, save_weights
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
@@ -24,6 +28,8 @@ from recognition.training.checkpoint.format import (
 from recognition.training.step.adapters import has_adapters, without_adapters
 from recognition.training.step.trainer import Trainer
 
+_CPU = torch.device("cpu")
+
 
 class Stateful(Protocol):
     def state_dict(self) -> Mapping[str, Any]: ...
@@ -44,6 +50,7 @@ class RunState:
     ) -> None:
         self.trainer, self._backbone_spec = trainer, backbone_spec
         self._first_row, self._rows = 0, {}
+        self._copies: dict[str, Tensor] = {}
         self._objects: dict[str, Stateful] = {
             "guard": trainer.guard,
             "optimizer": _ByParameterName(trainer.optimizer, trainer.backbone),
@@ -57,30 +64,33 @@ class RunState:
             # The model's own files hold merged weights, from which no rounding leads back.
             self._objects["adapted"] = trainer.backbone
 
-    def write(self, folder: Path, class_names: Path) -> tuple[FileRecords, dict[str, Any]]:
-        """This rank's files, and the manifest's values. All but the centres is left to rank 0."""
-        records = write_rows(folder, self._first_row, self._rows) if self._rows else {}
+    @property
+    def snapshot_bytes(self) -> int:
+        """What a lasting snapshot takes on this rank."""
+        tensors = list(self._rows.values())
+        if rank() == 0:
+            for owner in (self.trainer.backbone, *self._objects.values()):
+                tensors += [own for own in owner.state_dict().values() if isinstance(own, Tensor)]
+        return sum(tensor.nbytes for tensor in tensors)
+
+    def snapshot(self, lasting: bool) -> "Snapshot":
+        """This rank's part. A `lasting` one stays true while training goes on, until the next."""
+        if lasting:
+            for name, rows in self._rows.items():
+                if name not in self._copies:  # Kept, as fresh pages would double the wait.
+                    self._copies[name] = large_zeros(tuple(rows.shape), rows.dtype, _CPU)
+                self._copies[name].copy_(rows)
         values: dict[str, Any] = {"step": self.trainer.steps_done}
-        if rank() != 0:
-            return records, values
-        backbone = without_adapters(self.trainer.backbone)
-        if not all(tensor.isfinite().all() for tensor in backbone.state_dict().values()):
-            raise InputError(
-                f"The backbone's weights are not finite at step {values['step']}, so they are not "
-                "saved. Start a new run with a lower optimizer.lr; init_from can name a checkpoint."
-            )
-        save_model(folder, backbone, self._backbone_spec)
-        shutil.copyfile(class_names, folder / CLASSES_FILE)
-        for name in (WEIGHTS_FILE, DESCRIPTION_FILE, CLASSES_FILE):
-            records |= record_file(folder / name)
-        tensors = {}
-        for name, owner in self._objects.items():
-            for key, value in owner.state_dict().items():
-                if isinstance(value, Tensor):
-                    tensors[f"{name}/{key}"] = value
-                else:
-                    values.setdefault(name, {})[key] = value
-        return records | write_tensors(folder / TRAINER_FILE, tensors), values
+        found = Snapshot(self._first_row, self._copies if lasting else self._rows, values)
+        if rank() == 0:
+            found.model = plain_weights(without_adapters(self.trainer.backbone)), self._backbone_spec
+            for name, owner in self._objects.items():
+                for key, value in owner.state_dict().items():
+                    if isinstance(value, Tensor):
+                        found.tensors[f"{name}/{key}"] = value.to(_CPU, copy=lasting)
+                    else:
+                        values.setdefault(name, {})[key] = copy.deepcopy(value)
+        return found
 
     def read(self, reader: CheckpointReader) -> None:
         """Overwrites the whole state, so a failed attempt can be followed by another."""
@@ -97,6 +107,33 @@ class RunState:
             own = {key: tensor for of, key, tensor in tensors if of == name}
             owner.load_state_dict(reader.manifest.get(name, {}) | own)
         self.trainer.steps_done = reader.manifest["step"]
+
+
+@dataclass
+class Snapshot:
+    """A rank's part of a checkpoint. All but the centres is left to rank 0."""
+
+    first_row: int
+    rows: Mapping[str, Tensor]
+    values: dict[str, Any]  # for the manifest
+    model: tuple[dict[str, Tensor], Mapping[str, Any]] | None = None  # weights and spec
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+
+    def write(self, folder: Path, class_names: Path) -> FileRecords:
+        records = write_rows(folder, self.first_row, self.rows) if self.rows else {}
+        if self.model is None:
+            return records
+        if not all(tensor.isfinite().all() for tensor in self.model[0].values()):
+            raise InputError(
+                f"The backbone's weights are not finite at step {self.values['step']}, so they are "
+                "not saved. Start a new run with a lower optimizer.lr; init_from can name a "
+                "checkpoint."
+            )
+        save_weights(folder, *self.model)
+        shutil.copyfile(class_names, folder / CLASSES_FILE)
+        for name in (WEIGHTS_FILE, DESCRIPTION_FILE, CLASSES_FILE):
+            records |= record_file(folder / name)
+        return records | write_tensors(folder / TRAINER_FILE, self.tensors)
 
 
 class _ByParameterName:

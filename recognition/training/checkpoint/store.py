@@ -1,5 +1,13 @@
 """A run's checkpoints: saving them atomically, keeping a few, and resuming from the newest."""
 
+import threading
+from collections.abc import Callable
+from functools import partial
+from recognition.distributed import Group
+from recognition.files import write_text_atomically
+from recognition.training.checkpoint.background import BackgroundWriter
+from recognition.training.checkpoint.best import point_best_at
+from recognition.training.checkpoint.state import Snapshot
 import json
 import logging
 import os
@@ -25,35 +33,55 @@ logger = logging.getLogger(__name__)
 
 def saved_settings(run: RunLayout) -> dict[str, Any] | None:
     """Those of the newest checkpoint that can be read. All ranks call it."""
-    settings = None
+    return _newest_manifest(run, CheckpointReader).get("settings")
+
+
+def _newest_manifest(run: RunLayout, opener: Callable[[Path], CheckpointReader]) -> dict[str, Any]:
+    """Its step and settings, as rank 0 finds them."""
+    found = {}
     with failing_together():
         for folder in run.saved_checkpoints().values() if rank() == 0 else []:
             with suppress(DamagedCheckpoint):
-                settings = CheckpointReader(folder).manifest["settings"]
+                manifest = opener(folder).manifest
+                found = {key: manifest[key] for key in ("step", "settings")}
                 break
-    return gather_json(settings)[0]
+    return gather_json(found)[0]
 
 
 class Checkpoints:
-    """All ranks call each method together. `settings` is what a checkpoint must agree with."""
+    """All ranks call each method together.
 
-    def __init__(self, run: RunLayout, settings: Mapping[str, Any], keep: int) -> None:
-        self._run, self._keep = run, keep
+    A checkpoint must agree with `settings`, and with the `content` digest of the images if it has
+    one. Without a `writer`, training waits for every save.
+    """
+
+    def __init__(
+        self,
+        run: RunLayout,
+        settings: Mapping[str, Any],
+        keep: int,
+        content: str | None = None,
+        writer: BackgroundWriter | None = None,
+    ) -> None:
+        self._run, self._keep, self._content, self._writer = run, keep, content, writer
         self._settings = json.loads(json.dumps(settings))
-        self._saved_step: int | None = None
+        self._saved_step: int | None = None  # or being saved
+        self._best_step: int | None = None
+        self._is_writing = self._has_warned = False
+        self._pruning = threading.Lock()
         names = [path.name for path in run.saved_checkpoints().values()]
         self._candidates = [run.checkpoints / name for name in gather_json(names)[0]]
 
+    @property
+    def has_failed(self) -> bool:
+        """Whether this rank knows that a save in the background has. `wait` says why."""
+        return self._writer is not None and self._writer.error is not None
+
     def newest_step(self) -> int | None:
         """Refuses other settings at once, before anything is built. None if the run is new."""
-        step = None
-        with failing_together():
-            for folder in self._candidates if rank() == 0 else []:
-                with suppress(DamagedCheckpoint):
-                    step = self._open(folder).manifest["step"]
-                    break
+        step = _newest_manifest(self._run, self._open).get("step", 0)
         # If every manifest is damaged, `resume` says so.
-        return (gather_json(step)[0] or 0) if self._candidates else None
+        return step if self._candidates else None
 
     def resume(self, state: RunState) -> None:
         """Load the newest whole checkpoint."""
@@ -78,44 +106,68 @@ class Checkpoints:
             "output_dir to start again."
         )
 
-    def save(self, state: RunState) -> None:
+    def save(self, state: RunState, *, background: bool = False) -> None:
         """The checkpoint appears whole or not at all. A step is saved only once."""
-        if self._saved_step == (step := state.trainer.steps_done):
+        step, writer = state.trainer.steps_done, self._writer
+        if step != self._saved_step or not background:
+            self.wait()
+        if step == self._saved_step:
             return
+        self._saved_step, self._is_writing = step, True
+        if background and writer is not None and writer.has_room(state.snapshot_bytes):
+            writer.start(partial(self._write, state.snapshot(lasting=True)))
+        else:
+            self._write(state.snapshot(lasting=False), None)
+
+    def wait(self) -> None:
+        """Until a save in the background is done."""
+        if self._writer is not None:
+            self._writer.wait()
+
+    def keep_best(self, step: int | None) -> None:
+        """Never prune this step, and point the run's `best` at it once it is written."""
+        with self._pruning:
+            self._best_step = step
+            if not self._is_writing:
+                self._prune()
+
+    def _write(self, snapshot: Snapshot, group: Group) -> None:
+        step = snapshot.values["step"]
         final = self._run.checkpoint(step)
-        partial = final.with_name(f".partial-{final.name}")
+        unfinished = final.with_name(f".partial-{final.name}")
         try:
-            with failing_together():
-                partial.mkdir(parents=True, exist_ok=True)
-                own_files, values = state.write(partial, self._run.class_names)
-            files = {name: record for own in gather_json(own_files) for name, record in own.items()}
-            with failing_together():
+            with failing_together(group):
+                unfinished.mkdir(parents=True, exist_ok=True)
+                own_files = snapshot.write(unfinished, self._run.class_names)
+            files = {name: file for own in gather_json(own_files, group) for name, file in own.items()}
+            with failing_together(group):
                 if rank() == 0:
-                    content = {"settings": self._settings, "ranks": world_size(), "files": files}
-                    write_manifest(partial, values | content)
-                    partial.rename(final)
+                    run = {"settings": self._settings, "content": self._content, "ranks": world_size()}
+                    write_manifest(unfinished, {**snapshot.values, **run, "files": files})
+                    unfinished.rename(final)
                     flush_to_disk(final.parent)
+                    write_text_atomically(self._run.saved_step, f"{step}\n")
+                with self._pruning:
+                    self._is_writing = False
+                    self._prune()
         except InputError as error:
-            remove(partial)
+            remove(unfinished)
             raise InputError(
                 f"{final} could not be written: {error}\nThe earlier checkpoints are whole. If the "
                 "disk is full, free some space and run the same command again."
             ) from error
-        self._saved_step = step
 
-    def prune(self, best_step: int | None) -> None:
-        """Keep the newest ones and the best, and point the run's `best` at that one."""
+    def _prune(self) -> None:
+        """Keep the newest ones and the best."""
         if rank() != 0:
             return
-        found = self._run.saved_checkpoints()
-        if best_step in found:
-            link = self._run.path / ".partial-best"
-            with suppress(OSError):  # Not every file system has links.
-                link.unlink(missing_ok=True)
-                link.symlink_to(found[best_step].relative_to(self._run.path))
-                link.replace(self._run.best)
+        found, best = self._run.saved_checkpoints(), self._best_step
+        problem = point_best_at(self._run, found[best], self._settings) if best in found else None
+        if problem and not self._has_warned:
+            self._has_warned = True
+            logger.warning(f"{problem} The best checkpoint is kept all the same: so far, step {best}.")
         for step in list(found)[self._keep :]:
-            if step != best_step:
+            if step != best:
                 # Renamed first, so that a half-deleted one is never taken for a checkpoint.
                 remove(found[step].rename(found[step].with_name(f".partial-old-{step}")))
 
@@ -134,6 +186,12 @@ class Checkpoints:
                 + "\n".join(differences)
                 + "\nRestore them to resume. To start a new run, choose another output_dir; "
                 "init_from can name this one."
+            )
+        if self._content and reader.manifest.get("content") not in (None, self._content):
+            raise InputError(
+                f"The data has changed since {folder} was saved: some images have other bytes, or "
+                "cannot be read. Restore them to resume. To train on them as they are, choose "
+                "another output_dir; init_from can name this one."
             )
         return reader
 
