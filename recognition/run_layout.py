@@ -14,6 +14,8 @@ class RunLayout:
         self.checkpoints = path / "checkpoints"
         self.best = path / "best"
         self.model = path / "model"
+        self.lock = path / ".recognition.lock"
+        self.saved_step = path / ".saved-step"  # that of the newest checkpoint, wherever that is
 
     @staticmethod
     def around(folder: Path) -> "RunLayout":
@@ -25,6 +27,9 @@ class RunLayout:
 
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step-{step:08d}"
+
+    def earlier_metrics(self, attempt: int) -> Path:
+        return self.path / f"metrics-attempt-{attempt}.jsonl"
 
     def saved_checkpoints(self) -> dict[int, Path]:
         """By step, the newest first."""

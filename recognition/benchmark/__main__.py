@@ -122,7 +122,11 @@ def _parser() -> argparse.ArgumentParser:
     add = command("step", "the trainer's whole step", on_devices=True)
     add("overrides", nargs="*", metavar="KEY=VALUE", help="on top of data=synthetic")
 
-    add = command("checkpoint", "save 1M classes, directly and in the background; run it again to load them", repeats=0)
+    add = command(
+        "checkpoint",
+        "save 1M classes, directly and in the background; run it again to load them",
+        repeats=0,
+    )
     add("folder", type=Path)
     add("overrides", nargs="*", metavar="KEY=VALUE")
 

@@ -1,12 +1,10 @@
 """The time and the extra memory of saving a checkpoint, or of loading it if it is there."""
 
-from functools import partial
-from typing import Any
-from recognition.training.checkpoint.background import BackgroundWriter
-from recognition.training.memory import spare_host_memory
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -14,8 +12,10 @@ from recognition.benchmark.measure import PeakMemory, seconds_of
 from recognition.distributed import gather_json
 from recognition.train import compose_config
 from recognition.training.build import build_trainer
+from recognition.training.checkpoint.background import BackgroundWriter
 from recognition.training.checkpoint.state import RunState
 from recognition.training.checkpoint.store import Checkpoints
+from recognition.training.memory import spare_host_memory
 from recognition.training.parts import build_dataset
 from recognition.training.run_folder import RunFolder
 

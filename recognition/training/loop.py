@@ -1,25 +1,25 @@
 """The training loop: steps, with checkpoints, verification and log lines between them."""
 
-import time
-from torch import Tensor
-from recognition.errors import InputError
-from recognition.distributed import rank
-from recognition.training.collapse import collapse_of
-from recognition.training.feed import Feed
-from recognition.training.step.trainer import StepResult
 import logging
 import signal
+import time
 from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from torch import Tensor
+
 from recognition.data import TrainingBatches
+from recognition.distributed import rank
+from recognition.errors import InputError
 from recognition.training.checkpoint.state import RunState
 from recognition.training.checkpoint.store import Checkpoints
+from recognition.training.collapse import collapse_of
+from recognition.training.feed import Feed
 from recognition.training.logs.log import Log
 from recognition.training.logs.window import Window
-from recognition.training.step.trainer import Trainer
+from recognition.training.step.trainer import StepResult, Trainer
 from recognition.training.stopping import StopRequest
 from recognition.training.verification import Verification
 
@@ -109,7 +109,9 @@ class Loop:
         trainer.stopwatch.lap(None)
         # A step without a batch is how one rank makes all of them stop.
         batch = None if self.checkpoints.has_failed else feed.take(stop)
-        trainer.launch(batch, stop, seconds is not None and time.monotonic() > self._saved_at + seconds)
+        trainer.launch(
+            batch, stop, seconds is not None and time.monotonic() > self._saved_at + seconds
+        )
         if batch is not None:
             self._latest_images = batch.images
             self.log.advance(batch.unreadable)

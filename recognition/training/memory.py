@@ -1,10 +1,10 @@
 """The memory that a rank is expected to need, worked out before the centres are allocated."""
 
-import resource
 import copy
 import ctypes
 import logging
 import os
+import resource
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -125,7 +125,9 @@ def spare_host_memory() -> float:
     used, ranks = psutil.Process().memory_info(), int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     limits = [psutil.virtual_memory().available / ranks, capacity(torch.device("cpu")) - used.rss]
     address_space = resource.getrlimit(resource.RLIMIT_AS)[0]
-    return min(limits + ([] if address_space == resource.RLIM_INFINITY else [address_space - used.vms]))
+    return min(
+        limits + ([] if address_space == resource.RLIM_INFINITY else [address_space - used.vms])
+    )
 
 
 def _amount(size: float) -> str:

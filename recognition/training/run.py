@@ -3,7 +3,7 @@
 import copy
 import logging
 import os
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -36,12 +36,15 @@ from recognition.training.build import (
     build_teacher,
     build_trainer,
 )
+from recognition.training.checkpoint.background import BackgroundWriter
+from recognition.training.checkpoint.content import content_digest
 from recognition.training.checkpoint.state import RunState
 from recognition.training.checkpoint.store import Checkpoints, saved_settings
 from recognition.training.logs.console import printing_messages
 from recognition.training.logs.log import Log, replay
 from recognition.training.logs.wandb import Tracker, is_under_agent, resolve_mode
 from recognition.training.loop import Intervals, Loop, Progress
+from recognition.training.memory import spare_host_memory
 from recognition.training.run_folder import RunFolder, default_output_dir
 from recognition.training.start.backbone import open_start, spec_for_start, with_typed_keys
 from recognition.training.start.known_classes import DATA_FINGERPRINT
@@ -63,7 +66,7 @@ class _Inputs:
 def train(config: Config) -> int:
     """Start or resume the run. Returns the exit status: 0, or 128 + the signal that stopped it."""
     config.check_can_train()
-    device = choose_device(config.train.device)
+    device = choose_device(config.train.device, for_training=True)
     timeout = min(config.train.timeout_seconds, LONGEST_WAIT)
     with process_group(device, timeout), printing_messages(rank() == 0):
         with failing_together():
@@ -76,9 +79,21 @@ def train(config: Config) -> int:
         with run.claimed():
             config, start = _with_start(config, run)
             settings = _agreed_settings(config, inputs) if config.init_from else settings
-            checkpoints = Checkpoints(run, settings, config.checkpoint.keep)
-            stop_signal = _continue(config, device, inputs, start, run, checkpoints)
+            with closing(BackgroundWriter(spare_host_memory, timeout)) as writer:
+                keep, background = config.checkpoint.keep, config.checkpoint.background
+                content = _content_of(config, inputs)
+                checkpoints = Checkpoints(
+                    run, settings, keep, content, writer if background else None
+                )
+                stop_signal = _continue(config, device, inputs, start, run, checkpoints)
     return 128 + stop_signal if stop_signal else 0
+
+
+def _content_of(config: Config, inputs: _Inputs) -> str | None:
+    """Only rank 0 compares it, and writes it."""
+    sets = [inputs.dataset] if config.data.root is not None else []
+    sets += [inputs.teaching.images] if inputs.teaching and inputs.teaching.images else []
+    return content_digest(sets) if rank() == 0 else None
 
 
 def _folder_for(config: Config, settings: dict[str, Any]) -> RunFolder:
@@ -153,10 +168,10 @@ def _continue(
     total, best = schedule.total_steps, Best(verification.best_metric, bool(config.init_from))
     saved_step, stop_after = checkpoints.newest_step(), config.train.stop_after_steps
     if saved_step is None:
-        run.check_unused()
+        run.check_unused(config.checkpoint.every_steps)
         _warn_about_settings(config, schedule)
         _warn_about_data(config, inputs)
-    elif gather_json(run.model.is_dir())[0]:
+    elif run.has_whole_model():
         logger.info(
             f"This run has already finished, and its model is {run.model}. "
             "To train again, choose another output_dir."
@@ -195,6 +210,8 @@ def _continue(
         verification=config.eval.every_steps,
         checkpoint=config.checkpoint.every_steps,
         stop_after=stop_after,
+        checkpoint_seconds=config.checkpoint.every_minutes and 60 * config.checkpoint.every_minutes,
+        batch_seconds=config.train.timeout_seconds / 2,
     )
     batches = build_batches(config, dataset, device, teaching)
     with (
@@ -220,7 +237,10 @@ def _continue(
                     save_model(partial, without_adapters(trainer.backbone), config.backbone, facts)
         if config.wandb.log_model:
             log.send_model()
-    logger.info(f"Finished. The model is {run.model}")
+    if loop.collapse:
+        logger.warning(f"{loop.collapse} It is of no use as it is, but was saved: {run.model}")
+    else:
+        logger.info(f"Finished. The model is {run.model}")
     _warn_of_losses(progress, verification, run)
     return 0
 

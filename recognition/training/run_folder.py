@@ -4,10 +4,12 @@ import hashlib
 import json
 import logging
 import os
+import re
 import socket
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +17,9 @@ from filelock import FileLock, Timeout
 
 from recognition.distributed import failing_together, gather_json, rank, world_size
 from recognition.errors import InputError
+from recognition.evaluation.report.history import records
 from recognition.files import atomic_path, remove, write_text_atomically
+from recognition.models.folder import read_model_folder
 from recognition.run_layout import RunLayout
 from recognition.training.checkpoint.format import write_class_names
 
@@ -24,6 +28,7 @@ logger = logging.getLogger(__name__)
 _CONFIG_HEADER = "# The settings of this run's latest start.\n"
 # A job that was just stopped may still be saving, and a network file system may lag.
 _PATIENCE_SECONDS = 10.0
+_NEVER_SAVED = "none"
 
 
 def default_output_dir(name: str, settings: Mapping[str, Any]) -> Path:
@@ -46,26 +51,31 @@ class RunFolder(RunLayout):
             with failing_together():
                 if rank() == 0:
                     self._lock(stack)
-                    for folder in (self.path, self.checkpoints):
-                        for leftover in folder.glob(".partial-*"):
-                            remove(leftover)
+                    self._remove_leftovers()
             if world_size() > 1:
                 self._check_all_ranks_see_it()
             yield
 
-    def check_unused(self) -> None:
+    def check_unused(self, steps_between_saves: int = 0) -> None:
         """For a run with no checkpoint: starting it must not overwrite anything of value."""
         with failing_together():
-            is_ours = self.config.is_file() and self.config.read_bytes().startswith(
-                _CONFIG_HEADER.encode()
-            )
-            ours_to_replace = [] if is_ours else [self.config, self.metrics, self.class_names]
-            for path in (self.model, *ours_to_replace):
-                if path.exists():
-                    raise InputError(
-                        f"{path} exists, but there is no checkpoint to resume from. Choose another "
-                        "output_dir, or move it away."
+            if rank() == 0:
+                self._check_unused(steps_between_saves)
+
+    def has_whole_model(self) -> bool:
+        """A damaged one is moved out of the way. All ranks call it."""
+        is_whole = False
+        with failing_together():
+            if rank() == 0 and self.model.exists():
+                with suppress(InputError, FileNotFoundError, NotADirectoryError):
+                    is_whole = bool(read_model_folder(self.model))
+                if not is_whole:
+                    aside = self.model.rename(self.path / f"damaged-{os.urandom(2).hex()}-model")
+                    logger.warning(
+                        f"{self.model} is not a whole model, so the run goes on from its "
+                        f"checkpoint. That folder is now {aside}, which you can delete."
                     )
+        return gather_json(is_whole)[0]
 
     def describe(self, config_yaml: str, class_names: Iterable[str]) -> None:
         with failing_together():
@@ -74,8 +84,60 @@ class RunFolder(RunLayout):
                 with atomic_path(self.class_names) as partial:
                     write_class_names(partial, class_names)
 
+    def _check_unused(self, steps_between_saves: int) -> None:
+        is_ours = self.config.is_file() and self.config.read_bytes().startswith(
+            _CONFIG_HEADER.encode()
+        )
+        ours_to_replace = [] if is_ours else [self.config, self.metrics, self.class_names]
+        for path in (self.model, *ours_to_replace):
+            if path.exists():
+                raise InputError(
+                    f"{path} exists, but there is no checkpoint to resume from. Choose another "
+                    "output_dir, or move it away."
+                )
+        lines = records(self.metrics) if self.metrics.exists() else ()
+        logged = max((record["step"] for record in lines), default=0)
+        if self.saved_step.exists():
+            has_saved = self.saved_step.read_text().strip() != _NEVER_SAVED
+        else:  # The first release kept no note of its saves.
+            has_saved = is_ours and (self.best.is_symlink() or logged > steps_between_saves > 0)
+        if has_saved:
+            raise InputError(
+                f"This run has saved checkpoints, but {self.checkpoints} holds none. Mount or move "
+                "them back to resume. To start again, choose another output_dir."
+            )
+        write_text_atomically(self.saved_step, _NEVER_SAVED)
+        if logged:
+            aside = next(own for own in map(self.earlier_metrics, count(1)) if not own.exists())
+            self.metrics.rename(aside)
+            logger.warning(
+                f"An earlier start ended at about step {logged:,} without a checkpoint, so the "
+                f"run starts again. Its lines are now in {aside}."
+            )
+
+    def _remove_leftovers(self) -> None:
+        """Only what a killed job of ours can have left."""
+        made = (
+            self.config,
+            self.metrics,
+            self.class_names,
+            self.unreadable,
+            self.model,
+            self.best,
+            self.saved_step,
+        )
+        names = "|".join(re.escape(path.name) for path in made)
+        patterns = {
+            self.path: rf"[0-9a-f]{{8}}-({names})|seen-[0-9a-f]{{16}}",
+            self.checkpoints: r"(step|old)-[0-9]+",
+        }
+        for folder, pattern in patterns.items():
+            for path in folder.glob(".partial-*"):
+                if re.fullmatch(pattern, path.name.removeprefix(".partial-")):
+                    remove(path)
+
     def _lock(self, stack: ExitStack) -> None:
-        file = self.path / ".lock"
+        file = self.lock
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             file.open("a").close()
@@ -92,7 +154,8 @@ class RunFolder(RunLayout):
         except Timeout:
             raise InputError(
                 f"Another job ({file.read_text()}) is already running in {self.path}. "
-                "Wait for it, or choose another output_dir."
+                "Wait for it, or choose another output_dir. If its host is gone, a network file "
+                f"system can keep its lock for minutes: try again, or delete {file}."
             ) from None
         except OSError as error:
             logger.warning(

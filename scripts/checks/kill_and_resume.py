@@ -76,7 +76,7 @@ class Run(RunLayout):
             "losses": [(line["step"], line["train/loss"]) for line in lines],
         }
 
-    def saved_step(self) -> int:
+    def newest_step(self) -> int:
         return max(self.saved_checkpoints(), default=0)
 
     def is_saving(self) -> bool:
@@ -86,10 +86,10 @@ class Run(RunLayout):
 
     def kill_at_random(self, step: int, chance: random.Random) -> None:
         """Soon after `step` is saved, or one time in eight while the job loads its checkpoint."""
-        saved, ranks = self.saved_step(), self.start()
+        saved, ranks = self.newest_step(), self.start()
         self._wait(ranks, lambda: "Expected memory" in self.log.read_text())
         if chance.random() > 1 / 8:
-            self._wait(ranks, lambda: self.saved_step() > max(saved, step))
+            self._wait(ranks, lambda: self.newest_step() > max(saved, step))
         time.sleep(chance.uniform(0, 0.3))
         for process in ranks:
             with suppress(ProcessLookupError):
@@ -119,11 +119,11 @@ def main() -> None:
     chance, steps = random.Random(arguments.seed), STEPS_PER_KILL * arguments.kills + 120
     killed, in_saves = Run(arguments.folder / "killed", steps), 0
     for kill in range(arguments.kills):
-        if killed.saved_step() > steps - 60:
+        if killed.newest_step() > steps - 60:
             sys.exit(f"The run was too quick for {arguments.kills} kills. Raise STEPS_PER_KILL.")
         killed.kill_at_random(STEPS_PER_KILL * kill + chance.randrange(STEPS_PER_KILL), chance)
         in_saves += killed.is_saving()
-        print(f"kill {kill + 1}: step {killed.saved_step()} is saved", flush=True)
+        print(f"kill {kill + 1}: step {killed.newest_step()} is saved", flush=True)
     found, expected = killed.finish(), Run(arguments.folder / "whole", steps).finish()
     if different := [key for key in expected if found[key] != expected[key]]:
         sys.exit(f"The killed run differs in its {' and '.join(different)}.")

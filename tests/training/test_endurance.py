@@ -1,26 +1,23 @@
 """Whatever goes wrong beside the weights, the run is saved, and is told as it is."""
 
-from dataclasses import replace
-from recognition import InputError
-from recognition.data import open_dataset
-from recognition.distributed import world_size
-from recognition.training import loop
 import json
 import os
 import shutil
 import signal
 import threading
 import time
+from dataclasses import replace
 from unittest import mock
 
 import psutil
 import pytest
 
-from recognition import load_model
+from recognition import InputError, load_model
+from recognition.data import open_dataset
 from recognition.data.formats.folders import ImageFiles
-from recognition.distributed import rank
+from recognition.distributed import rank, world_size
 from recognition.train import compose_config
-from recognition.training import parts
+from recognition.training import loop, parts
 from recognition.training.checkpoint.state import Snapshot
 from recognition.training.run import train
 from recognition.training.step.trainer import Trainer
@@ -156,7 +153,10 @@ def test_a_background_save_holds_its_own_step_while_training_goes_on(ranks, face
     for step in (4, 8, 12):
         found, expected = (checkpoint(tmp_path / own, step) for own in "ab")
         assert_identical(saved_tensors(found), saved_tensors(expected))
-        windows = [json.loads((own / "manifest.json").read_text())["progress"]["window"] for own in (found, expected)]
+        windows = [
+            json.loads((own / "manifest.json").read_text())["progress"]["window"]
+            for own in (found, expected)
+        ]
         assert windows[0]["sums"] == windows[1]["sums"]
 
 
@@ -222,7 +222,10 @@ def test_a_run_that_died_before_its_first_save_starts_again_and_keeps_its_lines(
 @pytest.mark.parametrize("best", ["file", "folder", "link"])
 def test_the_users_own_files_in_the_folder_stay(faces, unseen, tmp_path, capsys, best):
     names = [".lock", ".partial-notes", ".partial-best", ".partial-0123abcd-thesis.tex"]
-    names += ["checkpoints/.partial-download", {"file": "best", "folder": "best/a", "link": "b"}[best]]
+    names += [
+        "checkpoints/.partial-download",
+        {"file": "best", "folder": "best/a", "link": "b"}[best],
+    ]
     ours = [".partial-0123abcd-config.yaml", "checkpoints/.partial-step-00000007/part"]
     for name in names + ours:
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)

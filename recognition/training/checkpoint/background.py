@@ -1,5 +1,6 @@
 """Writing a checkpoint while training goes on."""
 
+from typing import cast
 import logging
 import threading
 from collections.abc import Callable
@@ -26,7 +27,7 @@ class BackgroundWriter:
         self.error: Exception | None = None
 
     def has_room(self, snapshot_bytes: int) -> bool:
-        """Decided once. Half the spare memory is left for the pages that training has yet to touch."""
+        """Decided once. Half the spare memory is left for pages that training has yet to touch."""
         if self._fits is None:
             own = [snapshot_bytes, self._spare_bytes() / 2]
             needed, allowed = max(gather_json(own), key=lambda pair: pair[0] - pair[1])
@@ -41,7 +42,7 @@ class BackgroundWriter:
             logger.info(f"Saves go on in the background, from {copy} in the host's memory.")
             if world_size() > 1:  # The step's own collectives run meanwhile.
                 timeout = timedelta(seconds=self._timeout_seconds)
-                self._group = dist.new_group(backend="gloo", timeout=timeout)
+                self._group = cast(Group, dist.new_group(backend="gloo", timeout=timeout))
         return self._fits
 
     def start(self, work: Callable[[Group], None]) -> None:

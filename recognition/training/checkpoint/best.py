@@ -13,7 +13,9 @@ def point_best_at(run: RunLayout, checkpoint: Path, settings: object) -> str | N
     """Returns why that could not be done, if it could not."""
     is_link = run.best.is_symlink()
     copied_step = None if is_link else _copied_step(run.best, settings)
-    is_ours = run.best.readlink().match("checkpoints/step-*") if is_link else copied_step is not None
+    is_ours = (
+        run.best.readlink().match("checkpoints/step-*") if is_link else copied_step is not None
+    )
     if not is_ours and (is_link or run.best.exists()):
         return f"{run.best} is not this run's link, so it stays as it is."
     link = partial_path(run.best)

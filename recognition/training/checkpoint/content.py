@@ -18,7 +18,9 @@ def content_digest(sets: Iterable[ImageSet]) -> str:
     digest = hashlib.sha256()
     for images in sets:
         places = np.linspace(0, len(images) - 1, min(len(images), IMAGES_HASHED))
-        for own in map_overlapping(partial(_digest_of, images), places.round().astype(int).tolist()):
+        for own in map_overlapping(
+            partial(_digest_of, images), places.round().astype(int).tolist()
+        ):
             digest.update(own)
     return digest.hexdigest()[:32]
 

@@ -1,11 +1,9 @@
 """A run's state to and from a checkpoint's files. None of it holds a collective."""
 
 import copy
-from dataclasses import dataclass, field
-from recognition.head.centers import large_zeros
-from recognition.models.folder import plain_weights, save_weights
 import shutil
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -14,8 +12,8 @@ from torch import Tensor, nn
 
 from recognition.distributed import rank
 from recognition.errors import InputError
-from recognition.models import save_model
-from recognition.models.folder import DESCRIPTION_FILE, WEIGHTS_FILE
+from recognition.head.centers import large_zeros
+from recognition.models.folder import DESCRIPTION_FILE, WEIGHTS_FILE, plain_weights, save_weights
 from recognition.training.checkpoint.format import (
     CLASSES_FILE,
     TRAINER_FILE,
@@ -83,7 +81,10 @@ class RunState:
         values: dict[str, Any] = {"step": self.trainer.steps_done}
         found = Snapshot(self._first_row, self._copies if lasting else self._rows, values)
         if rank() == 0:
-            found.model = plain_weights(without_adapters(self.trainer.backbone)), self._backbone_spec
+            found.model = (
+                plain_weights(without_adapters(self.trainer.backbone)),
+                self._backbone_spec,
+            )
             for name, owner in self._objects.items():
                 for key, value in owner.state_dict().items():
                     if isinstance(value, Tensor):

@@ -1,32 +1,28 @@
 """A run's checkpoints: saving them atomically, keeping a few, and resuming from the newest."""
 
-import threading
-from collections.abc import Callable
-from functools import partial
-from recognition.distributed import Group
-from recognition.files import write_text_atomically
-from recognition.training.checkpoint.background import BackgroundWriter
-from recognition.training.checkpoint.best import point_best_at
-from recognition.training.checkpoint.state import Snapshot
 import json
 import logging
 import os
-from collections.abc import Mapping
+import threading
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from recognition.config import KEYS_ADDED_LATER
-from recognition.distributed import failing_together, gather_json, rank, world_size
+from recognition.distributed import Group, failing_together, gather_json, rank, world_size
 from recognition.errors import InputError
-from recognition.files import flush_to_disk, remove
+from recognition.files import flush_to_disk, remove, write_text_atomically
 from recognition.run_layout import RunLayout
+from recognition.training.checkpoint.background import BackgroundWriter
+from recognition.training.checkpoint.best import point_best_at
 from recognition.training.checkpoint.format import (
     CheckpointReader,
     DamagedCheckpoint,
     write_manifest,
 )
-from recognition.training.checkpoint.state import RunState
+from recognition.training.checkpoint.state import RunState, Snapshot
 
 logger = logging.getLogger(__name__)
 
@@ -139,10 +135,16 @@ class Checkpoints:
             with failing_together(group):
                 unfinished.mkdir(parents=True, exist_ok=True)
                 own_files = snapshot.write(unfinished, self._run.class_names)
-            files = {name: file for own in gather_json(own_files, group) for name, file in own.items()}
+            files = {
+                name: file for own in gather_json(own_files, group) for name, file in own.items()
+            }
             with failing_together(group):
                 if rank() == 0:
-                    run = {"settings": self._settings, "content": self._content, "ranks": world_size()}
+                    run = {
+                        "settings": self._settings,
+                        "content": self._content,
+                        "ranks": world_size(),
+                    }
                     write_manifest(unfinished, {**snapshot.values, **run, "files": files})
                     unfinished.rename(final)
                     flush_to_disk(final.parent)
@@ -165,7 +167,9 @@ class Checkpoints:
         problem = point_best_at(self._run, found[best], self._settings) if best in found else None
         if problem and not self._has_warned:
             self._has_warned = True
-            logger.warning(f"{problem} The best checkpoint is kept all the same: so far, step {best}.")
+            logger.warning(
+                f"{problem} The best checkpoint is kept all the same: so far, step {best}."
+            )
         for step in list(found)[self._keep :]:
             if step != best:
                 # Renamed first, so that a half-deleted one is never taken for a checkpoint.
