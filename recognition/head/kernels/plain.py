@@ -143,13 +143,17 @@ class Kernels:
 
         `places` ascend, and may repeat.
         """
-        places = places - start
+        count = gradient.shape[0]
         if places.is_cpu:  # Reading them from a GPU would wait for it.
-            hits = slice(*places.numpy().searchsorted([0, len(gradient)]))
-            places, samples = places[hits], samples[hits]
-        inside = places.clamp(0, len(gradient) - 1)
-        factors = factors[samples].where(inside == places, 0)
-        gradient.index_add_(0, inside, directions[samples].mul_(factors[:, None]))
+            low, high = places.numpy().searchsorted([start, start + count])
+            if low == high:
+                return
+            inside, samples = places[low:high] - start, samples[low:high]
+            factors = factors.index_select(0, samples)
+        else:
+            inside = (places - start).clamp_(0, count - 1)
+            factors = factors[samples].where(inside + start == places, 0)
+        gradient.index_add_(0, inside, directions.index_select(0, samples).mul_(factors[:, None]))
 
     def sgd(self, rule: SgdRule, rows: Tensor, gradient: Tensor, factor: Tensor) -> None:
         weights = rule.centers.index_select(0, rows)
@@ -192,6 +196,11 @@ class Kernels:
 
 def hide(cosines: Tensor, places: Tensor) -> Tensor:
     """Put −inf in each sample's rows `places` (K, B) of a tile. Places outside it are ignored."""
+    if places.is_cpu:  # NumPy is quicker with so few values.
+        rows = places.numpy()
+        hits = ((rows >= 0) & (rows < cosines.shape[0])).nonzero()
+        cosines.numpy()[rows[hits], hits[1]] = -math.inf
+        return cosines
     inside = places.clamp(0, len(cosines) - 1)
     masks = torch.zeros_like(places, dtype=cosines.dtype).masked_fill_(inside == places, -torch.inf)
     return cosines.scatter_add_(0, inside, masks)
