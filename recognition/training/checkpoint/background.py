@@ -1,10 +1,10 @@
 """Writing a checkpoint while training goes on."""
 
-from typing import cast
 import logging
 import threading
 from collections.abc import Callable
 from datetime import timedelta
+from typing import cast
 
 import torch.distributed as dist
 
