@@ -1,11 +1,13 @@
-# PyTorch's wheels bring the CUDA libraries, so the base image is enough.
+# PyTorch's wheels bring the CUDA libraries, so the base image is enough. They need NVIDIA driver
+# 580 or newer on the host, and a GPU of sm_75 or later.
 FROM nvidia/cuda:13.0.2-base-ubuntu24.04
 
-# Triton and the CPU kernels compile at first use. Ubuntu withdraws old package versions, so
-# pinning them would break the build.
+# Triton and the CPU kernels compile at first use. Without the verbs libraries, NCCL silently
+# uses TCP in place of RDMA. Ubuntu withdraws old package versions, so pins would break the build.
 # hadolint ignore=DL3008
 RUN apt-get update \
     && apt-get install -y --no-install-recommends gcc libc6-dev python3-dev python3-venv \
+       libibverbs1 ibverbs-providers librdmacm1 \
     && rm -rf /var/lib/apt/lists/* \
     && python3 -m venv /opt/venv
 ENV PATH=/opt/venv/bin:$PATH PYTHONUNBUFFERED=1
@@ -23,12 +25,13 @@ COPY configs configs
 COPY recognition recognition
 RUN pip install --no-cache-dir --no-deps . \
     && useradd --create-home --uid 10001 trainer \
-    && install -d -o trainer /home/trainer/runs
+    && install -d -o trainer -m 1777 /home/trainer /home/trainer/runs /home/trainer/.cache
 
 USER 10001
 WORKDIR /home/trainer
-# Lets a replaced host rejoin a job; see docs/clusters.md.
-ENV TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1
-# No shell stands in between, so signals reach torchrun.
-ENTRYPOINT ["torchrun", "--signals-to-handle=SIGTERM,SIGINT,SIGUSR1", "--shutdown-timeout=170"]
+# HOME and USER also serve an id from `docker run --user`, which has no account. The third lets a
+# replaced host rejoin a job; see docs/clusters.md.
+ENV HOME=/home/trainer USER=trainer TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1
+# It is torchrun, and takes torchrun's options. No shell stands in between, so signals reach it.
+ENTRYPOINT ["python", "-m", "recognition.launch", "--shutdown-timeout=170"]
 CMD ["--standalone", "--nproc-per-node=auto", "-m", "recognition.train"]

@@ -3,6 +3,7 @@
 Everywhere, `group=None` means the default process group, or one process where there is none.
 """
 
+import errno
 import json
 import logging
 import os
@@ -17,11 +18,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from recognition.errors import InputError
+from recognition.errors import InputError, PassingError, explanation
 
 logger = logging.getLogger(__name__)
 
 _OLDEST_DRIVERS = {"11": 450, "12": 525, "13": 580}  # by CUDA's major version
+_PASSING_ERRNOS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT)  # as a network file system gives
 Group: TypeAlias = dist.ProcessGroup | None
 _stores: list[dist.Store] = []  # that of `process_group`, while it lasts
 # The forms that take lists copy each rank's part. PyTorch has renamed those that do not.
@@ -125,9 +127,10 @@ def failing_together(group: Group = None) -> Iterator[None]:
         yield
     except (InputError, OSError) as error:
         failure = error
-    for message in gather_json(None if failure is None else str(failure), group):
-        if message is not None:
-            raise InputError(message) from failure
+    may_pass = isinstance(failure, PassingError) or getattr(failure, "errno", 0) in _PASSING_ERRNOS
+    for found in gather_json(None if failure is None else [explanation(failure), may_pass], group):
+        if found is not None:
+            raise (PassingError if found[1] else InputError)(found[0]) from failure
 
 
 def driver_problem() -> str | None:
@@ -211,7 +214,7 @@ def _name_this_attempt(store: dist.Store, own_rank: int, size: int, timeout: tim
     absent, deadline = list(range(1, size)), time.monotonic() + timeout.total_seconds()
     while absent := [other for other in absent if not store.check([f"{own}/joined/{other}"])]:
         if time.monotonic() > deadline:
-            raise InputError(f"Rank {absent[0]} did not join in {timeout}. Check its host's log.")
+            raise PassingError(f"Rank {absent[0]} did not join in {timeout}. Check its host's log.")
         for other in absent:
             if store.check([f"asking/{other}"]):
                 store.set(f"answer/{store.get(f'asking/{other}').decode()}", own)

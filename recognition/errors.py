@@ -1,11 +1,18 @@
 """The error that bad input raises, and the checks and optional imports that raise it."""
 
+import errno
 import importlib
 import math
 import operator
+import re
+import tempfile
 from collections.abc import Collection
 from numbers import Real
 from types import ModuleType
+
+_LOST_RANK = re.compile(
+    "Connection (closed|reset) by peer|Broken pipe|Timed out waiting|Socket closed"
+)
 
 
 class InputError(ValueError):
@@ -13,6 +20,47 @@ class InputError(ValueError):
 
     Commands print it without a traceback.
     """
+
+
+class PassingError(InputError):
+    """A fault that may be gone at the next attempt, so that a launcher should try again."""
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """PyTorch raises a plain RuntimeError on a CPU."""
+    words = ("out of memory", "allocate memory", "not enough memory", "bad_alloc")
+    is_told = isinstance(error, RuntimeError) and any(own in str(error) for own in words)
+    return is_told or isinstance(error, MemoryError)
+
+
+def is_lost_rank(error: Exception) -> bool:
+    """gloo raises plain RuntimeErrors."""
+    is_typed = any(kind.__name__ == "DistError" for kind in type(error).__mro__)
+    return is_typed or (isinstance(error, RuntimeError) and bool(_LOST_RANK.search(str(error))))
+
+
+def is_full_disk(error: Exception) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def explanation(error: Exception) -> str | None:
+    """What to print in place of a traceback, unless the error is a fault of this program."""
+    if is_full_disk(error):
+        assert isinstance(error, OSError)
+        place = error.filename or f"A scratch file in {tempfile.gettempdir()} (TMPDIR) or the cache"
+        return (
+            f"{place} could not be written: {error.strerror}. Free some space, and run this again."
+        )
+    if isinstance(error, InputError | OSError):
+        return str(error)
+    if is_out_of_memory(error):
+        return f"Out of memory. {error}".strip()
+    if is_lost_rank(error):
+        return (
+            "Another rank has died or does not answer. Its host's log may say why. The "
+            f"connection said: {str(error).strip().splitlines()[0][-200:]}"
+        )
+    return None
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

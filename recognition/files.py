@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from recognition.errors import InputError
+from recognition.errors import InputError, is_full_disk
 
 
 def flush_to_disk(path: Path) -> None:
@@ -41,6 +41,17 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
+@contextmanager
+def naming_a_full_disk(path: Path) -> Iterator[None]:
+    """The error of a failed write names no file."""
+    try:
+        yield
+    except OSError as error:
+        if is_full_disk(error):
+            error.filename = str(path)
+        raise
+
+
 def partial_path(destination: Path) -> Path:
     return destination.with_name(f".partial-{os.urandom(4).hex()}-{destination.name}")
 
@@ -54,9 +65,10 @@ def atomic_path(destination: Path) -> Iterator[Path]:
     destination.parent.mkdir(parents=True, exist_ok=True)
     partial = partial_path(destination)
     try:
-        yield partial
-        for path in [*(partial.rglob("*") if partial.is_dir() else []), partial]:
-            flush_to_disk(path)
+        with naming_a_full_disk(destination):
+            yield partial
+            for path in [*(partial.rglob("*") if partial.is_dir() else []), partial]:
+                flush_to_disk(path)
         partial.replace(destination)
         flush_to_disk(destination.parent)
     finally:

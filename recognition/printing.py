@@ -1,5 +1,6 @@
 """Lines and tables for a terminal. Names from users' files stay text in them."""
 
+import logging
 import os
 import sys
 from collections.abc import Sequence
@@ -21,6 +22,15 @@ def printable(text: str) -> str:
     text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
     encoding = sys.stdout.encoding or "utf-8"
     return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def printable_lines(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))
+
+
+class PrintableFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable_lines(super().format(record))
 
 
 def say(line: str) -> None:

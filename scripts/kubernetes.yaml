@@ -25,6 +25,11 @@ spec:
       - action: Ignore
         onPodConditions:
           - type: DisruptionTarget
+      # 75: another pod has stopped, or is not there yet. 2: bad input, which no retry mends.
+      - action: Ignore
+        onExitCodes: {containerName: trainer, operator: In, values: [75]}
+      - action: FailJob
+        onExitCodes: {containerName: trainer, operator: In, values: [2]}
   template:
     spec:
       subdomain: recognition
@@ -42,7 +47,8 @@ spec:
             - --nproc-per-node=auto
             - --max-restarts=3
             - --rdzv-backend=c10d
-            - --rdzv-endpoint=recognition-0.recognition:29400
+            # The first pod finds its full name in its own /etc/hosts, before DNS knows it.
+            - --rdzv-endpoint=recognition-0.recognition.$(NAMESPACE).svc.cluster.local:29400
             - --rdzv-id=recognition
             - -m
             - recognition.train
@@ -50,17 +56,23 @@ spec:
             - data.root=/data/ms1mv3
             - eval.sets=[/data/ms1mv3/lfw.bin]
           env:
+            - name: NAMESPACE
+              valueFrom:
+                fieldRef: {fieldPath: metadata.namespace}
             - {name: NCCL_SOCKET_IFNAME, value: eth0}
             - {name: GLOO_SOCKET_IFNAME, value: eth0}
             - name: WANDB_API_KEY
               valueFrom:
                 secretKeyRef: {name: wandb, key: api-key, optional: true}
           resources:
+            requests: {cpu: "64", memory: 256Gi}
             limits:
+              memory: 256Gi
               nvidia.com/gpu: 8
           volumeMounts:
             - {name: data, mountPath: /data, readOnly: true}
             - {name: runs, mountPath: /home/trainer/runs}
+            - {name: runs, mountPath: /home/trainer/.cache, subPath: .cache} # for the data's index
             - {name: shared-memory, mountPath: /dev/shm}
       volumes:
         - name: data

@@ -19,15 +19,20 @@ first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 # Five minutes before the time limit: save, stop, and queue again.
 out_of_time=false
 trap 'out_of_time=true; scancel --signal=TERM "$SLURM_JOB_ID.0"' USR1
+# scancel and pre-emption signal the ranks themselves, and give them only KillWait to save.
+trap : TERM
 
-srun torchrun --nnodes="$SLURM_JOB_NUM_NODES" --nproc-per-node=auto --max-restarts=3 \
+# Some versions of Slurm do not pass --cpus-per-task on to srun.
+srun --wait=60 ${SLURM_CPUS_PER_TASK:+--cpus-per-task="$SLURM_CPUS_PER_TASK"} \
+  python -m recognition.launch --saved-status=0 \
+  --nnodes="$SLURM_JOB_NUM_NODES" --nproc-per-node="${PET_NPROC_PER_NODE:-auto}" --max-restarts=3 \
   --rdzv-backend=c10d --rdzv-endpoint="$first_node:29400" --rdzv-id="$SLURM_JOB_ID" \
   -m recognition.train "$@" &
 job=$!
-wait "$job"
-status=$?
+# A trap ends a wait early.
+while wait "$job"; status=$?; kill -0 "$job" 2>/dev/null; do :; done
 if "$out_of_time"; then
-  wait "$job" # The trap ended the first wait early.
+  echo "The time limit is near, so the job queues itself again."
   exec scontrol requeue "$SLURM_JOB_ID"
 fi
 exit "$status"

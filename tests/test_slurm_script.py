@@ -44,3 +44,15 @@ def test_at_the_time_limit_the_job_saves_and_then_requeues(tmp_path):
 def test_a_finished_or_failed_job_is_not_requeued(tmp_path, status):
     assert submit(tmp_path, str(status)).wait(60) == status
     assert "requeue" not in (tmp_path / "calls").read_text()
+
+
+def test_srun_gets_the_jobs_cpus_and_scancel_waits_for_the_save(tmp_path, monkeypatch):
+    monkeypatch.setenv("SLURM_CPUS_PER_TASK", "64")
+    job = submit(tmp_path)
+    wait_until((tmp_path / "calls").exists)
+    for pid in (job.pid, int((tmp_path / "pid").read_text())):
+        os.kill(pid, signal.SIGTERM)
+    assert job.wait(60) == 143
+    launch, *rest = (tmp_path / "calls").read_text().splitlines()
+    assert "--cpus-per-task=64" in launch
+    assert rest == ["saved"]

@@ -1,34 +1,62 @@
 """The `recognition` command."""
 
 import argparse
+import logging
 import os
+import signal
 import sys
+import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from recognition.cli import align, answers, audit, cluster, data, embed, evaluate, export, runs
-from recognition.errors import InputError
+from recognition.cli.outputs import check_outputs
+from recognition.errors import explanation
+from recognition.printing import PrintableFormatter, printable_lines
 
 _SECONDS_FOR_FIRST_RANK = 10
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parse(argv)
+    if logging.lastResort is not None:
+        logging.lastResort.setFormatter(PrintableFormatter())
     try:
-        return arguments.run(arguments) or 0
+        with _exiting_on_signals():
+            check_outputs(arguments)
+            return arguments.run(arguments) or 0
     except BrokenPipeError:
         # The reader, such as `head`, has left. Python would complain again as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (InputError, OSError) as error:
+    except Exception as error:
+        if (words := explanation(error)) is None:
+            raise
         if os.environ.get("RANK", "0") != "0":
             # If rank 0 has the error too, it prints it, and torchrun ends this process first.
             time.sleep(_SECONDS_FOR_FIRST_RANK)
-        print(f"error: {error}", file=sys.stderr)
+        print(printable_lines(f"error: {words}"), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
+
+
+@contextmanager
+def _exiting_on_signals() -> Iterator[None]:
+    """By default they end Python at once, and its unfinished files stay."""
+    numbers = [
+        own for own in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(own) == signal.SIG_DFL
+    ]
+    numbers = numbers if threading.current_thread() is threading.main_thread() else []
+    for number in numbers:
+        signal.signal(number, lambda own, _: sys.exit(128 + own))
+    try:
+        yield
+    finally:
+        for number in numbers:
+            signal.signal(number, signal.SIG_DFL)
 
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:

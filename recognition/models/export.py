@@ -1,5 +1,6 @@
 """Writing an opened model again: as ONNX, as arcface_torch's model.pt, or as one of our folders."""
 
+import io
 import tempfile
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
@@ -77,8 +78,9 @@ def export_arcface_torch(
     # An extra key would fail a strict load; the metadata that every state dict carries does not.
     state._metadata = vars(backbone.state_dict())["_metadata"]
     state._metadata[METADATA_KEY] = {"description": Description.of(spec, facts).as_json()}
-    with atomic_path(out) as partial, partial.open("wb") as file:
-        torch.save(state, file)
+    torch.save(state, saved := io.BytesIO())  # It would hide a full disk in an error of its own.
+    with atomic_path(out) as partial:
+        partial.write_bytes(saved.getbuffer())
     return facts
 
 

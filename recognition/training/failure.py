@@ -7,11 +7,12 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-import torch
 import torch.distributed as dist
 
 from recognition.distributed import is_first_to
-from recognition.errors import InputError
+from recognition.endings import Ending, tell_launcher
+from recognition.errors import InputError, PassingError, explanation, is_lost_rank, is_out_of_memory
+from recognition.printing import printable_lines
 
 
 @contextmanager
@@ -21,33 +22,38 @@ def reporting_once() -> Iterator[None]:
     except KeyboardInterrupt:
         _exit(130)
     except Exception as error:
+        ending, text = _explained(error)
+        if ending is Ending.LOST_RANK:
+            time.sleep(0.5)  # The rank that left may yet say why.
         # The first rank to fail has the cause. The others fail because it has left.
         if dist.is_initialized():
-            if is_first_to("report an error"):
-                _report(error)
-            else:
-                time.sleep(1)
+            is_reporter = is_first_to("report an error")
+            time.sleep(0 if is_reporter else 1)
         else:
-            if os.environ.get("LOCAL_RANK", "0") != "0":
-                # If this host's first process has the error too, torchrun ends this one meanwhile.
-                time.sleep(10)
-            _report(error)
+            # If this host's first process has the error too, torchrun ends this one meanwhile.
+            is_reporter = True
+            time.sleep(0 if os.environ.get("LOCAL_RANK", "0") == "0" else 10)
+        if is_reporter:
+            with suppress(OSError):
+                print(printable_lines(text), file=sys.stderr, flush=True)
+        tell_launcher(ending)
         _exit(1)
 
 
-def _report(error: Exception) -> None:
-    if isinstance(error, InputError | OSError):
-        text = f"error: {error}"
-    elif isinstance(error, torch.OutOfMemoryError | MemoryError):
-        text = (
-            f"error: Out of memory. {error}\nRaise train.accumulate, set "
-            "backbone.activation_checkpointing=true, or lower head.logit_budget_mb. "
-            "The run resumes with any of them."
+def _explained(error: Exception) -> tuple[Ending, str]:
+    if (words := explanation(error)) is None:
+        rank = os.environ.get("RANK", "0")
+        return Ending.FAULT, f"Rank {rank} failed:\n{''.join(traceback.format_exception(error))}"
+    if is_out_of_memory(error):
+        words += (
+            "\nRaise train.accumulate, set backbone.activation_checkpointing=true, or lower "
+            "head.logit_budget_mb; the run resumes with any of them. Or choose a smaller backbone, "
+            "or allow the job more memory."
         )
-    else:
-        text = f"Rank {os.environ.get('RANK', '0')} failed:\n"
-        text += "".join(traceback.format_exception(error))
-    print(text, file=sys.stderr, flush=True)
+    ending = Ending.LOST_RANK if is_lost_rank(error) else Ending.FAULT
+    if isinstance(error, InputError) and not isinstance(error, PassingError):
+        ending = Ending.BAD_INPUT
+    return ending, f"error: {words}"
 
 
 def _exit(status: int) -> None:

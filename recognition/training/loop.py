@@ -12,7 +12,8 @@ from torch import Tensor
 
 from recognition.data import TrainingBatches
 from recognition.distributed import rank
-from recognition.errors import InputError
+from recognition.endings import Ending, tell_launcher
+from recognition.errors import PassingError
 from recognition.training.checkpoint.state import RunState
 from recognition.training.checkpoint.store import Checkpoints
 from recognition.training.collapse import collapse_of
@@ -131,7 +132,8 @@ class Loop:
             self._save(background=False)
         if failure:
             saved = f"\nStep {step:,} is saved, and the same command resumes the run."
-            raise InputError(failure + (saved if step else ""))
+            raise PassingError(failure + (saved if step else ""))
+        tell_launcher(Ending.SAVED)
         name = signal.Signals(stop_signal).name
         logger.info(f"{name}: saved step {step:,}. The same command resumes the run.")
         return stop_signal

@@ -16,7 +16,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from recognition.distributed import failing_together, gather_json, rank, world_size
-from recognition.errors import InputError
+from recognition.errors import InputError, PassingError
 from recognition.evaluation.report.history import records
 from recognition.files import atomic_path, remove, write_text_atomically
 from recognition.models.folder import read_model_folder
@@ -152,7 +152,7 @@ class RunFolder(RunLayout):
                 FileLock(file, _PATIENCE_SECONDS, fallback_to_soft=False, on_acquired=_sign)
             )
         except Timeout:
-            raise InputError(
+            raise PassingError(
                 f"Another job ({file.read_text()}) is already running in {self.path}. "
                 "Wait for it, or choose another output_dir. If its host is gone, a network file "
                 f"system can keep its lock for minutes: try again, or delete {file}."

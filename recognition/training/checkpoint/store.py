@@ -13,7 +13,7 @@ from typing import Any
 from recognition.config import KEYS_ADDED_LATER
 from recognition.distributed import Group, failing_together, gather_json, rank, world_size
 from recognition.errors import InputError
-from recognition.files import flush_to_disk, remove, write_text_atomically
+from recognition.files import flush_to_disk, naming_a_full_disk, remove, write_text_atomically
 from recognition.run_layout import RunLayout
 from recognition.training.checkpoint.background import BackgroundWriter
 from recognition.training.checkpoint.best import point_best_at
@@ -134,7 +134,8 @@ class Checkpoints:
         try:
             with failing_together(group):
                 unfinished.mkdir(parents=True, exist_ok=True)
-                own_files = snapshot.write(unfinished, self._run.class_names)
+                with naming_a_full_disk(unfinished):
+                    own_files = snapshot.write(unfinished, self._run.class_names)
             files = {
                 name: file for own in gather_json(own_files, group) for name, file in own.items()
             }
@@ -145,7 +146,8 @@ class Checkpoints:
                         "content": self._content,
                         "ranks": world_size(),
                     }
-                    write_manifest(unfinished, {**snapshot.values, **run, "files": files})
+                    with naming_a_full_disk(unfinished):
+                        write_manifest(unfinished, {**snapshot.values, **run, "files": files})
                     unfinished.rename(final)
                     flush_to_disk(final.parent)
                     write_text_atomically(self._run.saved_step, f"{step}\n")
@@ -154,9 +156,9 @@ class Checkpoints:
                     self._prune()
         except InputError as error:
             remove(unfinished)
-            raise InputError(
-                f"{final} could not be written: {error}\nThe earlier checkpoints are whole. If the "
-                "disk is full, free some space and run the same command again."
+            raise type(error)(
+                f"Step {step:,} is not saved: {error}\nThe earlier checkpoints are whole, and the "
+                "same command resumes from them."
             ) from error
 
     def _prune(self) -> None:

@@ -8,6 +8,8 @@ from contextlib import contextmanager
 
 from tqdm import tqdm
 
+from recognition.printing import printable_lines
+
 logger = logging.getLogger(__name__)
 
 _FORMATS = {
@@ -24,7 +26,9 @@ class _Handler(logging.Handler):
         is_warning = record.levelno >= logging.WARNING
         stream = sys.stderr if is_warning else sys.stdout
         try:
-            tqdm.write(f"{'warning: ' if is_warning else ''}{record.getMessage()}", stream)
+            tqdm.write(
+                f"{'warning: ' if is_warning else ''}{printable_lines(record.getMessage())}", stream
+            )
             stream.flush()
         except (OSError, UnicodeError):
             pass  # A closed terminal must not end a run.
