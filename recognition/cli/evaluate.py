@@ -14,8 +14,10 @@ from recognition.cli.options import (
     MODEL_HELP,
     add_command,
     add_inference_options,
+    add_list_options,
     check_output_file,
     inference,
+    list_options,
     user_path,
 )
 from recognition.errors import InputError
@@ -45,11 +47,14 @@ def register(commands: Any) -> None:
     )
     add("--gallery", metavar="LIST", help="labelled images to search")
     add("--probes", metavar="LIST", help="labelled images to search for")
-    add("--images", metavar="FOLDER", help="where the images of pair lists are")
+    add_list_options(add)
     add("--json", type=user_path, metavar="FILE", help="write every figure")
     add("--report", type=user_path, metavar="FILE", help="write an HTML page")
     add("--no-faces", action="store_true", help="leave faces out of the report")
     add_face_options(add)
+    # Abbreviations that the options for columns would make ambiguous.
+    add("--p", dest="probes", help=argparse.SUPPRESS)
+    add("--l", "--la", dest="landmarks", help=argparse.SUPPRESS)
     add_inference_options(add)
 
 
@@ -137,12 +142,16 @@ def _open_sets(arguments: argparse.Namespace) -> dict[str, "EvaluationSet"]:
         raise InputError("Identification needs both --gallery and --probes.")
     if not arguments.sets and not arguments.probes:
         raise InputError("Name a SET to evaluate on, or give --gallery and --probes.")
+    if not arguments.probes and (arguments.path_column or arguments.label_column):
+        raise InputError("Columns are named for --gallery and --probes, which are not given.")
+    # Beside other sets, --images is the folder of their pair lists.
+    lists = list_options(arguments) | ({"images": None} if arguments.sets else {})
     paths = name_sets([*arguments.sets, *filter(None, [arguments.probes])])
     probes_name = list(paths)[-1] if arguments.probes else None
     return {
-        name: open_identification(arguments.gallery, path)
+        name: open_identification(arguments.gallery, path, **lists)
         if name == probes_name
-        else _open_set(path, arguments.images)
+        else _open_set(path, arguments.folder)
         for name, path in paths.items()
     }
 

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -147,9 +148,12 @@ class Identification:
         return outcome
 
 
-def open_identification(gallery_path: str, probes_path: str) -> Identification:
-    """Each is a list of labelled images, a folder of identities or RecordIO. Names must match."""
-    gallery, probes = open_dataset(gallery_path), open_dataset(probes_path)
+def open_identification(gallery_path: str, probes_path: str, **lists: Any) -> Identification:
+    """Each is a list of labelled images, a folder of identities or RecordIO. Names must match.
+
+    `lists` has the `images`, `path_column` and `label_column` of `open_dataset`, for both.
+    """
+    gallery, probes = open_dataset(gallery_path, **lists), open_dataset(probes_path, **lists)
     known = {str(name): label for label, name in enumerate(gallery.class_names)}
     if len(known) < 2:
         raise InputError(f"{gallery_path} holds one identity. A gallery needs two or more.")
