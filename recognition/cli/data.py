@@ -8,6 +8,7 @@ from typing import Any
 
 from recognition.cli.faces import add_detector_option, add_face_options, open_detector, open_finder
 from recognition.cli.options import add_command, add_list_options, list_options, number_within
+from recognition.cli.outputs import check_not_among
 from recognition.errors import InputError
 from recognition.files import check_new_folder, write_text_atomically
 from recognition.printing import say
@@ -105,6 +106,8 @@ def _check(args: argparse.Namespace) -> int:
     else:
         data = open_dataset(args.path, sequential=True, **list_options(args))
         report = check.check_dataset(data, args.workers)
+    if args.contact_sheet:
+        check_not_among(args.contact_sheet, getattr(data, "images", data))
     for line in _report_lines(report):
         say(line)
     warn_if_unaligned([getattr(data, "images", data)], detector)

@@ -22,7 +22,7 @@ from recognition.cli.options import (
 )
 from recognition.errors import InputError
 from recognition.files import write_text_atomically
-from recognition.printing import print_table, printable, say
+from recognition.printing import PrintableFormatter, print_table, printable, say
 
 if TYPE_CHECKING:
     from recognition.evaluation.protocols.sets import EvaluationSet
@@ -109,6 +109,7 @@ def _keeping_warnings() -> Iterator[list[str]]:
             super().emit(record)  # With a handler of ours, Python's own would print nothing.
 
     logger, keeper = logging.getLogger("recognition"), Keeper()
+    keeper.setFormatter(PrintableFormatter())
     logger.addHandler(keeper)
     try:
         yield warnings
