@@ -10,7 +10,9 @@ import argparse
 import codecs
 import inspect
 import io
+import json
 import logging
+import os
 import pickle
 import sys
 import tarfile
@@ -24,12 +26,13 @@ import atheris
 with atheris.instrument_imports(include=["recognition", "PIL"]):
     from PIL import Image
 
-    from recognition.data import alignment, images, read_landmarks
+    from recognition.data import alignment, images, open_dataset, read_landmarks
     from recognition.data.formats import folders, record_index, records, shards, tar
     from recognition.data.pairs import bins as pair_bins
     from recognition.data.text import exclusions, image_lists, landmarks, pair_lists
     from recognition.data.text.columns import ListOptions
     from recognition.errors import InputError
+    from recognition.evaluation.protocols import ijb
 
     Image.init()  # Its format readers would be imported later, without coverage.
 
@@ -37,6 +40,7 @@ FORMATS = Path(__file__).parents[2] / "tests" / "fixtures" / "formats"
 LISTS = FORMATS.with_name("lists")
 NEXT_FILE = b"<next>"
 CFP_FILES = ("Pair_list_F.txt", "Pair_list_P.txt", "Split/FP/01/same.txt", "Split/FP/01/diff.txt")
+IJB_FILES = ("_face_tid_mid.txt", "_name_5pts_score.txt", "_template_pair_label.txt")
 IMAGES = ("ann/1.jpg", "Zoë/1.jpg", "#1/2.jpg", "a b/1.png")
 LIST_SEEDS = {
     "image-list": ("*.lst", "images*.csv", "path_label.txt", "paths_only.txt", "casia.txt"),
@@ -132,6 +136,37 @@ def fuzz_tar(data: bytes, folder: Path) -> None:
         shards.label_of(label, name)
 
 
+def fuzz_ijb(data: bytes, folder: Path) -> None:
+    for ending, content in zip(IJB_FILES, data.split(NEXT_FILE), strict=False):
+        saved(content, folder / "meta" / f"ijbc{ending}")
+    for name in ("1.jpg", "2.jpg", "3.jpg"):
+        saved(b"", folder / "loose_crop" / name)
+    ijb.open_ijb(folder)
+
+
+def fuzz_parquet(data: bytes, folder: Path) -> None:
+    """Arrow parses the bytes, so the input is a table, as lines of `name,JSON value,...`."""
+    import pyarrow.parquet
+
+    try:
+        lines = [line.split(",", 1) for line in data.decode().splitlines()]
+        columns = [pyarrow.array(json.loads(f"[{values}]")) for _, values in lines]
+        columns.append(pyarrow.array([b"image"] * len(columns[0])))
+        table = pyarrow.table(columns, names=[*(name for name, _ in lines), "image"])
+        pyarrow.parquet.write_table(table, folder / "shard.parquet")
+    except (
+        ValueError,
+        TypeError,
+        IndexError,
+        OverflowError,
+        RecursionError,
+        pyarrow.ArrowException,
+    ):
+        return
+    with tempfile.TemporaryDirectory() as os.environ["XDG_CACHE_HOME"]:
+        open_dataset(folder / "shard.parquet", sequential=True).encoded(0)
+
+
 def fuzz_image(data: bytes, folder: Path) -> None:
     """The JPEG shortcut must give what Pillow's own route gives."""
     picture = images.decode_image(data, "image")
@@ -159,6 +194,15 @@ def seeds(target: str) -> Iterator[bytes]:
         for rec in FORMATS.glob("*/train.rec"):
             idx = rec.with_suffix(".idx")
             yield rec.read_bytes() + (NEXT_FILE + idx.read_bytes() if idx.exists() else b"")
+    elif target == "ijb":
+        points = b"".join(b"%d.jpg 38 52 74 52 56 72 42 92 71 92 0.9\n" % n for n in (1, 2, 3))
+        yield NEXT_FILE.join([b"1.jpg 1 1\n2.jpg 2 2\n3.jpg 3 2\n", points, b"1 2 1\n1 3 0\n"])
+    elif target == "parquet":
+        yield from (
+            b"id,1,2,3\nceleb_id,7,7,8",
+            b'label,"a","b"\nperson,"a","c"',
+            b"Class,1.0,null",
+        )
     elif target == "tar":
         for label, data in (("a.cls", b"3"), ("a.json", b'{"label": "b"}'), ("é" * 60, b"")):
             buffer = io.BytesIO()
@@ -186,6 +230,8 @@ TARGETS = {
     "bin": fuzz_bin,
     "recordio": fuzz_recordio,
     "tar": fuzz_tar,
+    "ijb": fuzz_ijb,
+    "parquet": fuzz_parquet,
     "image": fuzz_image,
 }
 
