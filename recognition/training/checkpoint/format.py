@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.torch
+import torch
 from torch import Tensor
 
 from recognition.distributed import Shard
@@ -26,6 +27,11 @@ MANIFEST = "manifest.json"
 TRAINER_FILE = "trainer.safetensors"
 CLASSES_FILE = "classes.jsonl"
 BLOCK_BYTES = 64 * 2**20
+_DTYPES = {
+    **{torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"},
+    **{torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8"},
+    **{torch.uint8: "U8", torch.bool: "BOOL"},
+}
 
 FileRecords = dict[str, dict[str, Any]]  # by file name: its size and checksum
 
@@ -40,11 +46,27 @@ def record_file(path: Path) -> FileRecords:
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> FileRecords:
-    # Not save_file: it hides a full disk in an error of its own, and ignores the umask.
-    data = safetensors.torch.save({name: t.cpu().contiguous() for name, t in tensors.items()})
-    path.write_bytes(data)
+    """As safetensors, straight from the tensors' memory.
+
+    The library copies them twice while it holds the GIL, which would stall training meanwhile.
+    """
+    header, size = {}, 0
+    parts: list[bytes | memoryview] = []
+    # The widest first, so that each is aligned.
+    for name, tensor in sorted(tensors.items(), key=lambda item: (-item[1].itemsize, item[0])):
+        span = [size, size := size + tensor.nbytes]
+        header[name] = {"dtype": _DTYPES[tensor.dtype], "shape": tensor.shape, "data_offsets": span}
+        parts.append(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    digest = hashlib.sha256()
+    with path.open("wb") as file:
+        parts.insert(0, len(text).to_bytes(8, "little") + text)
+        for part in parts:
+            file.write(part)
+            digest.update(part)
     flush_to_disk(path)
-    return {path.name: {"bytes": len(data), "sha256": hashlib.sha256(data).hexdigest()}}
+    return {path.name: {"bytes": 8 + len(text) + size, "sha256": digest.hexdigest()}}
 
 
 def write_rows(folder: Path, first_row: int, tensors: Mapping[str, Tensor]) -> FileRecords:

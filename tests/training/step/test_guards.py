@@ -1,6 +1,5 @@
-import errno
+import resource
 from contextlib import closing
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -88,16 +87,12 @@ def test_fp16_finds_its_scale_without_counting_failures(faces, tmp_path):
 
 
 def refusal_with_a_full_disk(overrides):
-    write_bytes = Path.write_bytes
-
-    def write_half(path, data):
-        if rank() == 0:
-            return write_bytes(path, data)
-        write_bytes(path, data[: len(data) // 2])
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    with mock.patch.object(Path, "write_bytes", write_half):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (500 if rank() else limits[0], limits[1]))
+    try:
         return refusal(overrides)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_whole(ranks, faces, tmp_path):
@@ -105,7 +100,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(ranks, faces, tmp_path):
     ranks(2, run, [*overrides, "train.stop_after_steps=2"])
     before = saved_tensors(checkpoint(tmp_path, 2))
     for message in ranks(2, refusal_with_a_full_disk, overrides):
-        assert "No space left" in message
+        assert ".partial-step-00000004 could not be written" in message
         assert "Free some space" in message
     assert list((tmp_path / "checkpoints").iterdir()) == [checkpoint(tmp_path, 2)]
     assert_identical(saved_tensors(checkpoint(tmp_path, 2)), before)
