@@ -111,6 +111,13 @@ def test_the_index_and_the_templates_are_checked_as_they_are_measured(results, m
 
 
 @linux_only
+def test_the_pairs_benchmark_scores_every_pair(results):
+    (row,) = results("pairs", "--faces=60", "--dim=8", "--repeats=1")
+    assert row["pairs"] == 60 * 59 // 2
+    assert row["time_ratio"] == pytest.approx(row["seconds"] / row["floor_seconds"])
+
+
+@linux_only
 def test_the_search_benchmark_finds_its_people(results):
     assert [row["right"] > 0.99 for row in results("search", "--faces", 1000)] == [True, True]
 

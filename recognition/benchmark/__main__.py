@@ -140,6 +140,11 @@ def _parser() -> argparse.ArgumentParser:
     add("--fraction", type=float, default=1.0, help="of IJB-C's images and pairs")
     add("--anywhere", action="store_true", help="pair any two templates, not gallery with probe")
 
+    add = command("pairs", "`evaluate --all-pairs` on made-up embeddings", repeats=3)
+    add("--faces", type=int, default=30_000, help="default: %(default)s")
+    add("--per-person", type=int, default=10, help="default: %(default)s")
+    add("--dim", type=int, default=512, help="the embedding's size (default: 512)")
+
     add = command("align", "`data align` against OpenCV's own single pass", repeats=3)
     add("photos", type=Path, help="a folder of photographs")
     add("--detector", type=Path, metavar="FILE", help="YuNet's file, which is otherwise fetched")

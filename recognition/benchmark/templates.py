@@ -17,6 +17,7 @@ from recognition.benchmark.measure import in_new_process, process_peak_bytes
 from recognition.errors import check_range
 from recognition.evaluation.protocols.ijb import read_template_pairs
 from recognition.evaluation.protocols.templates import (
+    TemplatePairs,
     Templates,
     score_template_pairs,
     template_outcome,
@@ -80,15 +81,15 @@ def write_pairs(path: Path, fraction: float, anywhere: bool) -> None:
             file.write(f"{ids[first]} " + f"{ids[first]} ".join(endings))
 
 
-def ours(faces: Faces, path: Path) -> tuple[np.ndarray, np.ndarray]:
+def ours(faces: Faces, path: Path) -> tuple[np.ndarray, TemplatePairs]:
     templates = Templates(faces.templates, faces.media, faces.detector_scores)
     pairs = read_template_pairs(path, templates.ids)
     features = torch.from_numpy(faces.features)
     parts = ((start, features[start : start + 512]) for start in range(0, len(features), 512))
-    return score_template_pairs(templates.pool(parts, DIMENSION), pairs), pairs.same
+    return score_template_pairs(templates.pool(parts, DIMENSION), pairs), pairs
 
 
-def loop(faces: Faces, path: Path) -> tuple[np.ndarray, np.ndarray]:
+def loop(faces: Faces, path: Path) -> tuple[np.ndarray, TemplatePairs]:
     ids = np.unique(faces.templates)
     pairs = read_template_pairs(path, ids)
     pooled = np.zeros((len(ids), DIMENSION), dtype=np.float32)
@@ -105,18 +106,18 @@ def loop(faces: Faces, path: Path) -> tuple[np.ndarray, np.ndarray]:
     for start in range(0, len(scores), 100_000):
         part = slice(start, start + 100_000)
         scores[part] = (pooled[pairs.first[part]] * pooled[pairs.second[part]]).sum(axis=1)
-    return scores, pairs.same
+    return scores, pairs
 
 
 def _timed(
-    method: Callable[[Faces, Path], tuple[np.ndarray, np.ndarray]], path: Path, fraction: float
+    method: Callable[[Faces, Path], tuple[np.ndarray, TemplatePairs]], path: Path, fraction: float
 ) -> tuple[TemplateResult, np.ndarray]:
     faces, start = make_faces(fraction), time.perf_counter()
-    scores, same = method(faces, path)
+    scores, pairs = method(faces, path)
     seconds = time.perf_counter() - start
     if method is ours:  # The ROC and the bootstrap count toward the memory, but not the time.
-        compare({"model": template_outcome(scores, same, len(np.unique(faces.templates)))})
-    return TemplateResult(method.__name__, len(same), seconds, process_peak_bytes() / 1e9), scores
+        compare({"model": template_outcome(scores, pairs, len(np.unique(faces.templates)))})
+    return TemplateResult(method.__name__, len(scores), seconds, process_peak_bytes() / 1e9), scores
 
 
 def measure_templates(fraction: float, anywhere: bool) -> Iterator[list[TemplateResult]]:

@@ -45,6 +45,7 @@ def register(commands: Any) -> None:
         metavar="MODEL",
         help="another model, as path or name=path, to set against the first; may be repeated",
     )
+    add("--all-pairs", action="store_true", help="score every pair of each SET's labelled images")
     add("--gallery", metavar="LIST", help="labelled images to search")
     add("--probes", metavar="LIST", help="labelled images to search for")
     add_list_options(add)
@@ -143,8 +144,13 @@ def _open_sets(arguments: argparse.Namespace) -> dict[str, "EvaluationSet"]:
         raise InputError("Identification needs both --gallery and --probes.")
     if not arguments.sets and not arguments.probes:
         raise InputError("Name a SET to evaluate on, or give --gallery and --probes.")
-    if not arguments.probes and (arguments.path_column or arguments.label_column):
-        raise InputError("Columns are named for --gallery and --probes, which are not given.")
+    if arguments.all_pairs and not arguments.sets:
+        raise InputError("--all-pairs scores the pairs of a SET. Name one, or leave it out.")
+    has_lists = arguments.probes or arguments.all_pairs
+    if not has_lists and (arguments.path_column or arguments.label_column):
+        raise InputError(
+            "Columns are named for --gallery and --probes, which are not given, or for --all-pairs."
+        )
     # Beside other sets, --images is the folder of their pair lists.
     lists = list_options(arguments) | ({"images": None} if arguments.sets else {})
     paths = name_sets([*arguments.sets, *filter(None, [arguments.probes])])
@@ -152,17 +158,20 @@ def _open_sets(arguments: argparse.Namespace) -> dict[str, "EvaluationSet"]:
     return {
         name: open_identification(arguments.gallery, path, **lists)
         if name == probes_name
-        else _open_set(path, arguments.folder)
+        else _open_set(path, arguments)
         for name, path in paths.items()
     }
 
 
-def _open_set(path: str, images: str | None) -> "EvaluationSet":
+def _open_set(path: str, arguments: argparse.Namespace) -> "EvaluationSet":
+    from recognition.evaluation.protocols.all_pairs import open_all_pairs
     from recognition.evaluation.protocols.sets import open_evaluation_set
     from recognition.models import find_model_folder
 
     try:
-        return open_evaluation_set(path, images)
+        if arguments.all_pairs:
+            return open_all_pairs(path, **list_options(arguments))
+        return open_evaluation_set(path, arguments.folder)
     except InputError as error:
         if path and (find_model_folder(path) or path.lower().endswith((".onnx", ".pt", ".pth"))):
             raise InputError(

@@ -31,6 +31,7 @@ class PairSet:
     same: np.ndarray  # bool (N,)
     groups: Sequence[str] | None = None  # a name for each pair
     people: Collection[str] = ()  # their names, where the set tells them
+    labels: np.ndarray | None = None  # each image's person, if the pairs were drawn from labels
 
     def __len__(self) -> int:
         return len(self.same)
@@ -89,7 +90,9 @@ def drawn_pair_set(dataset: FaceDataset, count: int | None, seed: int) -> PairSe
     used, renumbered = np.unique(pairs, return_inverse=True)
     people = {dataset.class_names[label] for label in dataset.labels[used].tolist()}
     images = ChosenImages(dataset, used.tolist())
-    return PairSet(images, renumbered.reshape(-1, 2), same, people=people)
+    return PairSet(
+        images, renumbered.reshape(-1, 2), same, people=people, labels=dataset.labels[used]
+    )
 
 
 def fold_order(same: np.ndarray) -> np.ndarray:

@@ -30,15 +30,18 @@ def equal_error_rate(far: np.ndarray, tar: np.ndarray) -> float:
 class Roc:
     """Takes finite scores and a boolean mask with both values. Holds each class's, ascending."""
 
+    impostor_repeats: np.ndarray | None = None  # how often each of `impostor` occurs, if not once
+
     def __init__(self, scores: np.ndarray, same: np.ndarray) -> None:
         self.genuine = scores[same]
         self.impostor = scores[~same]
         self.genuine.sort()
         self.impostor.sort()
+        self.impostor_count = len(self.impostor)
 
     def can_measure(self, far: float) -> bool:
         """Whether there are impostor pairs enough for this FAR to allow one false accept."""
-        return allowed_false_accepts(far, len(self.impostor)) >= 1
+        return allowed_false_accepts(far, self.impostor_count) >= 1
 
     def tar_at(self, far: float) -> float:
         """The highest TAR whose FAR does not exceed `far`."""
@@ -92,6 +95,39 @@ class Roc:
     def _highest_refused(self, far: float) -> float:
         allowed = allowed_false_accepts(far, len(self.impostor))
         return self.impostor[-1 - allowed] if allowed < len(self.impostor) else -math.inf
+
+
+class CountedRoc(Roc):
+    """From the genuine scores, and from distinct impostor scores with their counts; ascending."""
+
+    def __init__(self, genuine: np.ndarray, impostor: np.ndarray, repeats: np.ndarray) -> None:
+        self.genuine, self.impostor, self.impostor_repeats = genuine, impostor, repeats
+        self._below = np.concatenate([[0], repeats.cumsum()])
+        self.impostor_count = int(self._below[-1])
+
+    @cached_property
+    def auc(self) -> float:
+        return 1 - float(self._fars_around(self.genuine).mean())
+
+    @cached_property
+    def curve(self) -> tuple[np.ndarray, np.ndarray]:
+        """Two points for each distinct genuine score: just above it, and at it."""
+        levels, repeats = (own[::-1] for own in np.unique(self.genuine, return_counts=True))
+        accepted = repeats.cumsum()
+        tars = np.stack([accepted - repeats, accepted], 1) / len(self.genuine)
+        return (
+            np.concatenate([[0], self._fars_around(levels).ravel(), [1]]),
+            np.concatenate([[0], tars.ravel(), [1]]),
+        )
+
+    def _fars_around(self, scores: np.ndarray) -> np.ndarray:
+        """(N, 2): the share of the impostors above each score, and at or above it."""
+        places = self.impostor.searchsorted(scores, "right"), self.impostor.searchsorted(scores)
+        return 1 - self._below[np.stack(places, 1)] / self.impostor_count
+
+    def _highest_refused(self, far: float) -> float:
+        refused = self.impostor_count - allowed_false_accepts(far, self.impostor_count)
+        return self.impostor[self._below.searchsorted(refused) - 1] if refused else -math.inf
 
 
 def _count_above(ascending: np.ndarray, score: float) -> int:

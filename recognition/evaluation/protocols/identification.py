@@ -15,6 +15,7 @@ from recognition.data.views import FacesInPhotos
 from recognition.distributed import balanced_shard, gather_rows, rank, world_size
 from recognition.errors import InputError
 from recognition.evaluation.metrics.outcome import Outcome
+from recognition.evaluation.metrics.people import People
 from recognition.evaluation.metrics.roc import Roc
 from recognition.inference.detection.sets import FaceFinder
 from recognition.inference.embedder import Embedder
@@ -74,13 +75,15 @@ class Identification:
     gallery_labels: np.ndarray
     probes: ImageSet
     probe_labels: np.ndarray
+    probe_people: np.ndarray  # like `probe_labels`, but it also tells strangers apart
 
     def with_faces(self, finder: FaceFinder) -> "Identification":
         gallery = finder.faces(self.gallery, "They are not enrolled.")
         probes = finder.faces(self.probes, "They count as rejected.")
-        labels = [self.probe_labels[probes.kept], np.delete(self.probe_labels, probes.kept)]
+        order = np.concatenate([probes.kept, np.delete(range(len(self.probes)), probes.kept)])
+        labels, people = self.probe_labels[order], self.probe_people[order]
         enrolled = self.gallery_labels[gallery.kept]
-        return Identification(gallery, enrolled, probes, np.concatenate(labels))
+        return Identification(gallery, enrolled, probes, labels, people)
 
     def unchecked_images(self) -> list[ImageSet]:
         return [self.gallery, self.probes]
@@ -131,6 +134,7 @@ class Identification:
                 "mated_probes": mated_count,
                 "non_mated_probes": len(mated) - mated_count,
             },
+            people=People.of_probes(self.probe_people),
         )
         if isinstance(self.probes, FacesInPhotos):
             outcome.details["undetected_probes"] = undetected
@@ -165,6 +169,5 @@ def open_identification(gallery_path: str, probes_path: str, **lists: Any) -> Id
         )
     if doubt := spelling_doubt(list(dict.fromkeys([*known, *map(str, probes.class_names)]))):
         logger.warning(f"Check the labels in {gallery_path} and {probes_path}: {doubt}.")
-    return Identification(
-        gallery, np.asarray(gallery.labels), probes, in_gallery[np.asarray(probes.labels)]
-    )
+    people = np.asarray(probes.labels)
+    return Identification(gallery, np.asarray(gallery.labels), probes, in_gallery[people], people)

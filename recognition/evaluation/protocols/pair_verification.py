@@ -1,7 +1,8 @@
 """Pair verification: LFW, CFP-FP, AgeDB-30, CALFW, CPLFW, RFW and sets like them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from pathlib import PurePosixPath
 
 import numpy as np
 import torch
@@ -12,7 +13,7 @@ from recognition.data.views import FacesInPhotos
 from recognition.distributed import Group
 from recognition.errors import InputError
 from recognition.evaluation.metrics.outcome import Outcome
-from recognition.evaluation.metrics.roc import FARS
+from recognition.evaluation.metrics.people import People
 from recognition.evaluation.metrics.verification import (
     VerificationMetrics,
     check_pair_labels,
@@ -23,6 +24,7 @@ from recognition.inference.detection.sets import FaceFinder
 from recognition.inference.embedder import Embedder
 
 _PAIRS_AT_ONCE = 4096
+_LEAST_AGREEMENT = 0.98  # Published lists have a few wrong labels.
 
 
 def open_verification_sets(specs: Iterable[str]) -> dict[str, PairSet]:
@@ -59,11 +61,13 @@ def verify(
 @dataclass(frozen=True)
 class PairVerification:
     pair_set: PairSet
+    people: People | None = None  # as they were before any face was lost
 
     def run(self, embedder: Embedder, title: str) -> Outcome:
         scores = score_pairs(embedder, self.pair_set, title)
         metrics = verification_metrics(scores, self.pair_set.same)
         outcome = pair_outcome(metrics, self.pair_set.groups)
+        outcome.people = self.people or people_in(self.pair_set)
         if isinstance(self.pair_set.images, FacesInPhotos):
             rejected = int((self.pair_set.pairs < 0).any(axis=1).sum())
             outcome.details["undetected_pairs"] = rejected
@@ -75,10 +79,30 @@ class PairVerification:
         places = np.full(len(self.pair_set.images), -1)
         places[faces.kept] = np.arange(len(faces))
         pairs = places[self.pair_set.pairs]
-        return PairVerification(replace(self.pair_set, images=faces, pairs=pairs))
+        aligned = replace(self.pair_set, images=faces, pairs=pairs, labels=None)
+        return PairVerification(aligned, people_in(self.pair_set))
 
     def unchecked_images(self) -> list[ImageSet]:
         return [self.pair_set.images]
+
+
+def people_in(pair_set: PairSet) -> People:
+    """By the images' labels, or by their folders or names if these agree with the pairs."""
+    (first, second), same = pair_set.pairs.T, np.asarray(pair_set.same, dtype=bool)
+    if pair_set.labels is not None:
+        return People.of_pairs(first, second, same, pair_set.labels)
+    for labels in _possible_labels(pair_set.images):
+        agree = (labels[first] == labels[second]) == same
+        if min(agree[same].mean(), agree[~same].mean()) >= _LEAST_AGREEMENT:
+            return People.of_pairs(first, second, same, labels)
+    return People.of_pairs(first, second, same)
+
+
+def _possible_labels(images: ImageSet) -> Iterator[np.ndarray]:
+    paths = [PurePosixPath(images.image_name(index)) for index in range(len(images))]
+    yield np.array([str(path.parent) for path in paths])
+    yield np.array([path.parent.name for path in paths])
+    yield np.array([path.stem.rpartition("_")[0] for path in paths])  # As in Ann_Lee_0001.jpg
 
 
 def pair_outcome(metrics: VerificationMetrics, groups: Iterable[str] | None = None) -> Outcome:
@@ -98,10 +122,7 @@ def pair_outcome(metrics: VerificationMetrics, groups: Iterable[str] | None = No
         thresholds={"accuracy": metrics.threshold},
         hits={"accuracy": metrics.correct},
     )
-    for far in FARS:
-        # Published pair results go down to 1e-4. Below that, only what can be measured is listed.
-        if far >= 1e-4 or metrics.can_measure(far):
-            outcome.add_operating_point("tar_at_far", far)
+    outcome.add_pair_operating_points()
     if groups is not None:
         labels = np.array([str(group) for group in groups])
         outcome.details["groups"] = {

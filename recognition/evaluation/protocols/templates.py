@@ -12,6 +12,7 @@ from torch.nn import functional
 from recognition.data import ImageSet
 from recognition.distributed import Group, all_reduce, collective_device, rank, world_size
 from recognition.evaluation.metrics.outcome import Outcome
+from recognition.evaluation.metrics.people import People
 from recognition.evaluation.metrics.roc import FARS, Roc, rate_label
 from recognition.inference.detection.sets import FaceFinder
 from recognition.inference.embedder import Embedder
@@ -114,7 +115,7 @@ class TemplateVerification:
     def run(self, embedder: Embedder, title: str) -> Outcome:
         pooled = self.templates.pool(embedder.stream(self.images, title), embedder.embedding_dim)
         scores = score_template_pairs(pooled.to(embedder.device), self.pairs, embedder.group)
-        return template_outcome(scores, self.pairs.same, len(pooled))
+        return template_outcome(scores, self.pairs, len(pooled))
 
     def with_faces(self, finder: FaceFinder) -> "TemplateVerification":
         remark(f"{self.images.source} is aligned by its own landmarks, as its protocol asks.")
@@ -124,7 +125,8 @@ class TemplateVerification:
         return []
 
 
-def template_outcome(scores: np.ndarray, same: np.ndarray, templates: int) -> Outcome:
+def template_outcome(scores: np.ndarray, pairs: TemplatePairs, templates: int) -> Outcome:
+    same = pairs.same
     roc = Roc(scores, same)
     outcome = Outcome(
         f"Template verification (IJB 1:1), {templates:,} templates, {len(roc.genuine):,} genuine "
@@ -134,6 +136,7 @@ def template_outcome(scores: np.ndarray, same: np.ndarray, templates: int) -> Ou
         same,
         roc,
         details={"templates": templates, "pairs": len(same)},
+        people=People.of_pairs(pairs.first, pairs.second, same),
     )
     for far in FARS:
         outcome.add_operating_point("tar_at_far", far)

@@ -3,12 +3,17 @@
 from collections.abc import Mapping
 from typing import Any
 
-from recognition.evaluation.metrics.bootstrap import bootstrap, interval
+from recognition.evaluation.metrics.bootstrap import bootstrap
 from recognition.evaluation.metrics.outcome import Outcome
 from recognition.printing import ResultTable
 
 FORMAT_VERSION = 1
 UNMEASURABLE = "set too small"
+_RESAMPLED = {
+    "people": "{count:,} people",
+    "inferred people": "{count:,} people, inferred from the genuine pairs",
+    "pairs": "{count:,} trials, taken to be independent",
+}
 _WORDS = {
     "accuracy": "Accuracy",
     "rank": "Rank",
@@ -19,7 +24,7 @@ _WORDS = {
 def compare(outcomes: Mapping[str, Outcome]) -> dict[str, Any]:
     """The first model's results, and every model's under "models". Differences are to the first."""
     first = next(iter(outcomes.values()))
-    draws = bootstrap(list(outcomes.values()))
+    draws, resampled = bootstrap(list(outcomes.values()))
     models: dict[str, dict[str, Any]] = {}
     for (name, outcome), own in zip(outcomes.items(), draws, strict=True):
         models[name] = {
@@ -27,11 +32,12 @@ def compare(outcomes: Mapping[str, Outcome]) -> dict[str, Any]:
             **outcome.figures,
             **outcome.details,
             "thresholds": outcome.thresholds,
-            "intervals": {key: interval(values) for key, values in own.items()},
+            "intervals": {key: values.interval() for key, values in own.items()},
+            "resampled": resampled,
         }
         if outcome is not first:
             models[name]["differences"] = {
-                key: {"value": value - baseline, "interval": interval(own[key] - draws[0][key])}
+                key: {"value": value - baseline, "interval": (own[key] - draws[0][key]).interval()}
                 for key, value in outcome.figures.items()
                 if key in own and value is not None and (baseline := first.figures[key]) is not None
             }
@@ -72,11 +78,13 @@ def _figure_table(keys: list[str], models: Mapping[str, Any]) -> ResultTable:
         ]
         for key in keys
     ]
-    if "accuracy_std" in models[baseline]:
+    if models[baseline].get("accuracy_std") is not None:
         deviations = [f"{100 * model['accuracy_std']:.2f}" for model in models.values()]
         rows.insert(1, ["Deviation over folds", *deviations, *[""] * len(others)])
     header = ["Figure", *models, *(f"{name} - {baseline}" for name in others)]
-    return ResultTable("Percent, with 95% bootstrap intervals", header, rows)
+    resampled = _RESAMPLED[models[baseline]["resampled"]["unit"]]
+    title = "Percent, with 95% bootstrap intervals over " + resampled
+    return ResultTable(title.format(**models[baseline]["resampled"]), header, rows)
 
 
 def _group_table(models: Mapping[str, Any]) -> ResultTable:

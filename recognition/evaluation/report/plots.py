@@ -31,7 +31,7 @@ def roc_plot(
     """Curves by name, from the lowest rate that the set can measure."""
     axes = _new_axes(*rates)
     for roc in rocs.values():
-        fars = np.geomspace(min(0.5, 1 / len(roc.impostor)), 1, 500, endpoint=False)
+        fars = np.geomspace(min(0.5, 1 / roc.impostor_count), 1, 500, endpoint=False)
         axes.semilogx(fars, [roc.tar_at(far) for far in fars], drawstyle="steps-post")
     axes.margins(x=0)
     return _render(axes, axes.lines, list(rocs))
@@ -43,10 +43,13 @@ def score_histogram(roc: Roc, threshold: float | None = None) -> Image.Image:
     ends = np.clip([*roc.genuine[[0, -1]], *roc.impostor[[0, -1]]], -1, 1)
     edges = np.linspace(ends.min() - 0.01, ends.max() + 0.01, 61)
     handles, labels = [], []
-    for label, scores in (("Same person", roc.genuine), ("Different people", roc.impostor)):
-        shares = np.histogram(scores, edges)[0] / len(scores)
+    for label, scores, repeats, count in (
+        ("Same person", roc.genuine, None, len(roc.genuine)),
+        ("Different people", roc.impostor, roc.impostor_repeats, roc.impostor_count),
+    ):
+        shares = np.histogram(scores, edges, weights=repeats)[0] / count
         handles.append(axes.stairs(shares, edges, fill=True, alpha=0.55))
-        labels.append(f"{label} ({len(scores):,})")
+        labels.append(f"{label} ({count:,})")
     if threshold is not None:
         handles.append(axes.axvline(threshold, color="black", linestyle="--", linewidth=1))
         labels.append(f"Threshold {threshold:.3f}")

@@ -1,12 +1,17 @@
+from functools import partial
+
 import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
 
 from recognition.evaluation import verification_metrics
 from recognition.evaluation.metrics import bootstrap as module
-from recognition.evaluation.metrics.bootstrap import bootstrap, interval
+from recognition.evaluation.metrics.bootstrap import bootstrap
+from recognition.evaluation.metrics.people import People
+from recognition.evaluation.metrics.sample import Sampler
 from recognition.evaluation.protocols.pair_verification import pair_outcome
 from recognition.evaluation.report.comparison import compare
+from scripts.studies.measure_intervals import coverage
 
 SAME = np.arange(2000) % 2 == 0
 
@@ -20,40 +25,86 @@ def outcome_of(scores):
     return pair_outcome(verification_metrics(scores, SAME))
 
 
+def pairs_of_people(count=40):
+    generator = np.random.default_rng(3)
+    first = generator.integers(count, size=len(SAME))
+    second = np.where(SAME, first, (first + generator.integers(1, count, len(SAME))) % count)
+    return People.of_pairs(first, second, SAME, np.arange(count))
+
+
 @pytest.mark.parametrize("decimals", [1, 9])
-def test_weights_give_the_figures_of_the_repeated_pairs(decimals):
-    scores, generator = scores_of(0, decimals), np.random.default_rng(1)
+def test_weights_give_the_figures_of_the_repeated_people(decimals):
+    scores, generator, people = scores_of(0, decimals), np.random.default_rng(1), pairs_of_people()
     outcome = outcome_of(scores)
-    resampler = module._Resampler(outcome, np.arange(1000))
+    resampler = module._Resampler(outcome, people)
     for _ in range(5):
-        picks = [generator.integers(1000, size=1000) for _ in range(2)]
-        figures = resampler.figures(*(np.bincount(chosen, minlength=1000) for chosen in picks))
-        pairs = np.concatenate([2 * picks[0], 2 * picks[1] + 1])
+        times = np.bincount(generator.integers(40, size=40), minlength=40)
+        figures = resampler.figures(partial(module._Trials.by_people, times=np.append(times, 1)))
+        repeats = times[people.first] * np.where(SAME, 1, times[people.second])
+        pairs = np.arange(len(SAME)).repeat(repeats)
         expected = verification_metrics(scores[pairs], SAME[pairs]).summary()
-        expected["accuracy"] = outcome.hits["accuracy"][pairs].mean()
+        hits = outcome.hits["accuracy"][pairs]
+        expected["accuracy"] = (hits[SAME[pairs]].mean() + hits[~SAME[pairs]].mean()) / 2
         expected["auc"] = roc_auc_score(SAME[pairs], scores[pairs])
+        del figures["tar_at_far_1e-3"]  # The repeated pairs may be too few for it.
         assert figures == pytest.approx({key: expected[key] for key in figures})
-        assert len(figures) == 6
+        assert len(figures) == 5
 
 
-def test_the_interval_of_accuracy_is_the_binomial_one():
+@pytest.mark.parametrize("people", [None, pairs_of_people(500)])
+def test_where_people_do_not_differ_the_interval_of_accuracy_is_the_binomial_one(people):
     outcome = outcome_of(scores_of(0))
-    accuracy = outcome.figures["accuracy"]
+    outcome.people, accuracy = people, outcome.figures["accuracy"]
     half = 1.96 * np.sqrt(accuracy * (1 - accuracy) / len(SAME))
-    found = interval(bootstrap([outcome])[0]["accuracy"])
-    assert found == pytest.approx((accuracy - half, accuracy + half), abs=0.15 * half)
+    found = bootstrap([outcome])[0][0]["accuracy"].interval()
+    assert found == pytest.approx((accuracy - half, accuracy + half), abs=0.2 * half)
 
 
-def test_resampling_only_the_highest_impostors_keeps_the_intervals(monkeypatch):
-    outcomes = [outcome_of(scores_of(seed)) for seed in (0, 1)]
-    whole = bootstrap(outcomes)
-    monkeypatch.setattr(module, "_TAIL", 200)
-    for exact, shortened in zip(whole, bootstrap(outcomes), strict=True):
-        for key in ("accuracy", "tar_at_far_1e-1", "tar_at_far_1e-2"):
-            spread = exact[key].std()
-            assert shortened[key].std() == pytest.approx(spread, rel=0.12)
-            # Two means of 1,000 draws differ by about 0.045 of the spread.
-            assert shortened[key].mean() == pytest.approx(exact[key].mean(), abs=0.2 * spread)
+def test_where_people_differ_only_resampling_them_holds_the_truth():
+    over_people, over_pairs = (
+        np.mean(list(coverage(30, 3000, 20, 40, own).values())) for own in (True, False)
+    )
+    assert over_pairs < 0.7 < 0.85 < over_people
+
+
+def test_a_sample_of_the_impostors_keeps_the_intervals(monkeypatch):
+    generator, labels = np.random.default_rng(0), np.arange(240) // 4
+    first, second = np.triu_indices(len(labels), 1)
+    same, effects = labels[first] == labels[second], generator.normal(0, 0.04, 60)[labels]
+    scores = 0.3 * same + effects[first] + effects[second] + generator.normal(0, 0.1, len(same))
+    outcome = pair_outcome(verification_metrics(scores, same))
+    outcome.people, outcome.hits = People.of_pairs(first, second, same, labels), {}
+    (whole,), _ = bootstrap([outcome], 200)
+    monkeypatch.setattr(module, "IMPOSTORS_KEPT", 3000)
+    (sampled,), _ = bootstrap([outcome], 200)
+    for key, draws in whole.items():
+        low, high = draws.interval()
+        assert sampled[key].interval() == pytest.approx((low, high), abs=0.15 * (high - low)), key
+
+
+def test_strata_count_the_trials_above_any_score():
+    scores, sampler = np.random.default_rng(0).normal(size=400_000), Sampler(400_000, 3000)
+    for part, own in enumerate(np.split(scores, 8)):
+        sampler.add(own, lambda places: np.stack([places] * 2), part)
+    sample = sampler.sample()
+    assert len(sample.scores) < 12_000
+    for level in (-9, 0, 1, 2, 3):
+        found = sample.counts[sample.scores > level].sum()
+        assert found == pytest.approx((scores > level).sum(), rel=0.06 if level < 3 else 0)
+
+
+def test_people_are_inferred_from_chains_of_genuine_pairs():
+    first, second = np.array([[5, 3], [0, 2], [3, 1], [1, 6], [0, 5], [4, 2]]).T
+    people = People.of_pairs(first, second, np.array([1, 1, 1, 1, 0, 0], dtype=bool))
+    assert (people.of_item.tolist(), people.resampled) == ([0, 1, 0, 1, 2, 1, 1], "inferred people")
+    apart = People.of_pairs(np.arange(6), 6 + np.arange(6), np.arange(6) < 3)
+    assert apart.resampled == "pairs"
+
+
+def test_one_person_is_not_resampled():
+    outcome, others = outcome_of(scores_of(0)), np.where(SAME, 0, np.arange(2000))
+    outcome.people = People.of_pairs(np.zeros(2000, int), others, SAME)
+    assert bootstrap([outcome], 20)[1] == {"unit": "pairs", "count": 2000}
 
 
 def test_differences_are_paired():
