@@ -10,6 +10,7 @@ defaults:
   - optimizer: sgd
   - schedule: polynomial
   - adapter: none
+  - loss: null
   - experiment: null
 
 # Hydra names folders by the time, so nothing would resume. Left empty, they follow output_dir.

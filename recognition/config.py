@@ -5,15 +5,20 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from omegaconf import MISSING, OmegaConf
+from omegaconf import MISSING, OmegaConf, ValidationError
 
 from recognition.backbones import complete_spec
+from recognition.backbones.user_code import check_class_name
 from recognition.data import Augmentation
 from recognition.errors import InputError, check_choice, check_range
 
 # Far above any use, and low enough that a product of two such settings fits in fp32.
 _HUGE = 1e15
 LONGEST_WAIT = 1e9  # seconds; a process group's clock overflows soon after
+# With `type`, a user's class, any further key of these two sections is an argument of that class.
+_AUGMENTATION = {**asdict(Augmentation()), "type": None}
+_LOSS = {"type": None, "weight": 1.0}
+RESERVED_KEYS = {"augmentation": tuple(_AUGMENTATION), "loss": tuple(_LOSS)}
 
 
 @dataclass
@@ -267,13 +272,15 @@ class Config:
     seed: int = 0
     output_dir: str | None = None  # null is runs/<name>-<hash of the settings that must match>
     init_from: str | None = None  # a model to fine-tune
+    allow_code: list[str] = field(default_factory=list)  # classes that stored models may name
     data: DataConfig = MISSING
-    augmentation: Augmentation = MISSING
+    augmentation: dict[str, Any] = field(default_factory=lambda: dict(_AUGMENTATION))
     backbone: dict[str, Any] = MISSING
     margin: dict[str, Any] = MISSING
     optimizer: OptimizerConfig = MISSING
     schedule: ScheduleConfig = MISSING
     adapter: AdapterConfig = MISSING
+    loss: dict[str, Any] = field(default_factory=lambda: dict(_LOSS))
     teacher: TeacherConfig = field(default_factory=TeacherConfig)
     head: HeadConfig = field(default_factory=HeadConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
@@ -286,6 +293,11 @@ class Config:
 
     def __post_init__(self) -> None:
         self.backbone = complete_spec(self.backbone)
+        self.augmentation = _open_section("augmentation", _AUGMENTATION, self.augmentation)
+        self.augmentation |= asdict(built_in_augmentation(self.augmentation))
+        self.loss = _open_section("loss", _LOSS, self.loss)
+        check_range("loss.weight", self.loss["weight"], at_least=0, at_most=_HUGE)
+        self.loss["weight"] = float(self.loss["weight"])
         for key, value in self.margin.items():
             if isinstance(value, int | float) and _HUGE < abs(value) < math.inf:
                 check_range(f"margin.{key}", value, at_least=-_HUGE, at_most=_HUGE)
@@ -316,6 +328,11 @@ class Config:
             raise InputError("teacher.data is set, but teacher.model is not. Set both, or neither.")
 
     @property
+    def allowed_classes(self) -> list[str]:
+        """Those that a stored model may name. The run's own backbone runs in any case."""
+        return [*self.allow_code, *filter(None, [self.backbone.get("type")])]
+
+    @property
     def teacher_batch_size(self) -> int:
         """Images a step that only the teacher's term sees. A blend has no label for the head."""
         own_images = self.teacher.data is not None or (self.teacher.blend and self.head.weight)
@@ -323,10 +340,10 @@ class Config:
 
 
 # By (group, name). A YAML file is checked against the one that its defaults list names.
-SCHEMAS: dict[tuple[str | None, str], type] = {
+SCHEMAS: dict[tuple[str | None, str], Any] = {
     (None, "schema"): Config,
     ("data", "base"): DataConfig,
-    ("augmentation", "base"): Augmentation,
+    ("augmentation", "base"): _AUGMENTATION,
     ("adapter", "base"): AdapterConfig,
     ("optimizer", "base_sgd"): SgdConfig,
     ("optimizer", "base_muon"): MuonConfig,
@@ -338,7 +355,7 @@ SCHEMAS: dict[tuple[str | None, str], type] = {
 
 # These may change when a run resumes. Data and teacher are compared by content, not by path.
 _FREE_TO_CHANGE = (
-    *("name", "output_dir", "data", "eval", "checkpoint", "log", "wandb"),
+    *("name", "output_dir", "allow_code", "data", "eval", "checkpoint", "log", "wandb"),
     *("teacher.model", "teacher.data"),
     *("backbone.activation_checkpointing", "head.logit_budget_mb", "head.fused"),
     *("train.stop_after_steps", "train.accumulate", "train.device", "train.channels_last"),
@@ -348,10 +365,30 @@ _FREE_TO_CHANGE = (
 KEYS_ADDED_LATER: dict[str, Any] = {
     "head.weight": 1.0,
     "train.frozen": [],
-    "augmentation.batched": False,
+    **{"augmentation.batched": False, "augmentation.type": None},
+    **{"loss.type": None, "loss.weight": 1.0},
     **{"teacher.weight": 40.0, "teacher.batch_size": 32, "teacher.blend": 0.0},
     **{"adapter.name": "none", "adapter.rank": 8, "adapter.alpha": 16.0},
 }
+
+
+def built_in_augmentation(section: Mapping[str, Any]) -> Augmentation:
+    """With each value in its field's type."""
+    typed = OmegaConf.structured(Augmentation)
+    for key in typed:
+        try:
+            typed[key] = section[key]
+        except ValidationError as error:
+            wanted = "true or false" if key == "batched" else "a number"
+            raise InputError(
+                f"augmentation.{key} is {section[key]!r}, but must be {wanted}."
+            ) from error
+    return Augmentation(**typed)
+
+
+def class_arguments(name: str, section: Mapping[str, Any]) -> dict[str, Any]:
+    """The keys of `augmentation` or `loss` that belong to the user's class."""
+    return {key: value for key, value in section.items() if key not in RESERVED_KEYS[name]}
 
 
 def settings_that_must_match(config: Config) -> dict[str, Any]:
@@ -386,6 +423,18 @@ def _check(section: str, settings: object, *names: str, **limits: float) -> None
     for name in names:
         if (value := getattr(settings, name)) is not None:
             check_range(f"{section}.{name}", value, **limits)
+
+
+def _open_section(name: str, defaults: Mapping[str, Any], given: Mapping[str, Any]) -> Any:
+    section = {**defaults, **given}
+    if section["type"] is not None:
+        check_class_name(f"{name}.type", section["type"])
+    elif unknown := list(class_arguments(name, section)):
+        raise InputError(
+            f"{name}.{unknown[0]} is not a setting of this run. Add --cfg to list them all, or "
+            f"set {name}.type to the class that takes it."
+        )
+    return section
 
 
 def _check_paths(name: str, paths: Any) -> None:

@@ -3,3 +3,4 @@
 from recognition.backbones.base import Backbone
 from recognition.backbones.build import BACKBONE_NAMES, PIXEL_KEYS, build_backbone, complete_spec
 from recognition.backbones.pixels import Pixels
+from recognition.backbones.user_code import allowing_code, check_allowed

@@ -18,6 +18,8 @@ class Backbone(nn.Module):
     in `frozen_norms` stay in eval mode, so that they use and keep their statistics.
     """
 
+    takes_channels_last = True
+
     def __init__(
         self, embedding_dim: int, image_size: int, activation_checkpointing: bool = False
     ) -> None:

@@ -11,9 +11,11 @@ from recognition.backbones.edgeface import ARCHITECTURES, EdgeFace
 from recognition.backbones.ir import IRNet
 from recognition.backbones.iresnet import BLOCKS_PER_STAGE, IResNet
 from recognition.backbones.mobilefacenet import MobileFaceNet
+from recognition.backbones.own import OwnBackbone
 from recognition.backbones.pixels import Pixels
 from recognition.backbones.small import ShallowNet, SmallNet
 from recognition.backbones.timm_adapter import TimmBackbone
+from recognition.backbones.user_code import check_class_name
 from recognition.backbones.vit import WIDTH_AND_DEPTH, VisionTransformer
 from recognition.errors import InputError
 
@@ -30,6 +32,7 @@ _BUILDERS: dict[str, Callable[..., Backbone]] = {
 BACKBONE_NAMES = tuple(_BUILDERS)
 # Any backbone takes these. A spec has them only if its weights were trained on other pixels.
 PIXEL_KEYS = ("color_order", "mean", "std")
+_SIZES = ("embedding_dim", "image_size")
 
 _Rule = tuple[Callable[[Any], bool], str]
 
@@ -57,6 +60,13 @@ def _channel_levels(above: float, wanted: str) -> _Rule:
     return lambda own: isinstance(own, list) and len(own) == 3 and all(map(is_level, own)), wanted
 
 
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, list):
+        return all(map(_is_plain, value))
+    return value is None or isinstance(value, str | int | float)
+
+
+_PLAIN: _Rule = (_is_plain, "a number, a text, true, false, null or a list of these")
 _FLAG: _Rule = (lambda value: isinstance(value, bool), "true or false")
 _RATE: _Rule = (
     lambda value: type(value) in (int, float) and 0 <= value < 1,
@@ -87,6 +97,8 @@ _RULES: dict[str, _Rule] = {
 
 def complete_spec(spec: Mapping[str, Any]) -> dict[str, Any]:
     """Check `build_backbone`'s arguments and fill in the defaults, without building anything."""
+    if "type" in spec:
+        return _complete_own_spec(spec)
     name = spec.get("name")
     if not isinstance(name, str) or name not in _BUILDERS:
         raise InputError(f"There is no backbone {name!r}. Choose from: {', '.join(_BUILDERS)}.")
@@ -101,21 +113,45 @@ def complete_spec(spec: Mapping[str, Any]) -> dict[str, Any]:
     for key, value in (defaults | {key: spec[key] for key in spec if key != "name"}).items():
         if isinstance(value, Sequence) and not isinstance(value, str):
             value = list(value)
-        is_valid, wanted = _RULES[key]
-        if not is_valid(value):
-            raise InputError(f"backbone.{key} is {value!r}, but must be {wanted}.")
+        _check(key, value, _RULES[key])
         complete[key] = value
     return complete
+
+
+def _complete_own_spec(spec: Mapping[str, Any]) -> dict[str, Any]:
+    """The class is not imported, as the spec may come from a file."""
+    check_class_name("backbone.type", spec["type"])
+    if spec.get("name") in BACKBONE_NAMES:
+        raise InputError(
+            f"backbone.type is set on top of the settings of {spec['name']}. Put the class and its "
+            "settings in a file of their own, such as backbone/mine.yaml, and choose that."
+        )
+    complete = {"name": None, "type": None, "embedding_dim": 512, "image_size": 112, **spec}
+    complete["name"] = spec["type"]
+    for key, value in complete.items():
+        _check(key, value, _RULES[key] if key in (*_SIZES, *PIXEL_KEYS) else _PLAIN)
+    return complete
+
+
+def _check(key: str, value: Any, rule: _Rule) -> None:
+    is_valid, wanted = rule
+    if not is_valid(value):
+        raise InputError(f"backbone.{key} is {value!r}, but must be {wanted}.")
 
 
 def build_backbone(name: str, **arguments: Any) -> Backbone:
     """A new backbone, initialised from torch's global generator.
 
     All take `embedding_dim`, `image_size`, `dropout` and `activation_checkpointing`. The files in
-    configs/backbone/ list the other arguments of each.
+    configs/backbone/ list the other arguments of each. With `type`, that class is imported.
     """
     spec = complete_spec({"name": name, **arguments})
     pixels = Pixels(**{key: spec.pop(key) for key in PIXEL_KEYS if key in spec})
-    backbone = _BUILDERS[spec.pop("name")](**spec)
+    name = spec.pop("name")
+    backbone: Backbone
+    if spec.pop("type", None):
+        backbone = OwnBackbone(name, spec.pop("embedding_dim"), spec.pop("image_size"), spec)
+    else:
+        backbone = _BUILDERS[name](**spec)
     backbone.pixels = pixels
     return backbone

@@ -7,6 +7,7 @@ from recognition.cli.faces import add_aligned_option, open_detector
 from recognition.cli.options import (
     DEVICES,
     MODEL_HELP,
+    add_allow_code,
     add_command,
     check_writable,
     user_path,
@@ -21,6 +22,7 @@ def register(commands: Any) -> None:
     add("photos", type=user_path, metavar="PHOTOS", help="a folder, with one for each person")
     add("destination", type=user_path, metavar="DEST", help="a new folder")
     add("--model", help=f"choose the face most like the rest of its folder; {MODEL_HELP}")
+    add_allow_code(add)
     add_aligned_option(add)
     add("--workers", type=int, metavar="N", help="default: one for each core")
     add("--device", choices=DEVICES, default="auto", help="for the model")

@@ -34,6 +34,8 @@ def register(commands: Any) -> None:
         metavar="SET",
         help="verification sets whose people should not be trained on",
     )
+    # An abbreviation that --allow-code would make ambiguous.
+    add("--a", dest="against", nargs="+", action="extend", help=argparse.SUPPRESS)
     add("--out", type=user_path, default="audit", metavar="FOLDER", help="new; default: audit")
     add(
         "--margin",

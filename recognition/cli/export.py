@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from recognition.cli.options import (
     MODEL_HELP,
+    add_allow_code,
     add_command,
     check_output_file,
     check_writable,
@@ -34,6 +35,7 @@ def register(commands: Any) -> None:
     for name in ("--mean", "--std"):
         add(name, type=float, nargs=3, metavar=("R", "G", "B"), help="in levels from 0 to 255")
     add("--calibrate", metavar="SET", help=_CALIBRATE_HELP)
+    add_allow_code(add)
 
     summary = "write a model as ONNX, or as arcface_torch's model.pt"
     add = add_command(commands, "export", run_export, summary)
@@ -46,6 +48,7 @@ def register(commands: Any) -> None:
     add("--out", type=user_path, required=True, metavar="FILE")
     add("--int8", metavar="IMAGES", help="quantise, with value ranges from these aligned faces")
     add("--calibrate", metavar="SET", help=_CALIBRATE_HELP)
+    add_allow_code(add)
 
 
 def run_import(arguments: argparse.Namespace) -> None:

@@ -23,6 +23,8 @@ def add_face_options(add: Any) -> None:
 
 def add_aligned_option(add: Any) -> None:
     add("--aligned", action="store_true", help="the images are aligned faces: detect nothing")
+    # Abbreviations that --allow-code would make ambiguous.
+    add("--a", "--al", dest="aligned", action="store_true", help=argparse.SUPPRESS)
     add_detector_option(add)
 
 

@@ -4,6 +4,7 @@ import argparse
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,8 +21,17 @@ DEVICES = ("auto", "cpu", "cuda")
 def add_command(commands: Any, name: str, run: Any, summary: str, epilog: str = "") -> Any:
     """Returns the new command's `add_argument`."""
     parser = commands.add_parser(name, help=summary, description=summary, epilog=epilog)
-    parser.set_defaults(run=run)
+    parser.set_defaults(run=partial(_run_allowing_code, run))
     return parser.add_argument
+
+
+def _run_allowing_code(run: Any, arguments: argparse.Namespace) -> Any:
+    if not getattr(arguments, "allow_code", None):
+        return run(arguments)
+    from recognition.backbones import allowing_code
+
+    with allowing_code(arguments.allow_code):
+        return run(arguments)
 
 
 def positive_integer(text: str) -> int:
@@ -51,6 +61,12 @@ def add_inference_options(add: Any) -> None:
     add("--d", "--de", dest="device", choices=DEVICES, default="auto", help=argparse.SUPPRESS)
     add("--batch-size", type=positive_integer, default=64, metavar="N", help="default: 64")
     add("--no-flip", action="store_true", help="do not add the mirror image's embedding")
+    add_allow_code(add)
+
+
+def add_allow_code(add: Any) -> None:
+    meaning = "load a model that is built by this class of yours; may be repeated"
+    add("--allow-code", action="append", default=[], metavar="MODULE.CLASS", help=meaning)
 
 
 def add_list_options(add: Any, labels: bool = True) -> None:

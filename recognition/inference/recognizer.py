@@ -8,6 +8,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from recognition.backbones import allowing_code
 from recognition.data.images import resize, to_tensor
 from recognition.data.photo import AnyPhoto, Photo, open_photo
 from recognition.errors import InputError
@@ -30,6 +31,8 @@ class Recognizer:
 
     `thresholds` maps a false accept rate to an object with the `.cosine` above which two faces are
     one person, and the `.set` that this was measured on. It may be empty.
+
+    `allow_code` is as for `load_model`.
     """
 
     def __init__(
@@ -38,8 +41,10 @@ class Recognizer:
         detector: Callable[[Image.Image], Sequence[Face]] | None = None,
         *,
         device: str | torch.device = "cpu",
+        allow_code: Iterable[str] = (),
     ) -> None:
-        opened = open_model(model)
+        with allowing_code(allow_code):
+            opened = open_model(model)
         self._detector = detector
         self._embedder = Embedder(opened.network.to(device), torch.device(device))
         self.thresholds = usable_thresholds(opened.facts.thresholds, mirror=True)

@@ -64,8 +64,11 @@ class Description:
         """That of the backbone that `build_backbone(**spec)` makes."""
         backbone = complete_spec(spec)
         # These two say how training began and ran. Loading must not download or depend on them.
-        backbone.pop("pretrained", None)
-        backbone.pop("activation_checkpointing")
+        for key in backbone.keys() & {"pretrained", "activation_checkpointing"}:
+            if "type" in backbone:  # A user's class may have no default, or another one.
+                backbone[key] = False
+            else:
+                del backbone[key]
         return Description(backbone, backbone["image_size"], facts)
 
     def as_json(self, indent: int | None = None) -> str:

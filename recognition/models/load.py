@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,15 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from recognition.backbones import PIXEL_KEYS, Backbone, Pixels, build_backbone, complete_spec
+from recognition.backbones import (
+    PIXEL_KEYS,
+    Backbone,
+    Pixels,
+    allowing_code,
+    build_backbone,
+    check_allowed,
+    complete_spec,
+)
 from recognition.errors import InputError
 from recognition.files import sha256_of
 from recognition.models.description import Facts, StoredModel
@@ -45,14 +53,16 @@ class OpenedModel:
         return f"{weights[:32]}, {self.network.pixels}"
 
 
-def load_model(path: str | os.PathLike[str]) -> Backbone:
+def load_model(path: str | os.PathLike[str], *, allow_code: Iterable[str] = ()) -> Backbone:
     """A model in eval mode on the CPU: float NCHW RGB in [-1, 1] in, embeddings out.
 
     It has `.image_size` and `.embedding_dim`. `path` is a run's folder, a checkpoint, a model
     folder, published weights, an ONNX file or hf:OWNER/REPO. Only the last downloads anything, and
-    no code that comes with a model is run.
+    no code that comes with a model is run. A model of your own class loads only if `allow_code`
+    names it, as MODULE.CLASS.
     """
-    return open_model(path).network
+    with allowing_code(allow_code):
+        return open_model(path).network
 
 
 def open_model(
@@ -67,6 +77,7 @@ def open_model(
         facts, is_assumed = onnx_model.facts, onnx_model.pixels_are_assumed
     else:
         stored = _read(path)
+        check_allowed(stored.spec, model)
         spec = {**stored.spec, **(pixels or {})}
         network = _build(path, spec, stored.weights)
         facts, is_assumed = stored.facts, stored.pixels_are_assumed
@@ -106,7 +117,8 @@ def weights_difference(backbone: nn.Module, weights: Mapping[str, Tensor]) -> st
 def empty_backbone(spec: Mapping[str, Any]) -> Backbone:
     """Without storage, so that nothing is drawn or allocated before the shapes are known to fit."""
     # timm's models compute buffers that are not saved, or their layers' settings, from tensors.
-    device = "cpu" if spec["name"] in ("timm", "edgeface") else "meta"
+    # A user's may too.
+    device = "cpu" if spec["name"] in ("timm", "edgeface") or "type" in spec else "meta"
     offline = {**spec, "pretrained": False} if "pretrained" in spec else spec
     with torch.random.fork_rng(devices=[]), torch.device(device):
         return build_backbone(**offline)

@@ -33,8 +33,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _train(composer: Composer, arguments: argparse.Namespace) -> int:
     from hydra.core.utils import env_override
 
+    from recognition.train.job import train_allowing_code
     from recognition.train.sweep import run_sweep, wants_sweep
-    from recognition.training.run import train
 
     overrides = arguments.overrides
     if arguments.multirun or wants_sweep(composer, overrides):
@@ -48,7 +48,7 @@ def _train(composer: Composer, arguments: argparse.Namespace) -> int:
     config, hydra = composer.single_run(overrides)
     composer.warn_of_leftovers(config, hydra)
     with env_override(hydra.job.env_set):
-        return train(config)
+        return train_allowing_code(config)
 
 
 def _show(composer: Composer, arguments: argparse.Namespace) -> None:
@@ -85,6 +85,8 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
         else:
             words.append(word)
     arguments = parser.parse_intermixed_args(words)
+    if arguments.allow_code:
+        arguments.overrides.append(f"allow_code=[{','.join(arguments.allow_code)}]")
     if arguments.cfg:  # Hydra wants a part after it, and this command never has.
         arguments.cfg = next((own for own in arguments.overrides if own in _CFG_PARTS), "job")
         arguments.overrides = [own for own in arguments.overrides if own != arguments.cfg]
@@ -122,6 +124,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--config-dir", "-cd", type=Path, metavar="FOLDER", help=meaning)
     meaning = "the folder that holds --config-name"
     add("--config-path", "-cp", type=Path, metavar="FOLDER", help=meaning)
+    meaning = "let init_from and teacher.model be models of this class; may be repeated"
+    add("--allow-code", action="append", metavar="MODULE.CLASS", help=meaning)
     meaning = "show how Hydra composes the settings, and exit"
     mode("--info", "-i", nargs="?", const="all", choices=_INFO_TOPICS, help=meaning)
     meaning = 'for tab completion: eval "$(python train.py -sc install=bash)"'

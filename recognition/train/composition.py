@@ -158,11 +158,18 @@ class Composer:
 
 def checked(composed: Any, typed_keys: frozenset[str]) -> "Config":
     """From composed settings without Hydra's section."""
-    from omegaconf import OmegaConf
+    from omegaconf import OmegaConf, open_dict
 
+    from recognition.backbones import BACKBONE_NAMES
     from recognition.config import Config, flattened
     from recognition.train.mistakes import not_a_setting
 
+    if "backbone.type" in typed_keys and composed.backbone.get("name") in BACKBONE_NAMES:
+        # The class replaces the group's option, of which only the sizes still mean something.
+        kept = typed_keys | {"backbone.embedding_dim", "backbone.image_size"}
+        with open_dict(composed):
+            for key in [own for own in composed.backbone if f"backbone.{own}" not in kept]:
+                del composed.backbone[key]
     config = OmegaConf.to_object(composed)
     assert isinstance(config, Config)
     # With "+", Hydra adds any key, even one that nothing will read.

@@ -17,6 +17,7 @@ import psutil
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import env_override
 
+from recognition.backbones import allowing_code
 from recognition.config import Config, as_yaml
 from recognition.distributed import failing_together, gather_json, rank
 from recognition.errors import InputError
@@ -48,7 +49,9 @@ class Job:
                 self.composer.warn_of_leftovers(config, section)
                 with _following(self.sweeper_pid if in_pool else None):
                     status = (
-                        _launch(config, self.processes) if self.processes > 1 else train(config)
+                        _launch(config, self.processes)
+                        if self.processes > 1
+                        else train_allowing_code(config)
                     )
         except SystemExit as failure:  # Its cause has been shown.
             status = failure.code if isinstance(failure.code, int) else 1
@@ -65,6 +68,11 @@ class Job:
             if rank() == 0 and (value := (best := read_run(folder).best).value) is not None:
                 remark(f"The best {best.metric} is {value:.4f}, at step {best.step:,}.")
         return gather_json(value)[0]
+
+
+def train_allowing_code(config: Config) -> int:
+    with allowing_code(config.allowed_classes):
+        return train(config)
 
 
 @contextmanager

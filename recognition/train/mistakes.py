@@ -8,7 +8,7 @@ from typing import Any
 
 from hydra.plugins.config_source import ConfigSource
 
-from recognition.config import SCHEMAS, Config
+from recognition.config import RESERVED_KEYS, SCHEMAS, Config
 from recognition.train.overrides import key_of
 
 
@@ -34,6 +34,7 @@ def explain(error: BaseException, overrides: Sequence[str], folders: Sequence[Pa
 
 def not_a_setting(name: str) -> str:
     keys = {key for (group, _), schema in SCHEMAS.items() for key in _keys(schema, group)}
+    keys |= {f"{section}.{key}" for section, own in RESERVED_KEYS.items() for key in own}
     close = difflib.get_close_matches(name, keys - {name}, n=1, cutoff=0.75)
     hint = f" Did you mean {close[0]}?" if close else ""
     return f"{name} is not a setting of this run.{hint} Add --cfg to list them all."

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from recognition.backbones import Backbone, build_backbone
-from recognition.config import Config, SgdConfig
+from recognition.config import Config, SgdConfig, built_in_augmentation
 from recognition.data import FaceDataset, TrainingBatches
 from recognition.distributed import failing_together, rank, world_size
 from recognition.head import PartialFC
@@ -27,7 +27,7 @@ def build_step_settings(config: Config, device: torch.device) -> StepSettings:
 
 def build_teacher(config: Config, teaching: Teaching, device: torch.device) -> Teacher:
     settings, network = build_step_settings(config, device), teaching.model.network
-    if settings.channels_last:
+    if settings.channels_last and network.takes_channels_last:
         network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     return Teacher(network, config.backbone["embedding_dim"], device, settings.dtype)
 
@@ -53,14 +53,16 @@ def build_trainer(
     with failing_together():
         if is_new and config.init_from and start is None:
             start = open_start(config.init_from)
+        torch.manual_seed(derive_seed(config.seed, "loss"))
+        own_term = parts.build_loss_term(config.loss, device)
         backbone = _build_backbone(config, is_new, start).to(device)
         memory.check_memory(_needs(config, backbone, teacher, dataset, settings, device), device)
     if config.train.sync_batchnorm:
         backbone = torch.nn.SyncBatchNorm.convert_sync_batchnorm(backbone)
-    if settings.channels_last:
+    if settings.channels_last and backbone.takes_channels_last:
         backbone.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     head = _build_head(config, dataset, settings, device) if config.head.weight else None
-    terms = []
+    terms = [own_term] if own_term else []
     if teacher is not None:
         has_extra = settings.extra_batch_size > 0
         on_batch = head is None or not has_extra
@@ -86,9 +88,12 @@ def build_batches(
 ) -> TrainingBatches:
     # The model that takes smaller images shrinks them, so that the other loses no detail.
     size = max(config.backbone["image_size"], teaching.model.network.image_size if teaching else 0)
+    with failing_together():
+        own_augmentation = parts.build_own_augmentation(config.augmentation, size)
     shared: dict[str, Any] = {
         "image_size": size,
-        "augmentation": config.augmentation,
+        "augmentation": built_in_augmentation(config.augmentation),
+        "own_augmentation": own_augmentation,
         "rank": rank(),
         "world_size": world_size(),
         "workers": parts.loader_workers(config.data, device),

@@ -1,16 +1,18 @@
 """From one section of the config to the object that it describes."""
 
-import importlib
 import inspect
 import math
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+from torch import Tensor, nn
 
 from recognition.backbones import Backbone
+from recognition.backbones.user_code import import_class, instantiate
 from recognition.config import (
+    RESERVED_KEYS,
     AdamConfig,
     CosineConfig,
     DataConfig,
@@ -22,16 +24,20 @@ from recognition.config import (
     SgdConfig,
     StepConfig,
     TrainConfig,
+    class_arguments,
 )
 from recognition.data import FaceDataset, SyntheticDataset, open_dataset
+from recognition.data.loading.augmentation import OwnAugmentation
 from recognition.data.loading.workers import available_cores
 from recognition.distributed import world_size
 from recognition.errors import InputError
 from recognition.head import CenterAdamW, CenterLamb, CenterOptimizer, CenterSGD, Margin, PartialFC
 from recognition.optim import Lamb, Muon, Schedule, Sgd
+from recognition.training.step.losses import LossTerm
 from recognition.training.step.trainer import StepSettings
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_Module = TypeVar("_Module", bound=nn.Module)
 
 
 def build_dataset(
@@ -70,31 +76,57 @@ def loader_workers(data: DataConfig, device: torch.device) -> int:
 def build_margin(section: Mapping[str, Any]) -> Margin:
     arguments = dict(section)
     name = str(arguments.pop("type", None))
-    module, _, attribute = name.rpartition(".")
-    try:
-        kind = getattr(importlib.import_module(module), attribute)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise InputError(
-            f"margin.type is {name}, which cannot be imported ({error}). Give module.Class, and "
-            "put the module on PYTHONPATH."
-        ) from error
-    if not (isinstance(kind, type) and issubclass(kind, Margin)):
-        raise InputError(f"margin.type is {name}. Name a subclass of recognition.Margin.")
-    parameters = inspect.signature(kind).parameters
-    for key, value in arguments.items():
-        if key not in parameters:
+    kind = import_class("margin", name, Margin, "recognition.Margin")
+    return _untrained("margin", instantiate("margin", kind, arguments))
+
+
+def build_loss_term(section: Mapping[str, Any], device: torch.device) -> LossTerm | None:
+    if section["type"] is None or not section["weight"]:
+        return None
+    term = _own_function("loss", section)
+    if isinstance(term, nn.Module):
+        _untrained("loss", term).to(device)
+
+    def mean(images: Tensor, embeddings: Tensor, labels: Tensor) -> Tensor:
+        value = term(images, embeddings, labels)
+        if not isinstance(value, Tensor) or value.dim():
             raise InputError(
-                f"margin.{key} is not a setting of {name}, which takes: {', '.join(parameters)}."
+                f"loss: {section['type']} must return a tensor with no dimensions. End it with "
+                ".mean()."
             )
-        if isinstance(parameters[key].default, bool) and not isinstance(value, bool):
-            raise InputError(f"margin.{key} is {value!r}, but must be true or false.")
-    try:
-        margin = kind(**arguments)
-    except (InputError, TypeError) as error:
-        raise InputError(f"margin: {error}") from error
-    if any(parameter.requires_grad for parameter in margin.parameters()):
-        raise InputError(f"margin: {name} has parameters, which nothing trains. Make them buffers.")
-    return margin
+        return value
+
+    return LossTerm("own", mean, section["weight"])
+
+
+def build_own_augmentation(section: Mapping[str, Any], size: int) -> OwnAugmentation | None:
+    if section["type"] is None:
+        return None
+    own = OwnAugmentation(section["type"], _own_function("augmentation", section))
+    own.check_repeatable(size)
+    return own
+
+
+def _own_function(name: str, section: Mapping[str, Any]) -> Any:
+    kind = import_class(name, section["type"])
+    if taken := [key for key in inspect.signature(kind).parameters if key in RESERVED_KEYS[name]]:
+        raise InputError(
+            f"{name}.{taken[0]} is the trainer's own setting, so {section['type']} would not get "
+            "it. Give that argument another name."
+        )
+    function = instantiate(name, kind, class_arguments(name, section))
+    if not callable(function):
+        raise InputError(f"{name}: {section['type']} cannot be called. Give it a __call__ method.")
+    return function
+
+
+def _untrained(section: str, module: _Module) -> _Module:
+    if any(parameter.requires_grad for parameter in module.parameters()):
+        raise InputError(
+            f"{section}: {type(module).__name__} has parameters, which nothing trains. Make them "
+            "buffers."
+        )
+    return module
 
 
 def build_schedule(schedule: ScheduleConfig, train: TrainConfig, images: int) -> Schedule:

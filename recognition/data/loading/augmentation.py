@@ -5,13 +5,14 @@ them directly spares every process the seconds that importing torchvision takes.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 
+import numpy as np
 from PIL import Image, ImageEnhance, ImageFilter
 
 from recognition.data.images import ALIGNED_SIZE
-from recognition.errors import check_range
+from recognition.errors import InputError, check_range
 
 _DRAWS_PER_OPERATION = 5  # whether it applies, and up to four parameters
 _OPERATIONS = ("affine", "crop", "low_resolution", "blur", "color", "grey", "erase", "flip")
@@ -145,6 +146,38 @@ class Augmentation:
 
     def _flip(self, picture: Image.Image, draws: Sequence[float]) -> Image.Image:
         return picture.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+
+
+@dataclass(frozen=True)
+class OwnAugmentation:
+    """A user's change to a picture. It comes before the built-in operations."""
+
+    name: str
+    change: Callable[[Image.Image, np.random.Generator], Image.Image]
+
+    def apply(self, picture: Image.Image, seed: int) -> Image.Image:
+        # A copy, as the user's code may draw on a picture that its set keeps.
+        result = self.change(picture.copy(), np.random.default_rng(seed))
+        if not isinstance(result, Image.Image) or (result.mode, result.size) != (
+            "RGB",
+            picture.size,
+        ):
+            raise InputError(
+                f"augmentation: {self.name} must return a PIL image in RGB, of the size that it is "
+                f"given, but returned {result!r:.80}."
+            )
+        return result
+
+    def check_repeatable(self, size: int) -> None:
+        noise = np.random.default_rng(0).integers(256, size=(size, size, 3), dtype=np.uint8)
+        picture = Image.fromarray(noise)
+        for seed in range(32):
+            if self.apply(picture, seed).tobytes() != self.apply(picture, seed).tobytes():
+                raise InputError(
+                    f"augmentation: {self.name} gave two results for the same picture and "
+                    "generator, so a resumed run would differ. Take every random number from the "
+                    "generator that it is given."
+                )
 
 
 def _between(low: float, high: float, draw: float) -> float:

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from recognition.data.dataset import FaceDataset
 from recognition.data.images import resize
-from recognition.data.loading.augmentation import DRAWS_PER_SAMPLE, Augmentation
+from recognition.data.loading.augmentation import DRAWS_PER_SAMPLE, Augmentation, OwnAugmentation
 from recognition.data.loading.batched import BatchChanges
 from recognition.data.loading.blends import DRAWS_PER_BLEND, blend
 from recognition.data.loading.overlap import map_overlapping
@@ -102,11 +102,12 @@ class TrainingBatches:
         max_unreadable_share: float = 0.01,
         blend: float = 0.0,
         extra: "TrainingBatches | None" = None,
+        own_augmentation: OwnAugmentation | None = None,
     ) -> None:
         self._blend, self._extra = blend, extra
         self.dataset = dataset
         self._batch_size, self._image_size, self._seed = batch_size, image_size, seed
-        self._augmentation = augmentation
+        self._augmentation, self._own_augmentation = augmentation, own_augmentation
         self._rank, self._shard = rank, balanced_shard(batch_size, world_size, rank)
         self.workers, self._pin_memory = workers, pin_memory
         self._max_unreadable_share = max_unreadable_share
@@ -197,6 +198,9 @@ class TrainingBatches:
                 loaded.unaligned = loaded.unaligned or (index, found)
             if blends and blends[row][0] < self._blend:
                 picture = blend(picture, partial(self._any_face, position, loaded), blends[row][1:])
+            if self._own_augmentation:
+                seed = derive_seed(self._seed, "own augmentation", position)
+                picture = self._own_augmentation.apply(picture, seed)
             picture = self._augmentation.apply(picture, draws[row])
             interleaved = np.frombuffer(picture.tobytes(), np.uint8).reshape(size, size, 3)
             pixels[row] = interleaved.transpose(2, 0, 1)

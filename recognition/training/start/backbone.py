@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from recognition.backbones import PIXEL_KEYS, Backbone, complete_spec
+from recognition.backbones import PIXEL_KEYS, Backbone, check_allowed, complete_spec
 from recognition.errors import InputError
 from recognition.models import OpenedModel, open_trainable
 from recognition.models.load import empty_backbone, weights_difference
@@ -31,11 +31,16 @@ def with_typed_keys(
     stored: Mapping[str, Any], configured: Mapping[str, Any], typed_keys: Collection[str]
 ) -> dict[str, Any]:
     """A stored spec, changed by what the command line says about the backbone."""
-    if {"backbone", "backbone.name"} & set(typed_keys) and configured["name"] != stored["name"]:
+    is_same = configured["name"] == stored["name"]
+    if {"backbone", "backbone.name", "backbone.type"} & set(typed_keys) and not is_same:
         return dict(configured)
+    check_allowed(stored, "The backbone of this run's checkpoint")
     typed = {key: value for key, value in configured.items() if f"backbone.{key}" in typed_keys}
     # No checkpoint stores this one, as it may change.
-    free = {"activation_checkpointing": configured["activation_checkpointing"]}
+    applies = is_same or "type" not in stored
+    free = {
+        key: configured[key] for key in {"activation_checkpointing"} & set(configured) if applies
+    }
     return complete_spec({**stored, **typed, **free})
 
 
