@@ -66,9 +66,9 @@ def coverage(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--people", type=int, nargs="+", default=[30, 300])
-    parser.add_argument("--pairs", type=int, default=3000)
+    parser.add_argument("--pairs", type=int, default=2000)
     parser.add_argument("--trials", type=int, default=400)
-    parser.add_argument("--rounds", type=int, default=1000)
+    parser.add_argument("--rounds", type=int, default=200, help="evaluate takes 1,000")
     parser.add_argument("--over-pairs", action="store_true", help="resample pairs, not people")
     options = parser.parse_args()
     found = [
