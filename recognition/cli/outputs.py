@@ -105,8 +105,8 @@ def _is_exclusion_list(path: Path) -> bool:
 
 
 def _is_embeddings_or_model(path: Path) -> bool:
-    if path.suffix.lower() != ".npz":
-        return path.suffix.lower() in _MODELS
+    if path.suffix.lower() != ".npz":  # `data cluster` refuses every list that exists.
+        return path.suffix.lower() in (*_MODELS, ".csv")
     with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
         return "embeddings.npy" in archive.namelist()
     return False

@@ -113,7 +113,7 @@ class TritonKernels(Kernels):
             *(count, samples, float(scale), float(offset)),
             **shape,
             WIDTH=units.shape[1],
-            DEPTH=64,
+            DEPTH=32 if samples % 16 else 64,  # Unaligned stores need the registers.
         )
         peaks = block_peaks.amax(0)
         tensors = (peaks, block_peaks, block_sums, sums, out)
