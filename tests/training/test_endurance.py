@@ -47,6 +47,7 @@ def outcome(overrides, event=None, step=4, lag=0, everywhere=False):
     def lagging(*arguments):
         return replace(build(*arguments), lag=lag)
 
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may run under nohup.
     with (
         mock.patch.object(Trainer, "launch", eventful),
         mock.patch.object(parts, "build_step_settings", lagging),
