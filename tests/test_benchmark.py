@@ -97,7 +97,7 @@ def test_loaders_are_set_against_image_folder(results, monkeypatch, tmp_path):
 @linux_only
 def test_a_checkpoint_is_saved_and_then_loaded(results, tmp_path):
     command = ["checkpoint", tmp_path / "run", *TINY_NET, "data.synthetic_classes=100"]
-    saves = ["save", "first background save", "later background save"]
+    saves = ["save", "reserving memory", "background save"]
     assert [[own["work"] for own in results(*command)] for _ in range(2)] == [saves, ["resume"]]
 
 

@@ -50,8 +50,8 @@ def measure_checkpoint(folder: Path, overrides: Sequence[str]) -> Iterator[list[
         in_background = partial(checkpoints.save, background=True)
         works: dict[str, Any] = {"resume": checkpoints.resume}
         if is_new:
-            works = {"save": checkpoints.save, "first background save": in_background}
-            works["later background save"] = in_background
+            works = {"save": checkpoints.save, "reserving memory": checkpoints.prepare}
+            works["background save"] = in_background
         with closing(build_batches(config, dataset, device).starting_at(0)) as batches:
             step = partial(state.trainer.step, next(batches), StopRequest())
         usual = (
@@ -62,7 +62,7 @@ def measure_checkpoint(folder: Path, overrides: Sequence[str]) -> Iterator[list[
         for name, work in works.items():
             memory, delays = PeakMemory(device), []
             seconds = seconds_of(partial(work, state), device)
-            while any(gather_json(checkpoints.is_writing and not checkpoints.has_failed)):
+            while any(gather_json(writer.is_busy)):
                 delays.append(seconds_of(step, device) - usual)
             checkpoints.wait()
             added = max(gather_json(memory.bytes())) / 1e6

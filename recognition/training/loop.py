@@ -90,12 +90,16 @@ class Loop:
         self.checkpoints.keep_best(self.progress.best_step)
         self._report()
         feed = Feed(self.batches, trainer.steps_done, trainer.device, intervals.batch_seconds)
+        first_step = trainer.steps_done
+        saves_meanwhile = intervals.checkpoint_seconds or 0 < intervals.checkpoint < last_step
         with closing(feed):
             while trainer.steps_done < last_step:
                 results = self._step(feed, stop, last_step)
                 step = trainer.steps_done
                 if any(result.stop_signal or result.abandoned for result in results):
                     return self._save_and_stop(feed, max(result.stop_signal for result in results))
+                if step == first_step + 1 < last_step and saves_meanwhile:
+                    self.checkpoints.prepare(self.state)  # By now the optimizer has its state.
                 if step == last_step or intervals.is_due(intervals.checkpoint, step):
                     self._save(background=step < last_step)
                 elif any(result.wants_save for result in results):

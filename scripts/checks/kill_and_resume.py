@@ -22,7 +22,7 @@ from recognition.run_layout import RunLayout
 
 # The ranks are forked from a server that has these, which spares each start ten seconds.
 PRELOADED = ["recognition.training.run", "hydra", "torch._dynamo"]
-STEPS_PER_KILL = 18
+STEPS_PER_KILL = 12
 SETTINGS = [
     *("data=synthetic", "data.synthetic_classes=20000", "data.synthetic_images=500"),
     *("data.workers=1", "augmentation=jitter", "backbone.image_size=32", "backbone.width=4"),
@@ -90,7 +90,7 @@ class Run(RunLayout):
         self._wait(ranks, lambda: "Expected memory" in self.log.read_text())
         if chance.random() > 1 / 8:
             self._wait(ranks, lambda: self.newest_step() > max(saved, step))
-        time.sleep(chance.uniform(0, 0.3))
+        time.sleep(chance.uniform(0, 0.2))
         for process in ranks:
             with suppress(ProcessLookupError):
                 assert process.pid

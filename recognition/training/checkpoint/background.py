@@ -26,6 +26,11 @@ class BackgroundWriter:
         self._thread: threading.Thread | None = None
         self.error: Exception | None = None
 
+    @property
+    def is_busy(self) -> bool:
+        """On this rank."""
+        return self._thread is not None and self._thread.is_alive()
+
     def has_room(self, snapshot_bytes: int) -> bool:
         """Decided once. Half the spare memory is left for pages that training has yet to touch."""
         if self._fits is None:

@@ -71,12 +71,17 @@ class RunState:
                 tensors += [own for own in owner.state_dict().values() if isinstance(own, Tensor)]
         return sum(tensor.nbytes for tensor in tensors)
 
+    def reserve_copies(self) -> None:
+        """Their memory is touched once and kept: fresh pages can take longer than a whole save."""
+        for name, rows in self._rows.items():
+            if name not in self._copies:
+                self._copies[name] = large_zeros(tuple(rows.shape), rows.dtype, _CPU).zero_()
+
     def snapshot(self, lasting: bool) -> "Snapshot":
         """This rank's part. A `lasting` one stays true while training goes on, until the next."""
         if lasting:
+            self.reserve_copies()
             for name, rows in self._rows.items():
-                if name not in self._copies:  # Kept, as fresh pages would double the wait.
-                    self._copies[name] = large_zeros(tuple(rows.shape), rows.dtype, _CPU)
                 self._copies[name].copy_(rows)
         values: dict[str, Any] = {"step": self.trainer.steps_done}
         found = Snapshot(self._first_row, self._copies if lasting else self._rows, values)

@@ -63,7 +63,7 @@ class Checkpoints:
         self._settings = json.loads(json.dumps(settings))
         self._saved_step: int | None = None  # or being saved
         self._best_step: int | None = None
-        self.is_writing = self._has_warned = False
+        self._is_writing = self._has_warned = False
         self._pruning = threading.Lock()
         names = [path.name for path in run.saved_checkpoints().values()]
         self._candidates = [run.checkpoints / name for name in gather_json(names)[0]]
@@ -102,6 +102,12 @@ class Checkpoints:
             "output_dir to start again."
         )
 
+    def prepare(self, state: RunState) -> None:
+        """Get the memory for saves in the background, while training goes on."""
+        self.wait()
+        if self._writer is not None and self._writer.has_room(state.snapshot_bytes):
+            self._writer.start(lambda _: state.reserve_copies())
+
     def save(self, state: RunState, *, background: bool = False) -> None:
         """The checkpoint appears whole or not at all. A step is saved only once."""
         step, writer = state.trainer.steps_done, self._writer
@@ -109,7 +115,7 @@ class Checkpoints:
             self.wait()
         if step == self._saved_step:
             return
-        self._saved_step, self.is_writing = step, True
+        self._saved_step, self._is_writing = step, True
         if background and writer is not None and writer.has_room(state.snapshot_bytes):
             writer.start(partial(self._write, state.snapshot(lasting=True)))
         else:
@@ -124,7 +130,7 @@ class Checkpoints:
         """Never prune this step, and point the run's `best` at it once it is written."""
         with self._pruning:
             self._best_step = step
-            if not self.is_writing:
+            if not self._is_writing:
                 self._prune()
 
     def _write(self, snapshot: Snapshot, group: Group) -> None:
@@ -152,7 +158,7 @@ class Checkpoints:
                     flush_to_disk(final.parent)
                     write_text_atomically(self._run.saved_step, f"{step}\n")
                 with self._pruning:
-                    self.is_writing = False
+                    self._is_writing = False
                     self._prune()
         except InputError as error:
             remove(unfinished)
