@@ -20,7 +20,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from recognition.head.kernels import Kernels, Targets
-from recognition.head.kernels.plain import hide
 from recognition.head.negatives import NegativeRules
 from recognition.head.softmax import NO_PEAK
 
@@ -126,16 +125,17 @@ class Walk:
         """Fill `units` from row `start` on. Return exponentials × slopes, new peaks and sums."""
         kernels, dtype = self.kernels, self.product_dtype
         kernels.unit_rows(self.centers, self.rows[start : start + len(units)], units)
-        hidden, numbers = self._hidden - start, (self.scale, math.log(self.headroom))
+        numbers = self.scale, math.log(self.headroom)
         if self._rules.change_nothing and dtype in kernels.fused_product_dtypes:
             out = units.new_empty((len(units), len(peaks))) if out is None else out
             return out, *kernels.exponentiate_product(
-                units, self._operand, hidden[0], peaks, *numbers, out
+                units, self._operand, self._hidden[0] - start, peaks, *numbers, out
             )
         values, slopes = self._rules(self.multiply(units, self._operand.T, len(units)))
         if out is None:
             out = values if values.dtype == dtype else torch.empty_like(values, dtype=dtype)
-        peaks, sums = kernels.exponentiate(hide(values, hidden), peaks, *numbers, out)
+        values = kernels.hide(values, self._hidden, start)
+        peaks, sums = kernels.exponentiate(values, peaks, *numbers, out)
         return out if slopes is None else out.mul_(slopes), peaks, sums
 
 

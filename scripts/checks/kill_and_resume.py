@@ -85,12 +85,15 @@ class Run(RunLayout):
         return is_background and any(self.checkpoints.glob(".partial-step-*"))
 
     def kill_at_random(self, step: int, chance: random.Random) -> None:
-        """Soon after `step` is saved, or one time in eight while the job loads its checkpoint."""
+        """While the job loads its checkpoint, soon after `step` is saved, or as a save begins."""
         saved, ranks = self.newest_step(), self.start()
         self._wait(ranks, lambda: "Expected memory" in self.log.read_text())
-        if chance.random() > 1 / 8:
+        moment = chance.choices(["loading", "training", "saving"], [1, 4, 3])[0]
+        if moment != "loading":
             self._wait(ranks, lambda: self.newest_step() > max(saved, step))
-        time.sleep(chance.uniform(0, 0.2))
+        if moment == "saving":
+            self._wait(ranks, self.is_saving)
+        time.sleep(chance.uniform(0, 0.03 if moment == "saving" else 0.2))
         for process in ranks:
             with suppress(ProcessLookupError):
                 assert process.pid
@@ -104,7 +107,7 @@ class Run(RunLayout):
         while not condition():
             if not all(process.is_alive() for process in ranks):
                 sys.exit(f"The run ended before it was killed:\n{self.log.read_text()}")
-            time.sleep(0.01)
+            time.sleep(0.005)
 
 
 def main() -> None:

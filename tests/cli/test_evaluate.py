@@ -151,7 +151,7 @@ def test_an_unreadable_image_ends_every_rank_and_writes_nothing(ranks, folder, t
         ("evaluate run people --batch-size 99999999999999999999", "whole number from 1"),
         ("evaluate run people --json people", "is a folder"),
         ("evaluate run people --json a --report a", "another argument"),
-        ("evaluate run people --json run/model/model.json", "saved model's own file"),
+        ("evaluate run people --json run/model/model.json", "belongs to a run or a model"),
         ("evaluate run people --report people/p000/0.png/a.html", "Cannot write"),
         ("export run --out model", "must end in .onnx"),
         ("export run --out model.onnx --format arcface-torch", "End its name in .pt"),

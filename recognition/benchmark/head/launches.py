@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from recognition import distributed
 from recognition.benchmark.head.counting import Counter, bytes_of, tensors_in
 from recognition.benchmark.head.timing import Case
 from recognition.errors import InputError, check_range, import_extra
@@ -74,12 +75,17 @@ def _count(case: Case, ranks: int, margin: str) -> LaunchCounts:
         counter.launches.append(kernel.__name__)
         counter.bytes += _kernel_traffic(kernel.__name__, grid[0], tensors_in(arguments))
 
+    def collective(*_: object, **__: object) -> None:
+        counter.collectives += 1
+
     kernels.launch = launch
     for _ in range(2):  # The first step also allocates.
         embeddings = torch.empty(size, case.width, device=_META, requires_grad=True)
         labels = torch.empty(size, dtype=torch.int64, device=_META)
         with (
             mock.patch.object(partial_fc, "choose_kernels", return_value=kernels),
+            # Older releases of PyTorch cannot run these on the meta device.
+            mock.patch.multiple(distributed, _all_gather=collective, _reduce_scatter=collective),
             Counter() as counter,
         ):
             head(embeddings, labels, batch_sizes=[size] * ranks).backward()

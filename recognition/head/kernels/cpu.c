@@ -124,6 +124,16 @@ void transpose(const float *in, float *out, int64_t count, int64_t width, int64_
     }
 }
 
+void hide(float *cosines, const int64_t *places, int64_t start, int64_t sub_centers,
+          int64_t count, int64_t samples, int64_t threads) {
+    (void)threads;
+    for (int64_t k = 0; k < sub_centers; k++)
+        for (int64_t j = 0; j < samples; j++) {
+            const int64_t row = places[k * samples + j] - start;
+            if (row >= 0 && row < count) cosines[row * samples + j] = -INFINITY;
+        }
+}
+
 /* `peaks` is raised in place, `sums` starts at zero, and `out` may be `cosines`. */
 void exponentiate(const float *cosines, float *peaks, float *sums, float *out, int64_t count,
                   int64_t samples, double scale, double offset, double lowest, int64_t threads) {
@@ -151,6 +161,19 @@ void exponentiate(const float *cosines, float *peaks, float *sums, float *out, i
             }
         }
         restore_denormals(mode);
+    }
+}
+
+void add_samples(float *gradient, const int64_t *places, const int64_t *samples,
+                 const float *directions, const float *factors, int64_t start, int64_t size,
+                 int64_t count, int64_t width, int64_t threads) {
+    (void)threads;
+    for (int64_t i = 0; i < size; i++) {
+        const int64_t row = places[i] - start;
+        if (row < 0 || row >= count) continue;
+        const float *direction = directions + samples[i] * width, factor = factors[samples[i]];
+#pragma omp simd
+        for (int64_t j = 0; j < width; j++) gradient[row * width + j] += factor * direction[j];
     }
 }
 

@@ -31,6 +31,12 @@ class CpuKernels(Kernels):
             return super().unit_rows(centers, rows, out)
         self._call("unit_rows", centers, rows, out, *out.shape)
 
+    def hide(self, cosines: Tensor, places: Tensor, start: int) -> Tensor:
+        if cosines.dtype != torch.float32 or not cosines.is_contiguous():
+            return super().hide(cosines, places, start)
+        self._call("hide", cosines, places, start, places.shape[0], *cosines.shape)
+        return cosines
+
     def exponentiate(
         self, cosines: Tensor, peaks: Tensor, scale: float, offset: float, out: Tensor
     ) -> tuple[Tensor, Tensor]:
@@ -40,6 +46,18 @@ class CpuKernels(Kernels):
         numbers = (*out.shape, float(scale), float(offset), smallest_exponent(out.dtype))
         self._call("exponentiate", cosines, peaks, sums, out, *numbers)
         return peaks, sums
+
+    def add_samples(
+        self,
+        gradient: Tensor,
+        start: int,
+        places: Tensor,
+        samples: Tensor,
+        directions: Tensor,
+        factors: Tensor,
+    ) -> None:
+        tensors = (gradient, places, samples, directions, factors)
+        self._call("add_samples", *tensors, start, places.shape[0], *gradient.shape)
 
     def sgd(self, rule: SgdRule, rows: Tensor, gradient: Tensor, factor: Tensor) -> None:
         if rule.skip or not _is_supported(rule.centers, rule.velocity):

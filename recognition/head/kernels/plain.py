@@ -100,6 +100,13 @@ class Kernels:
         chosen = centers.index_select(0, rows)
         torch.div(chosen, floored_norms(chosen), out=out)
 
+    def hide(self, cosines: Tensor, places: Tensor, start: int) -> Tensor:
+        """Put −inf at each sample's `places` (K, B), in a tile whose first row is at `start`."""
+        places = places - start
+        inside = places.clamp(0, len(cosines) - 1)
+        masks = torch.zeros_like(places, dtype=cosines.dtype)
+        return cosines.scatter_add_(0, inside, masks.masked_fill_(inside == places, -torch.inf))
+
     def exponentiate(
         self, cosines: Tensor, peaks: Tensor, scale: float, offset: float, out: Tensor
     ) -> tuple[Tensor, Tensor]:
@@ -127,7 +134,7 @@ class Kernels:
         out: Tensor,
     ) -> tuple[Tensor, Tensor]:
         """`exponentiate` for units · directionsᵀ, without each sample's row in `hidden` (B,)."""
-        cosines = hide(self.multiply(units, directions.T), hidden[None])
+        cosines = self.hide(self.multiply(units, directions.T), hidden[None], 0)
         return self.exponentiate(cosines, peaks, scale, offset, out)
 
     def add_samples(
@@ -143,16 +150,12 @@ class Kernels:
 
         `places` ascend, and may repeat.
         """
-        count = gradient.shape[0]
+        places = places - start
         if places.is_cpu:  # Reading them from a GPU would wait for it.
-            low, high = places.numpy().searchsorted([start, start + count])
-            if low == high:
-                return
-            inside, samples = places[low:high] - start, samples[low:high]
-            factors = factors.index_select(0, samples)
-        else:
-            inside = (places - start).clamp_(0, count - 1)
-            factors = factors[samples].where(inside + start == places, 0)
+            hits = slice(*places.numpy().searchsorted([0, len(gradient)]))
+            places, samples = places[hits], samples[hits]
+        inside = places.clamp(0, len(gradient) - 1)
+        factors = factors[samples].where(inside == places, 0)
         gradient.index_add_(0, inside, directions.index_select(0, samples).mul_(factors[:, None]))
 
     def sgd(self, rule: SgdRule, rows: Tensor, gradient: Tensor, factor: Tensor) -> None:
@@ -192,18 +195,6 @@ class Kernels:
         if rate is not None:
             _store(rule.centers, rows, weights.addcmul_(update, rate, value=-1), 0, rule.skip)
         return torch.stack(norms, dim=1).square_()
-
-
-def hide(cosines: Tensor, places: Tensor) -> Tensor:
-    """Put −inf in each sample's rows `places` (K, B) of a tile. Places outside it are ignored."""
-    if places.is_cpu:  # NumPy is quicker with so few values.
-        rows = places.numpy()
-        hits = ((rows >= 0) & (rows < cosines.shape[0])).nonzero()
-        cosines.numpy()[rows[hits], hits[1]] = -math.inf
-        return cosines
-    inside = places.clamp(0, len(cosines) - 1)
-    masks = torch.zeros_like(places, dtype=cosines.dtype).masked_fill_(inside == places, -torch.inf)
-    return cosines.scatter_add_(0, inside, masks)
 
 
 def floored_norms(weights: Tensor) -> Tensor:

@@ -95,6 +95,7 @@ class _Problem:
         kernels.unit_rows(centers, rows.flip(0), units)
         cosines, out = self._normal(count, size).tanh(), torch.empty_like(weights, dtype=dtype)
         cosines[5].fill_(-torch.inf)
+        kernels.hide(cosines, torch.stack([cosines.argmax(0) + 3, rows[:1].expand(size)]), 3)
         peaks, sums = kernels.exponentiate(cosines, self._normal(size).clamp(max=1), 64, 2, out)
         named = {"unit rows": units, "exponentials": out, "peaks": peaks, "sums": sums}
 

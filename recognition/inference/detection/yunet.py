@@ -31,7 +31,7 @@ class YuNet:
 
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
         self._cv2 = import_extra("cv2", "detect")
-        self._cv2.utils.logging.setLogLevel(self._cv2.utils.logging.LOG_LEVEL_SILENT)
+        getattr(self._cv2.utils, "logging", self._cv2).setLogLevel(0)  # OpenCV has moved it.
         self.path = YUNET.fetch("--detector FILE") if path is None else Path(path).expanduser()
         if not self.path.is_file():
             raise InputError(f"The detector {self.path} is not a file. Name {YUNET.name}.")
