@@ -24,10 +24,10 @@ class _Block(nn.Module):
         super().__init__()
         self.first = _conv_norm(inputs, outputs, 3, stride)
         self.second = _conv_norm(outputs, outputs, 3)
+        # There is no padding, but older ONNX runtimes would count a window's overhang as such.
+        pool = nn.AvgPool2d(stride, ceil_mode=True, count_include_pad=False)
         self.shortcut = (
-            nn.Sequential(nn.AvgPool2d(stride, ceil_mode=True), _conv_norm(inputs, outputs, 1))
-            if stride > 1
-            else nn.Identity()
+            nn.Sequential(pool, _conv_norm(inputs, outputs, 1)) if stride > 1 else nn.Identity()
         )
 
     def forward(self, features: Tensor) -> Tensor:

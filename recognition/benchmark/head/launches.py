@@ -15,7 +15,6 @@ from recognition.benchmark.head.counting import Counter, bytes_of, tensors_in
 from recognition.benchmark.head.timing import Case
 from recognition.errors import InputError, check_range, import_extra
 from recognition.head import ArcFace, CenterSGD, CosFace, PartialFC, partial_fc
-from recognition.head.kernels import products
 
 _CASES = [(93_431, 1.0, 1024), (2_000_000, 0.2, 1024)]
 _META = torch.device("meta")
@@ -78,13 +77,19 @@ def _count(case: Case, ranks: int, margin: str) -> LaunchCounts:
     def collective(*_: object, **__: object) -> None:
         counter.collectives += 1
 
-    kernels.launch = launch
+    def multiply(left: Tensor, right: Tensor, **_: object) -> Tensor:
+        product = torch.empty(len(left), right.shape[1], device=_META)
+        counter.launches.append("mm")
+        counter.bytes += bytes_of([left, right, product])
+        return product
+
+    # Older releases of PyTorch cannot run this product, or these collectives, on the meta device.
+    kernels.launch, kernels.multiply = launch, multiply
     for _ in range(2):  # The first step also allocates.
         embeddings = torch.empty(size, case.width, device=_META, requires_grad=True)
         labels = torch.empty(size, dtype=torch.int64, device=_META)
         with (
             mock.patch.object(partial_fc, "choose_kernels", return_value=kernels),
-            # Older releases of PyTorch cannot run these on the meta device.
             mock.patch.multiple(distributed, _all_gather=collective, _reduce_scatter=collective),
             Counter() as counter,
         ):
@@ -109,7 +114,6 @@ def _one_rank_of(ranks: int) -> Iterator[None]:
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
     try:
         with (
-            mock.patch.object(products, "has_fp32_output", return_value=True),
             mock.patch.object(partial_fc, "initial_centers", _shape_of_centers),
             mock.patch.object(partial_fc, "seeded_generator", return_value=None),
         ):
