@@ -172,8 +172,10 @@ void add_samples(float *gradient, const int64_t *places, const int64_t *samples,
         const int64_t row = places[i] - start;
         if (row < 0 || row >= count) continue;
         const float *direction = directions + samples[i] * width, factor = factors[samples[i]];
+        /* fmaf rounds the product before it is added, as the plain kernel does. */
 #pragma omp simd
-        for (int64_t j = 0; j < width; j++) gradient[row * width + j] += factor * direction[j];
+        for (int64_t j = 0; j < width; j++)
+            gradient[row * width + j] += fmaf(factor, direction[j], 0.0f);
     }
 }
 

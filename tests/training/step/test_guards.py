@@ -9,6 +9,7 @@ from recognition import InputError
 from recognition.distributed import rank
 from recognition.train import compose_config
 from recognition.training.build import build_batches, build_trainer
+from recognition.training.checkpoint.state import Snapshot
 from recognition.training.parts import build_dataset
 from recognition.training.stopping import StopRequest
 from tests.drawn_faces import write_people
@@ -87,12 +88,17 @@ def test_fp16_finds_its_scale_without_counting_failures(faces, tmp_path):
 
 
 def refusal_with_a_full_disk(overrides):
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (500 if rank() else limits[0], limits[1]))
-    try:
+    write, limits = Snapshot.write, resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    def write_with_little_room(*arguments):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (500 if rank() else limits[0], limits[1]))
+        try:
+            return write(*arguments)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+    with mock.patch.object(Snapshot, "write", write_with_little_room):
         return refusal(overrides)
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_whole(ranks, faces, tmp_path):
