@@ -41,7 +41,8 @@ class Sampler:
             own = scores[offset::stride]
             floor = float(kept[-1, 0]) if len(kept) == self._size else -np.inf
             if floor == -np.inf and len(own) > self._size:
-                floor = np.nextafter(np.partition(own, -self._size)[-self._size], -np.inf)
+                last = np.partition(own, -self._size)[-self._size]
+                floor = np.nextafter(last, last.dtype.type(-np.inf))  # NumPy 1 would step in fp64.
             places = np.flatnonzero(own > floor)
             if not len(places):
                 continue
