@@ -6,7 +6,9 @@ import re
 from collections.abc import Iterable, Sequence
 
 # What a reader would take for a line end, a folder's slash, padding or an escape, or cannot decode.
-_UNSAFE = r"[\0-\x1f\\\ud800-\udfff\ufeff]|\A\s|\s\Z|%(?=\{)"
+_NEVER_PLAIN = r"[\0-\x1f\\\ud800-\udfff\ufeff]"
+_UNSAFE = _NEVER_PLAIN + r"|\A\s|\s\Z|%(?=\{)"
+_HAS_CODE = re.compile(_NEVER_PLAIN + r"|[\s%;]")
 _ESCAPE = re.compile(r"%\{([0-9a-f]{2,4})\}")
 
 
@@ -22,7 +24,13 @@ def format_rows(rows: Iterable[Sequence[str]], separator: str = "\t") -> str:
 
 
 def unescaped(field: str) -> str:
-    return _ESCAPE.sub(lambda found: chr(int(found[1], 16)), field) if "%" in field else field
+    return _ESCAPE.sub(_character_of, field) if "%" in field else field
+
+
+def _character_of(code: re.Match[str]) -> str:
+    """A code that we never write, such as "%{41}", is part of the name."""
+    character = chr(int(code[1], 16))
+    return character if _HAS_CODE.match(character) else code[0]
 
 
 def listed_path(path: str) -> str:

@@ -98,6 +98,7 @@ class Table:
                 is_header = fields == titles[-1] and not re.search(r"[/\\]|\.\w", text)
                 self.reading.skip("header" if is_header else "title", line, not is_header)
             else:
+                self.reading.keep(line, text, fields)
                 yield Row(line, fields)
         if self._warns:
             self._warns = False

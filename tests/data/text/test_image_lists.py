@@ -57,6 +57,29 @@ def test_one_accent_is_enough_to_tell_the_encoding(tmp_path, encoding, rows_befo
         assert list(read_image_list(tmp_path / "list"))[-1] == ("0.jpg", name)
 
 
+@pytest.mark.parametrize(
+    ("label", "encoding", "is_doubtful"),
+    [
+        ("Tomá", "cp850", True),
+        ("Анна", "cp866", True),
+        ("Tom\xa0", "utf-8", False),
+        ("Tom\xa0Jones", "cp1252", False),
+    ],
+)
+def test_a_space_that_may_be_a_letter_is_not_dropped_in_silence(
+    folder, caplog, label, encoding, is_doubtful
+):
+    listed(folder, f"ann/1.jpg,Tom\nbob/1.jpg,{label}\n".encode(encoding))
+    assert ("line 2: byte A0" in caplog.text) == is_doubtful
+
+
+def test_a_code_that_we_never_write_is_part_of_the_name(folder):
+    write_files(folder, {"ann/%{41}.jpg": IMAGE, "ann/A.jpg": IMAGE})
+    dataset = listed(folder, "ann/%{41}.jpg,%{41}\nann/A.jpg,A\n")
+    assert names(dataset) == ["ann/%{41}.jpg", "ann/A.jpg"]
+    assert identities(dataset) == ["%{41}", "A"]
+
+
 def test_a_second_encoding_far_down_is_refused(folder):
     with pytest.raises(InputError, match="not in one encoding"):
         listed(folder, "ann/1.jpg,Zoë\n".encode() * 6_000 + "ann/2.jpg,Zoë\n".encode("cp1252"))
