@@ -361,6 +361,13 @@ _FREE_TO_CHANGE = (
     *("train.stop_after_steps", "train.accumulate", "train.device", "train.channels_last"),
     *("train.compile", "train.sync_batchnorm", "train.max_skipped_steps", "train.timeout_seconds"),
 )
+# Any other key might decide which collectives a rank calls, and a difference would hang the job.
+_FREE_ON_EACH_HOST = (
+    *("name", "output_dir", "allow_code", "data", "eval.sets", "checkpoint.keep", "wandb"),
+    *("teacher.model", "teacher.data"),
+    *("backbone.activation_checkpointing", "head.logit_budget_mb", "head.fused"),
+    *("train.device", "train.compile", "train.max_skipped_steps", "train.timeout_seconds"),
+)
 # Must-match keys that the first release lacked, each with the value that its runs in effect had.
 KEYS_ADDED_LATER: dict[str, Any] = {
     "head.weight": 1.0,
@@ -398,11 +405,20 @@ def settings_that_must_match(config: Config) -> dict[str, Any]:
 
 def must_match(settings: Mapping[str, Any]) -> dict[str, Any]:
     """A later key at its old value is left out, so that older runs keep their default folder."""
+    kept = _without(settings, _FREE_TO_CHANGE)
+    return {key: own for key, own in kept.items() if (key, own) not in KEYS_ADDED_LATER.items()}
+
+
+def settings_that_ranks_share(config: Config) -> dict[str, Any]:
+    return _without(flattened(asdict(config)), _FREE_ON_EACH_HOST)
+
+
+def _without(settings: Mapping[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
+    """`names` are keys, or whole sections."""
     return {
         key: value
         for key, value in settings.items()
-        if key not in _FREE_TO_CHANGE and key.partition(".")[0] not in _FREE_TO_CHANGE
-        if (key, value) not in KEYS_ADDED_LATER.items()
+        if key not in names and key.partition(".")[0] not in names
     }
 
 

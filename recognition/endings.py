@@ -10,6 +10,7 @@ FILE_VARIABLE = "RECOGNITION_ENDING_FILE"
 
 
 class Ending(Enum):
+    NONE_YET = "training"  # It outdates what ranks said before a restart.
     SAVED = "saved"  # after a signal
     BAD_INPUT = "bad input"
     LOST_RANK = "lost rank"

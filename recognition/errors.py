@@ -56,9 +56,10 @@ def explanation(error: Exception) -> str | None:
     if is_out_of_memory(error):
         return f"Out of memory. {error}".strip()
     if is_lost_rank(error):
+        said = str(error).strip().partition("\n")[0] or type(error).__name__
         return (
             "Another rank has died or does not answer. Its host's log may say why. The "
-            f"connection said: {str(error).strip().splitlines()[0][-200:]}"
+            f"connection said: {said[-200:]}"
         )
     return None
 

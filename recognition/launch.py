@@ -8,7 +8,8 @@ import os
 import signal
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from torch.distributed import DistError
@@ -32,21 +33,28 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.set_defaults(signals_to_handle="SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1")
     arguments = parser.parse_args(argv)
-    # Its messages hold stack dumps of what the ranks have already explained.
-    if "LOGLEVEL" not in os.environ:
-        logging.disable(logging.ERROR)
-    with tempfile.NamedTemporaryFile() as file:
-        os.environ[FILE_VARIABLE] = file.name
+    with _hearing_from_ranks() as file:
         try:
             torchrun.run(arguments)
         except (SignalException, ChildFailedError, RendezvousError, DistError) as error:
-            status, words = _explained(
-                error, latest_ending(Path(file.name)), arguments.saved_status
-            )
+            status, words = _explained(error, latest_ending(file), arguments.saved_status)
             if words:
                 print(words, file=sys.stderr, flush=True)
             return status
     return 0
+
+
+@contextmanager
+def _hearing_from_ranks() -> Iterator[Path]:
+    """In place of torchrun's messages, which hold stack dumps of what the ranks have explained."""
+    with tempfile.NamedTemporaryFile() as file:
+        os.environ[FILE_VARIABLE] = file.name
+        logging.disable(logging.NOTSET if "LOGLEVEL" in os.environ else logging.ERROR)
+        try:
+            yield Path(file.name)
+        finally:  # A sweep goes on in this process.
+            logging.disable(logging.NOTSET)
+            del os.environ[FILE_VARIABLE]
 
 
 def _explained(

@@ -44,6 +44,7 @@ def child_failed(exitcode):
     [
         (SignalException("", 15), Ending.SAVED, 143),
         (SignalException("", 15), None, 143),
+        (child_failed(-9), Ending.NONE_YET, 1),
         (child_failed(143), Ending.SAVED, 75),  # The peer of a pod that was pre-empted.
         (RendezvousTimeoutError(), Ending.SAVED, 75),
         (RendezvousTimeoutError(), None, 75),
@@ -115,6 +116,10 @@ def test_a_dead_rank_gives_the_others_one_line(tmp_path):
     assert (first.returncode, second.wait(60)) == (1, 9)
     assert "error: Another rank has died" in shown
     assert "Traceback" not in shown
+
+
+def test_a_lost_connection_without_words_is_explained():
+    assert explanation(launch.DistError()).endswith("The connection said: DistError")
 
 
 def words_for_a_huge_backbone():

@@ -92,8 +92,7 @@ def _identify(arguments: argparse.Namespace) -> int:
     from recognition.models import open_model
 
     if arguments.json:
-        inputs = [arguments.model, arguments.gallery, arguments.detector, *arguments.sets]
-        check_output_file(arguments.json, *filter(None, inputs))
+        check_output_file(arguments.json)
     model = open_model(arguments.model)
     people = open_dataset(arguments.gallery, **list_options(arguments))
     embedder, detector = embedder_for(model, arguments), open_detector(arguments)

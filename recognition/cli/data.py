@@ -7,7 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from recognition.cli.faces import add_detector_option, add_face_options, open_detector, open_finder
-from recognition.cli.options import add_command, add_list_options, list_options, number_within
+from recognition.cli.options import (
+    add_command,
+    add_list_options,
+    check_output_file,
+    list_options,
+    number_within,
+)
 from recognition.cli.outputs import check_not_among
 from recognition.errors import InputError
 from recognition.files import check_new_folder, write_text_atomically
@@ -87,9 +93,8 @@ def _check(args: argparse.Namespace) -> int:
 
     if args.contact_sheet and args.contact_sheet.suffix.lower() not in SHEET_SUFFIXES:
         raise InputError(f"--contact-sheet {args.contact_sheet} must end in .png or .jpg.")
-    for output in (args.json, args.contact_sheet, args.write_exclusions):
-        if output and (output.is_dir() or output == _path(args.path)):
-            raise InputError(f"{output} is a folder or the set itself. Name a file to write.")
+    for output in filter(None, (args.json, args.contact_sheet, args.write_exclusions)):
+        check_output_file(output)
     data: Any
     detector = open_detector(args) if args.detector else None
     has_columns = args.path_column or args.label_column

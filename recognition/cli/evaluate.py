@@ -70,7 +70,8 @@ def run(arguments: argparse.Namespace) -> None:
     with inference(arguments) as open_model, _keeping_warnings() as warnings:
         with failing_together():
             paths = name_models([arguments.model, *arguments.compare])
-            _check_outputs(arguments, list(paths.values()))
+            for path in filter(None, (arguments.json, arguments.report)) if rank() == 0 else ():
+                check_output_file(path)
             embedders = {name: open_model(path) for name, path in paths.items()}
             sets, finder = _open_sets(arguments), open_finder(arguments)
         if finder:
@@ -122,18 +123,6 @@ def _without_names(warning: str) -> str:
     if "unaligned" in warning or "not aligned" in warning:
         return "Some images seem not to be aligned, which costs accuracy. --detect aligns them."
     return "The command printed a warning, which is left out here as it may name people."
-
-
-def _check_outputs(arguments: argparse.Namespace, models: list[str]) -> None:
-    from recognition.distributed import rank
-    from recognition.evaluation.naming import name_sets
-
-    taken = [*models, *name_sets(arguments.sets).values(), arguments.gallery, arguments.probes]
-    taken += [arguments.landmarks, arguments.detector]
-    for path in (arguments.json, arguments.report):
-        if path and rank() == 0:
-            check_output_file(path, *filter(None, taken))
-            taken.append(path)
 
 
 def _open_sets(arguments: argparse.Namespace) -> dict[str, "EvaluationSet"]:

@@ -58,7 +58,7 @@ def run_import(arguments: argparse.Namespace) -> None:
     dest, pixels, calibrate = arguments.dest, _pixels(arguments), _calibration(arguments)
     model = open_model(arguments.source, pixels)
     if model.spec is None:
-        check_output_file(dest, model.path, *filter(None, [arguments.calibrate]))
+        check_output_file(dest)
         facts = export_onnx(model, dest, calibrate=calibrate).facts
     else:
         if dest.suffix.lower() in (".onnx", ".pt", ".pth", ".ckpt", ".safetensors"):
@@ -84,7 +84,7 @@ def run_export(arguments: argparse.Namespace) -> None:
     from recognition.models.export import export_arcface_torch, export_onnx
 
     out = arguments.out
-    check_output_file(out, arguments.model, *filter(None, [arguments.int8, arguments.calibrate]))
+    check_output_file(out)
     by_suffix = "arcface-torch" if out.suffix.lower() in (".pt", ".pth") else "onnx"
     is_onnx, calibrate = (arguments.format or by_suffix) == "onnx", _calibration(arguments)
     if not is_onnx and out.suffix.lower() in (".onnx", ".safetensors", ".json"):

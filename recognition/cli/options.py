@@ -101,16 +101,12 @@ def inference(arguments: argparse.Namespace) -> Iterator[Callable[[str], "Embedd
         yield lambda path: embedder_for(open_model(path), arguments)
 
 
-def check_output_file(path: Path, *inputs: str | Path) -> None:
-    """Refuse now what would fail, or destroy an input, once the work is done."""
+def check_output_file(path: Path) -> None:
+    """Refuse now what would fail once the work is done. outputs.py says what may be replaced."""
     if path.is_dir():
         raise InputError(f"{path} is a folder. Give the name of a file to write.")
     if path.exists() and not path.is_file():
         raise InputError(f"{path} is not a regular file. Give the name of a file to write.")
-    if path.name in ("model.json", "model.safetensors"):
-        raise InputError(f"{path} has the name of a saved model's own file. Choose another name.")
-    if any(path.resolve() == Path(other).expanduser().resolve() for other in inputs):
-        raise InputError(f"{path} is another argument of this command. Write to a new file.")
     check_writable(path)
 
 

@@ -20,9 +20,11 @@ if TYPE_CHECKING:
 _PICTURES = (".png", ".jpg", ".jpeg")
 _MODELS = (".onnx", ".pt", ".pth")
 _STORED = (
-    *(".rec", ".idx", ".lst", ".bin", ".parquet", ".tar", ".tgz", ".gz"),
+    *(".rec", ".idx", ".lst", ".bin", ".parquet", ".tar", ".tgz", ".gz", ".csv", ".tsv"),
     *(".safetensors", ".ckpt", ".npy", ".npz", *_MODELS),
 )
+# Spelled here, as the modules that write them would make every command wait for PyTorch.
+_MODEL_FILES = ("model.json", "model.safetensors")
 _BESIDE_RECORDS = ("property", "identities.json", "sources.jsonl")
 
 
@@ -35,10 +37,15 @@ def check_outputs(arguments: argparse.Namespace) -> None:
     """Before any work is done."""
     values = vars(arguments)
     inputs = [path for key in values.keys() - _KINDS.keys() for path in _paths_in(values[key])]
-    for key, kind in _KINDS.items():
-        path = values.get(key)
-        if path is not None and path.is_file() and (owner := _owner(path, kind, inputs)):
+    outputs = {key: values[key] for key in _KINDS if values.get(key)}
+    places = [path.resolve() for path in outputs.values()]
+    for key, path in outputs.items():
+        if places.count(path.resolve()) > 1:
+            raise InputError(f"{path} is another argument of this command. Name two files.")
+        if path.is_file() and (owner := _owner(path, _KINDS[key], inputs)):
             raise InputError(f"{path} {owner}, so it is not replaced. Write to a new file.")
+        if path.name in _MODEL_FILES:  # Its folder would pass for a model.
+            raise InputError(f"{path} has the name of a saved model's own file. Choose another.")
 
 
 def check_not_among(path: Path, images: "ImageSet") -> None:
@@ -72,10 +79,11 @@ def _owner(path: Path, kind: _Kind, inputs: list[Path]) -> str | None:
             return "belongs to a run or a model"
         if own.name in _BESIDE_RECORDS and any(own.parent.glob("*.rec")):
             return "belongs to a packed set"
-        if is_stored and own.suffix.lower() not in kind.suffixes and own.stat().st_size:
+        if not own.stat().st_size or kind.is_earlier(own):
+            continue
+        if is_stored and own.suffix.lower() not in kind.suffixes:
             return "seems to belong to a set or a model"
-        folder = next((folder for folder in own.parents if folder in inputs), None)
-        if folder and own.stat().st_size and not kind.is_earlier(own):
+        if folder := next((folder for folder in own.parents if folder in inputs), None):
             return f"lies in {folder}, which this command reads, and is no earlier output"
     return None
 
@@ -84,9 +92,8 @@ def _is_of_a_run(path: Path) -> bool:
     run = RunLayout(path.parent)
     if path in (run.config, run.metrics, run.class_names):
         return run.config.exists() and run.class_names.exists()
-    return (path.parent / "model.json").exists() and path.name in (
-        *("model.json", "model.safetensors", "manifest.json", run.class_names.name),
-    )
+    own_files = (*_MODEL_FILES, "manifest.json", run.class_names.name)
+    return path.name in own_files and (path.parent / _MODEL_FILES[0]).exists()
 
 
 def _is_report(path: Path) -> bool:

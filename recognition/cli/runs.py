@@ -33,11 +33,10 @@ def run_runs(arguments: argparse.Namespace) -> None:
             if path.suffix.lower() != suffix:
                 raise InputError(f"{path} must end in {suffix}.")
             check_output_file(path)
-    if arguments.csv:
-        _check_is_no_other_table(arguments.csv)
     runs = [report.read_run(path) for path in report.find_runs(arguments.folders)]
     names, settings = report.short_names(runs), [flattened(run.settings) for run in runs]
-    settings = [own | (KEYS_ADDED_LATER | own) for own in settings]
+    for own in settings:
+        own.update({key: old for key, old in KEYS_ADDED_LATER.items() if key not in own})
     differences = {
         key: [_as_override(own[key]) if key in own else None for own in settings]
         for key in report.differing_keys(settings)
@@ -57,14 +56,6 @@ def run_runs(arguments: argparse.Namespace) -> None:
         with atomic_path(arguments.plot) as partial:
             runs_picture(curves).save(partial, "PNG")
         say(f"Wrote {arguments.plot}")
-
-
-def _check_is_no_other_table(path: Path) -> None:
-    """It might be a training list."""
-    if path.is_file() and path.stat().st_size:
-        with path.open(encoding="utf-8-sig", errors="replace") as file:
-            if file.read(4) != "run,":
-                raise InputError(f"{path} exists and is not a table of runs. Choose another name.")
 
 
 def _as_override(value: Any) -> str:

@@ -17,6 +17,7 @@ import psutil
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import env_override
 
+from recognition import launch
 from recognition.backbones import allowing_code
 from recognition.config import Config, as_yaml
 from recognition.distributed import failing_together, gather_json, rank
@@ -77,7 +78,7 @@ def train_allowing_code(config: Config) -> int:
 
 @contextmanager
 def keeping_signal_handlers() -> Iterator[None]:
-    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1)
     handlers = {number: signal.getsignal(number) for number in numbers}
     try:
         yield
@@ -118,10 +119,6 @@ def _following(sweeper_pid: int | None) -> Iterator[None]:
 
 def _launch(config: Config, processes: int) -> int:
     """Be the job's torchrun, so that its processes save and stop if this one is killed."""
-    from torch.distributed import run as torchrun
-    from torch.distributed.elastic.multiprocessing import SignalException
-    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-
     # Said again, as only the command line overrules the backbone of init_from.
     typed = {"backbone.name" if key == "backbone" else key for key in config.typed_keys}
     overrides = [
@@ -138,11 +135,5 @@ def _launch(config: Config, processes: int) -> int:
         file.write_text(as_yaml(config), encoding="utf-8")
         options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={processes}"]
         command = ["-m", "recognition.train", f"--config-name={file}", *overrides]
-        try:
-            with env_override(environment):
-                torchrun.run(torchrun.parse_args([*options, *command]))
-        except SignalException as stop:
-            return 128 + stop.sigval
-        except ChildFailedError as failure:
-            return max(1, failure.get_first_failure()[1].exitcode)
-    return 0
+        with env_override(environment):
+            return launch.main([*options, f"--saved-status={128 + signal.SIGTERM}", *command])

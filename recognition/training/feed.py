@@ -7,7 +7,7 @@ import torch
 from recognition.data import Batch, TrainingBatches
 from recognition.data.loading.prefetch import Prefetcher
 from recognition.distributed import gather_json
-from recognition.errors import InputError
+from recognition.errors import explanation
 from recognition.training.stopping import StopRequest
 
 _SECONDS_AFTER_A_SIGNAL = 1
@@ -33,8 +33,7 @@ class Feed:
         try:
             batch = None if self._has_ended else self._prefetcher.take(keep_waiting)
         except Exception as error:
-            is_clear = isinstance(error, InputError | OSError)
-            self._failure = str(error) if is_clear else f"Loading a batch failed: {error!r}"
+            self._failure = explanation(error) or f"Loading a batch failed: {error!r}"
         if batch is None and not (self._failure or stop.number):
             self._failure = (
                 f"No batch came from {self._source} in {self._patience_seconds:g} s, which is half "

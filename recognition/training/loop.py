@@ -87,6 +87,7 @@ class Loop:
         last_step = intervals.total
         if intervals.stop_after is not None:
             last_step = min(last_step, intervals.stop_after)
+        tell_launcher(Ending.NONE_YET)
         self.checkpoints.keep_best(self.progress.best_step)
         self._report()
         feed = Feed(self.batches, trainer.steps_done, trainer.device, intervals.batch_seconds)

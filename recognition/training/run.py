@@ -2,18 +2,15 @@
 
 import copy
 import logging
-import os
 from contextlib import closing, suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from recognition.config import LONGEST_WAIT, Config, as_yaml, settings_that_must_match
+from recognition.config import LONGEST_WAIT, Config, as_yaml
 from recognition.data import FaceDataset
-from recognition.data.formats.demo import is_demo
-from recognition.data.tools.overlap import overlaps
 from recognition.distributed import (
     choose_device,
     failing_together,
@@ -23,13 +20,10 @@ from recognition.distributed import (
     world_size,
 )
 from recognition.errors import InputError
-from recognition.evaluation import open_verification_sets
 from recognition.evaluation.report.runs import Best
 from recognition.files import atomic_path
-from recognition.inference.detection.unaligned import warn_if_unaligned
 from recognition.models import Facts, OpenedModel, save_model
-from recognition.optim import Schedule
-from recognition.training import parts
+from recognition.training import advice, parts
 from recognition.training.build import (
     build_batches,
     build_step_settings,
@@ -37,9 +31,9 @@ from recognition.training.build import (
     build_trainer,
 )
 from recognition.training.checkpoint.background import BackgroundWriter
-from recognition.training.checkpoint.content import content_digest
 from recognition.training.checkpoint.state import RunState
 from recognition.training.checkpoint.store import Checkpoints, saved_settings
+from recognition.training.inputs import Inputs, agreed_settings, content_of, open_inputs
 from recognition.training.logs.console import printing_messages
 from recognition.training.logs.log import Log, replay
 from recognition.training.logs.wandb import Tracker, is_under_agent, resolve_mode
@@ -48,19 +42,10 @@ from recognition.training.memory import spare_host_memory
 from recognition.training.run_folder import RunFolder, default_output_dir
 from recognition.training.start.backbone import open_start, spec_for_start, with_typed_keys
 from recognition.training.start.known_classes import DATA_FINGERPRINT
-from recognition.training.start.teaching import Teaching, open_teaching
 from recognition.training.step.adapters import without_adapters
 from recognition.training.stopping import catching_stop_signals
-from recognition.training.verification import Verification
 
 logger = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class _Inputs:
-    dataset: FaceDataset
-    verification: Verification
-    teaching: Teaching | None
 
 
 def train(config: Config) -> int:
@@ -72,16 +57,16 @@ def train(config: Config) -> int:
         with failing_together():
             parts.build_margin(config.margin)
             build_step_settings(config, device)
-        inputs = _as_first_listed(config, _open_inputs(config))
+        inputs = _as_first_listed(config, open_inputs(config))
         # Named before init_from is read, so that a run is found again without that model.
-        settings = _agreed_settings(config, inputs)
+        settings = agreed_settings(config, inputs)
         run = _folder_for(config, settings)
         with run.claimed():
             config, start = _with_start(config, run)
-            settings = _agreed_settings(config, inputs) if config.init_from else settings
+            settings = agreed_settings(config, inputs) if config.init_from else settings
             with closing(BackgroundWriter(spare_host_memory, timeout)) as writer:
                 keep, background = config.checkpoint.keep, config.checkpoint.background
-                content = _content_of(config, inputs)
+                content = content_of(config, inputs)
                 checkpoints = Checkpoints(
                     run, settings, keep, content, writer if background else None
                 )
@@ -89,18 +74,11 @@ def train(config: Config) -> int:
     return 128 + stop_signal if stop_signal else 0
 
 
-def _content_of(config: Config, inputs: _Inputs) -> str | None:
-    """Only rank 0 compares it, and writes it."""
-    sets = [inputs.dataset] if config.data.root is not None else []
-    sets += [inputs.teaching.images] if inputs.teaching and inputs.teaching.images else []
-    return content_digest(sets) if rank() == 0 else None
-
-
 def _folder_for(config: Config, settings: dict[str, Any]) -> RunFolder:
     return RunFolder(Path(config.output_dir or default_output_dir(config.name, settings)))
 
 
-def _as_first_listed(config: Config, inputs: _Inputs) -> _Inputs:
+def _as_first_listed(config: Config, inputs: Inputs) -> Inputs:
     """A run that began when HEIC and TIFF files were passed over goes on without them."""
     if not any(gather_json(inputs.dataset.has_later_types)):
         return inputs
@@ -108,35 +86,8 @@ def _as_first_listed(config: Config, inputs: _Inputs) -> _Inputs:
     with suppress(InputError):  # Without them, there may be no set at all.
         dataset = parts.build_dataset(config.data, config.backbone["image_size"], later_types=False)
     earlier = replace(inputs, dataset=dataset)
-    saved = saved_settings(_folder_for(config, _agreed_settings(config, earlier))) or {}
+    saved = saved_settings(_folder_for(config, agreed_settings(config, earlier))) or {}
     return earlier if saved.get(DATA_FINGERPRINT) == dataset.fingerprint else inputs
-
-
-def _warn_about_settings(config: Config, schedule: Schedule) -> None:
-    if schedule.warmup_steps >= schedule.total_steps:
-        logger.warning(
-            f"The warm-up takes {schedule.warmup_steps:,} steps and the run only "
-            f"{schedule.total_steps:,}, so the learning rate rises to the end and never decays. "
-            "Lower schedule.warmup_epochs, or train for longer."
-        )
-    data = config.data
-    if data.root is not None and (
-        data.synthetic_classes is not None or "data.synthetic_images" in config.typed_keys
-    ):
-        logger.warning(
-            f"This run trains on data.root={data.root}, so data.synthetic_classes and "
-            "data.synthetic_images do nothing. For made-up images, give data=synthetic and no "
-            "data.root."
-        )
-
-
-def _warn_about_data(config: Config, inputs: _Inputs) -> None:
-    sets = inputs.verification.sets
-    with failing_together():
-        if rank() == 0 and config.data.root is not None:
-            warn_if_unaligned([inputs.dataset, *(own.images for own in sets.values())])
-            for warning in overlaps(inputs.dataset, sets):
-                logger.warning(warning)
 
 
 def _with_start(config: Config, run: RunFolder) -> tuple[Config, OpenedModel | None]:
@@ -158,7 +109,7 @@ def _with_start(config: Config, run: RunFolder) -> tuple[Config, OpenedModel | N
 def _continue(
     config: Config,
     device: torch.device,
-    inputs: _Inputs,
+    inputs: Inputs,
     start: OpenedModel | None,
     run: RunFolder,
     checkpoints: Checkpoints,
@@ -169,8 +120,8 @@ def _continue(
     saved_step, stop_after = checkpoints.newest_step(), config.train.stop_after_steps
     if saved_step is None:
         run.check_unused(config.checkpoint.every_steps)
-        _warn_about_settings(config, schedule)
-        _warn_about_data(config, inputs)
+        advice.warn_about_settings(config, schedule)
+        advice.warn_about_data(config, inputs)
     elif run.has_whole_model():
         logger.info(
             f"This run has already finished, and its model is {run.model}. "
@@ -241,7 +192,7 @@ def _continue(
         logger.warning(f"{loop.collapse} It is of no use as it is, but was saved: {run.model}")
     else:
         logger.info(f"Finished. The model is {run.model}")
-    _warn_of_losses(progress, verification, run)
+    advice.warn_of_losses(progress, verification, run)
     return 0
 
 
@@ -257,66 +208,3 @@ def _start_tracker(config: Config, run: RunFolder, step: int, dataset: FaceDatas
     identities = {"data/identities": dataset.num_classes} if config.head.weight else {}
     tracker.summarize({"data/images": len(dataset), **identities})
     return tracker
-
-
-def _warn_of_losses(progress: Progress, verification: Verification, run: RunFolder) -> None:
-    for name, last in verification.accuracies().items():
-        if last < (first := progress.first_accuracies.get(name, 0)) - 1e-9:
-            best = progress.best_step
-            logger.warning(
-                f"The run ends worse than it began on {name}: its accuracy fell from {first:.2%} "
-                f"to {last:.2%}. "
-                + ("" if best is None else f"The best checkpoint is {run.checkpoint(best)}. ")
-                + "A lower optimizer.lr forgets less, and so does a higher teacher.weight in "
-                "experiment=finetune."
-            )
-
-
-def _open_inputs(config: Config) -> _Inputs:
-    # A host's first process builds the index, and the others then find it in the cache.
-    is_first = os.environ.get("LOCAL_RANK", "0") == "0"
-    for turn in (True, False):
-        with failing_together():
-            if is_first == turn:
-                size, labelled = config.backbone["image_size"], config.head.weight > 0
-                dataset = parts.build_dataset(config.data, size, labelled)
-                teaching = open_teaching(config.teacher)
-    sets = config.eval.sets
-    if sets is None:
-        sets = ["demo:test"] if is_demo(config.data.root) else []
-    with failing_together():
-        try:
-            pair_sets = open_verification_sets(sets)
-        except InputError as error:
-            raise InputError(f"eval.sets: {error}") from error
-    verification = Verification(pair_sets, config.eval.batch_size, config.checkpoint.best_metric)
-    return _Inputs(dataset, verification, teaching)
-
-
-def _agreed_settings(config: Config, inputs: _Inputs) -> dict[str, Any]:
-    """What a checkpoint must match, once all ranks are known to have the same."""
-    dataset = inputs.dataset
-    settings = settings_that_must_match(config) | {
-        "data (images)": len(dataset),
-        "data (identities)": dataset.num_classes,
-        DATA_FINGERPRINT: dataset.fingerprint,
-        **(inputs.teaching.fingerprints() if inputs.teaching else {}),
-    }
-    # These may change between attempts, but they decide which collectives a rank calls.
-    in_step = {
-        "train.accumulate": config.train.accumulate,
-        "train.stop_after_steps": config.train.stop_after_steps,
-        "eval.every_steps": config.eval.every_steps,
-        "eval.sets (count)": len(config.eval.sets or []),
-        "checkpoint.every_steps": config.checkpoint.every_steps,
-        "log.every_steps": config.log.every_steps,
-    }
-    first, *others = gather_json(settings | in_step)
-    for number, other in enumerate(others, start=1):
-        for key in first:
-            if other.get(key) != first[key]:
-                raise InputError(
-                    f"{key} is {first[key]} on rank 0 but {other.get(key)} on rank {number}. "
-                    "Give every host the same command and the same data."
-                )
-    return settings

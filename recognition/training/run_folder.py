@@ -98,13 +98,15 @@ class RunFolder(RunLayout):
         lines = records(self.metrics) if self.metrics.exists() else ()
         logged = max((record["step"] for record in lines), default=0)
         if self.saved_step.exists():
-            has_saved = self.saved_step.read_text().strip() != _NEVER_SAVED
+            note = self.saved_step.read_text().strip()
+            saved = None if note == _NEVER_SAVED else f"step {note}"
         else:  # The first release kept no note of its saves.
             has_saved = is_ours and (self.best.is_symlink() or logged > steps_between_saves > 0)
-        if has_saved:
+            saved = "before" if has_saved else None
+        if saved:
             raise InputError(
-                f"This run has saved checkpoints, but {self.checkpoints} holds none. Mount or move "
-                "them back to resume. To start again, choose another output_dir."
+                f"This run has saved {saved}, but {self.checkpoints} holds no checkpoint. Mount or "
+                "move them back to resume. To start again, choose another output_dir."
             )
         write_text_atomically(self.saved_step, _NEVER_SAVED)
         if logged:

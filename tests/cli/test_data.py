@@ -127,7 +127,7 @@ def test_pack_aligns(folder, tmp_path):
     ("arguments", "message"),
     [
         ("check set --contact-sheet sheet.pdf", "must end in"),
-        ("check set --json set", "Name a file"),
+        ("check set --json set", "is a folder"),
         ("check set --workers -1", "0 or more"),
         ("pack set out --size 0", "The size is 0"),
         ("pack set set", "not an empty folder"),

@@ -30,6 +30,7 @@ def stock(tmp_path_factory):
     succeed("data", "pairs", faces, faces / "pairs.txt")
     names = sorted(path.relative_to(folder) for path in faces.glob("*/*.png"))
     (folder / "list.txt").write_text("".join(f"{name} {name.parent.name}\n" for name in names))
+    (folder / "labels.csv").write_text("path,label\n")
     (faces / "notes.json").write_text('{"camera": "left"}')
     np.savez(faces / "landmarks.npz", points=np.zeros(3))
     (folder / "link.json").symlink_to("packed/train.rec")
@@ -54,6 +55,7 @@ def here(stock, tmp_path, monkeypatch):
         "data check list.txt --contact-sheet faces/p001/1.png",
         "data check list.txt --json faces/p001/1.png",
         "data check list.txt --write-exclusions list.txt",
+        "data check faces --json labels.csv",
         "evaluate run faces --json run/metrics.jsonl",
         "evaluate run/model faces --json run/config.yaml",
         "evaluate run/model faces --json run/checkpoints/step-00000002/manifest.json",
@@ -76,6 +78,7 @@ def test_a_file_of_a_set_a_model_or_a_run_is_never_replaced(here, line):
     [
         "data check packed --json packed/report.json",
         "data check faces --write-exclusions faces/exclude.txt",
+        "data check faces --write-exclusions exclude.csv",
         "data check faces --contact-sheet faces/sheet.png",
         "evaluate run faces --json run/scores.json",
         "evaluate run faces --report run/report.html",
@@ -89,6 +92,11 @@ def test_an_earlier_output_is_replaced_even_among_the_inputs(here, line):
     first = target.stat().st_ino
     succeed(*line.split())
     assert target.stat().st_ino != first
+
+
+def test_one_output_does_not_replace_another_of_the_same_command(here):
+    assert "Name two" in refusal("data", "check", "faces", "--json=a", "--write-exclusions=./a")
+    assert not Path("a").exists()
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Whatever goes wrong beside the weights, the run is saved, and is told as it is."""
 
+import errno
 import json
 import os
 import shutil
@@ -16,8 +17,10 @@ from recognition import InputError, load_model
 from recognition.data import open_dataset
 from recognition.data.formats.folders import ImageFiles
 from recognition.distributed import rank, world_size
+from recognition.endings import FILE_VARIABLE, Ending, latest_ending
 from recognition.train import compose_config
 from recognition.training import loop, parts
+from recognition.training.checkpoint import store
 from recognition.training.checkpoint.state import Snapshot
 from recognition.training.run import train
 from recognition.training.step.trainer import Trainer
@@ -178,6 +181,23 @@ def test_a_copy_that_does_not_fit_gives_direct_saves(faces, tmp_path, capsys, sp
     assert capsys.readouterr().out.count(words) == 1
 
 
+def test_a_failure_after_the_save_does_not_call_the_step_lost(faces, tmp_path):
+    full = OSError(errno.ENOSPC, "No space left on device", "the note")
+    with mock.patch.object(store, "write_text_atomically", side_effect=full):
+        message = refusal(settings(faces, tmp_path, "train.stop_after_steps=3"))
+    assert message.startswith("the note could not be written")
+    assert checkpoint_steps(tmp_path) == [3]
+
+
+def test_training_on_outdates_what_the_launcher_was_told(faces, tmp_path, monkeypatch):
+    monkeypatch.setenv(FILE_VARIABLE, str(file := tmp_path / "endings"))
+    overrides = settings(faces, tmp_path / "run")
+    assert outcome(overrides, hang_up) == 129
+    assert latest_ending(file) is Ending.SAVED
+    assert outcome(overrides, mock.Mock(side_effect=InputError("It died.")), 7) == "It died."
+    assert latest_ending(file) is Ending.NONE_YET
+
+
 def let_an_hour_pass():
     clock = time.monotonic
     loop.time = mock.Mock(monotonic=lambda: clock() + 3600)
@@ -205,7 +225,7 @@ def test_a_run_whose_checkpoints_are_away_does_not_start_again(faces, tmp_path, 
         (folder / ".saved-step").unlink()
     (folder / "checkpoints").rename(tmp_path / "away")
     (folder / "checkpoints").mkdir()  # As a mount point looks without its volume.
-    assert "Mount or move" in refusal(overrides)
+    assert f"has saved {'before' if is_released else 'step 5'}, but" in refusal(overrides)
     assert metrics(folder) == history
     (tmp_path / "away").replace(folder / "checkpoints")
     run(overrides)

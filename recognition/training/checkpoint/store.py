@@ -156,16 +156,17 @@ class Checkpoints:
                         write_manifest(unfinished, {**snapshot.values, **run, "files": files})
                     unfinished.rename(final)
                     flush_to_disk(final.parent)
-                    write_text_atomically(self._run.saved_step, f"{step}\n")
-                with self._pruning:
-                    self._is_writing = False
-                    self._prune()
         except InputError as error:
             remove(unfinished)
             raise type(error)(
                 f"Step {step:,} is not saved: {error}\nThe earlier checkpoints are whole, and the "
                 "same command resumes from them."
             ) from error
+        with failing_together(group), self._pruning:
+            self._is_writing = False
+            self._prune()  # First, as it makes room on a full disk.
+            if rank() == 0:
+                write_text_atomically(self._run.saved_step, f"{step}\n")
 
     def _prune(self) -> None:
         """Keep the newest ones and the best."""

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from recognition import load_model
+from recognition.distributed import rank
 from recognition.train import compose_config
 from recognition.training import run_folder
 from recognition.training.build import build_trainer
@@ -202,10 +203,31 @@ def test_a_folder_that_a_rank_cannot_see_is_refused(ranks, faces, tmp_path):
     assert all("all hosts share" in message for message in messages)
 
 
-def test_ranks_with_different_commands_are_refused(ranks, faces, tmp_path):
-    commands = [settings(faces, tmp_path, f"seed={seed}") for seed in (0, 1)]
-    messages = ranks(2, impatient_refusal, commands)
-    assert all("seed is 0 on rank 0 but 1 on rank 1" in message for message in messages)
+@pytest.mark.parametrize(
+    "override",
+    [
+        *("seed=1", "checkpoint.background=false", "checkpoint.every_minutes=5"),
+        *("eval.batch_size=7", "checkpoint.best_metric=eval/unseen/eer", "loss.weight=2"),
+        *("train.channels_last=false", "eval.sets=[]"),
+    ],
+)
+def test_ranks_with_different_commands_are_refused(ranks, faces, unseen, tmp_path, override):
+    common = settings(faces, tmp_path, f"eval.sets=[{unseen}]")
+    for message in ranks(2, impatient_refusal, [common, [*common, override]]):
+        assert message.startswith(override.partition("=")[0])
+        assert "Give every host the same command" in message
+
+
+def run_own_command(commands):
+    run(commands[rank()])
+
+
+def test_a_host_may_have_its_own_copy_of_the_data_and_its_own_resources(ranks, faces, tmp_path):
+    copy = shutil.copytree(faces, tmp_path / "copy")
+    own = ["data.workers=1", "head.logit_budget_mb=1", "head.fused=false"]
+    commands = [settings(faces, tmp_path / "run"), settings(copy, tmp_path / "run", *own)]
+    ranks(2, run_own_command, commands)
+    assert checkpoint_steps(tmp_path / "run") == [12]
 
 
 def test_the_newest_checkpoints_and_the_best_are_kept(faces, unseen, tmp_path):
