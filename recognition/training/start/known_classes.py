@@ -20,14 +20,12 @@ from recognition.data import FaceDataset
 from recognition.data.views import MixedDataset
 from recognition.distributed import Shard, failing_together, gather_json, rank
 from recognition.training.checkpoint.format import CheckpointReader
+from recognition.training.start.agreement import FEWEST_HITS, PROBED_CLASSES, faces_agree
 
 DATA_FINGERPRINT = "data (fingerprint of names, labels and content)"
 # A mix puts each set's number before its names.
 _SET_AND_NAME = re.compile(r"(?:([0-9]+):)?(.*)", re.DOTALL)
 _NUMBER = re.compile(r"-?[0-9]+")
-_PROBED_CLASSES = 64
-# By chance, this many classes lie nearest to their own centres less than once in 1,000 times.
-_FEWEST_HITS = 6
 
 
 class _Match(NamedTuple):
@@ -50,15 +48,15 @@ def find_known(
     with failing_together():
         matches = _matches(dataset, shard, reader)
     samples: dict[tuple[int, int], list[_Match]] = defaultdict(list)
-    own = [(sets, heapq.nsmallest(_PROBED_CLASSES, found)) for sets, found in matches.items()]
+    own = [(sets, heapq.nsmallest(PROBED_CLASSES, found)) for sets, found in matches.items()]
     for of_rank in gather_json(own):
         for (new, old), found in of_rank:
             samples[new, old] += [_Match(*match) for match in found]
     same = []
     with failing_together():
         for sets, found in sorted(samples.items()) if rank() == 0 else []:
-            sample = heapq.nsmallest(_PROBED_CLASSES, found)
-            if _is_unchanged(dataset, reader, *sets) or _faces_agree(
+            sample = heapq.nsmallest(PROBED_CLASSES, found)
+            if _is_unchanged(dataset, reader, *sets) or _lie_at_centers(
                 sample, reader, mean_embeddings
             ):
                 same.append(sets)
@@ -119,12 +117,12 @@ def _is_unchanged(dataset: FaceDataset, reader: CheckpointReader, new: int, old:
     return isinstance(dataset, MixedDataset) and dataset.parts[new - 1].fingerprint == saved
 
 
-def _faces_agree(
+def _lie_at_centers(
     sample: Sequence[_Match],
     reader: CheckpointReader,
     mean_embeddings: Callable[[Sequence[int]], Tensor],
 ) -> bool:
-    if len(sample) < _FEWEST_HITS:
+    if len(sample) < FEWEST_HITS:
         return False
     embeddings = mean_embeddings([match.new for match in sample]).cpu()
     per_class = reader.manifest["settings"]["head.sub_centers"]
@@ -134,5 +132,4 @@ def _faces_agree(
     centers = embeddings.new_zeros(rows.numel(), embeddings.shape[1])
     saved_rows(reader, rows.flatten(), centers)
     nearest = (embeddings @ functional.normalize(centers).T).argmax(1) // per_class
-    hits = int((nearest == torch.arange(len(sample))).sum())
-    return hits >= max(_FEWEST_HITS, len(sample) / 2)
+    return faces_agree(nearest, share=1 / 2)

@@ -3,15 +3,11 @@
 from collections.abc import Callable, Sequence
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from recognition.data import FaceDataset
 from recognition.data.text.tables import whole_number
-
-_PROBED_CLASSES = 64
-# By chance, one class is nearest to its own match, and this many less than once in 1,000 times.
-_FEWEST_HITS = 6
+from recognition.training.start.agreement import PROBED_CLASSES, faces_agree
 
 
 def same_people(
@@ -33,11 +29,11 @@ def same_people(
         guesses.append(np.arange(dataset.num_classes))
     for guess in guesses:
         (guessed,) = np.nonzero(guess != by_name)
-        probed = guessed[:: -(-len(guessed) // _PROBED_CLASSES)]
+        probed = guessed[:: -(-len(guessed) // PROBED_CLASSES)]
         own = mean_embeddings(dataset, probed.tolist())
         nearest = (own @ mean_embeddings(other, guess[probed].tolist()).T).argmax(1)
         # Far from all need be right, as these are faces that the model finds hard.
-        if (nearest == torch.arange(len(probed))).sum() >= max(_FEWEST_HITS, len(probed) / 4):
+        if faces_agree(nearest, share=1 / 4):
             return guess
     return by_name
 
