@@ -108,7 +108,7 @@ def _tar_members(shard: Path) -> tuple[list[tuple[str, tuple[int, int]]], dict[s
     except (
         *_TAR_ERRORS,
         ValueError,
-        KeyError,
+        LookupError,
         OverflowError,
         MemoryError,
         RecursionError,

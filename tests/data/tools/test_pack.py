@@ -1,6 +1,7 @@
 import json
 import shutil
 import struct
+import tarfile
 import tracemalloc
 
 import numpy as np
@@ -220,6 +221,17 @@ def test_a_truncated_tar_is_an_error(tmp_path, kept):
     path.write_bytes(path.read_bytes()[:kept])
     with pytest.raises(InputError, match=r"a\.tar is truncated or damaged at or after offset \d+"):
         open_dataset(path, sequential=True)
+
+
+def test_a_tar_cut_inside_a_sparse_header_is_an_error(tmp_path):
+    member = tarfile.TarInfo("0.jpg")
+    member.type = tarfile.GNUTYPE_SPARSE
+    header = bytearray(member.tobuf(tarfile.GNU_FORMAT))
+    header[482] = 1  # The header goes on in a further block.
+    header[148:156] = b"%06o\0 " % tarfile.calc_chksums(header)[0]
+    (tmp_path / "a.tar").write_bytes(header)
+    with pytest.raises(InputError, match=r"a\.tar is truncated or damaged"):
+        open_dataset(tmp_path / "a.tar", sequential=True)
 
 
 def test_faulty_shards(tmp_path):
