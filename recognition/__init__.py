@@ -1,6 +1,7 @@
 """Face recognition training on a class-sharded Partial FC head. These names are the public API."""
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -29,6 +30,11 @@ if TYPE_CHECKING:
     from recognition.inference.recognizer import Recognizer as Recognizer
     from recognition.models import load_model as load_model
     from recognition.optim import Lamb as Lamb
+
+# These libraries read their opt-outs as they are imported, and timm or peft may import them first.
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
 
 # Imported on first use, so that `recognition --help` does not wait for PyTorch.
 _NAMES = {

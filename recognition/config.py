@@ -1,6 +1,7 @@
 """The trainer's settings: their types, meanings and limits. configs/ holds the groups' values."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -28,6 +29,8 @@ class DataConfig:
     images: Any = None  # the folder that a list's paths start in, or one for each set
     path_column: str | None = None  # a list's column of paths, by its header or its number from 1
     label_column: str | None = None  # likewise, its column of identities
+    same_names: str | None = None  # join or apart, for a name that stands in several sets
+    aligned: bool = False  # images larger than 112×112 and than the model's input are aligned too
     workers: int | None = None  # loader processes a rank; null suits the device and the cores
     max_unreadable_share: float = 0.01  # more unreadable images than this stop the run
     synthetic_classes: int | None = None  # with no root: draw images of this many identities
@@ -39,6 +42,8 @@ class DataConfig:
         _check_paths("data.root", self.root)
         _check_paths("data.exclude", self.exclude)
         _check_paths("data.images", self.images)
+        if self.same_names is not None:
+            check_choice("data.same_names", self.same_names, ("join", "apart"))
         _check("data", self, "workers", at_least=0, at_most=256)
         _check("data", self, "max_unreadable_share", at_least=0, at_most=1)
         _check("data", self, "synthetic_classes", "synthetic_images", at_least=1)
@@ -305,6 +310,7 @@ class Config:
         for name, path in (paths | {"teacher.model": self.teacher.model}).items():
             if path == "":
                 raise InputError(f"{name} is empty. Give a path, or leave it out.")
+        check_folder(self.output_dir or "")
 
     def check_can_train(self) -> None:
         """What a recipe leaves to its user, so that --cfg can still print it."""
@@ -422,8 +428,25 @@ def _without(settings: Mapping[str, Any], names: tuple[str, ...]) -> dict[str, A
     }
 
 
+def check_folder(output_dir: str) -> None:
+    if re.match(r"[a-zA-Z][\w+.-]*://", output_dir):
+        raise InputError(
+            f"output_dir is the URL {output_dir}, but a run needs a folder. Mount that storage and "
+            "name its path, or copy the run there afterwards."
+        )
+
+
 def as_yaml(config: Config) -> str:
-    return OmegaConf.to_yaml(asdict(config))
+    return OmegaConf.to_yaml(_literally(asdict(config)))
+
+
+def _literally(value: Any) -> Any:
+    """Escaped, so that a ${ in a path is not read back as an interpolation."""
+    if isinstance(value, dict):
+        return {key: _literally(own) for key, own in value.items()}
+    if isinstance(value, list):
+        return list(map(_literally, value))
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
 def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

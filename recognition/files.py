@@ -1,13 +1,16 @@
 """Writing files and folders so that a reader sees the old version or the new, never a part."""
 
+import fcntl
 import hashlib
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from recognition.errors import InputError, is_full_disk
+from recognition.errors import is_full_disk
+
+_PARTIAL, _LOCK = ".partial-", "lock"
 
 
 def flush_to_disk(path: Path) -> None:
@@ -38,46 +41,85 @@ def remove(path: Path) -> None:
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path, ignore_errors=True)
     else:
-        path.unlink(missing_ok=True)
+        with suppress(FileNotFoundError, NotADirectoryError):
+            path.unlink()
 
 
 @contextmanager
-def naming_a_full_disk(path: Path) -> Iterator[None]:
-    """The error of a failed write names no file."""
+def naming_failures(path: Path) -> Iterator[None]:
+    """The error of a failed write names no file, or one of a temporary name."""
     try:
         yield
     except OSError as error:
-        if is_full_disk(error):
-            error.filename = str(path)
+        if is_full_disk(error) or _PARTIAL in str(error.filename):
+            raise type(error)(error.errno, error.strerror, str(path)) from error
         raise
 
 
 def partial_path(destination: Path) -> Path:
-    return destination.with_name(f".partial-{os.urandom(4).hex()}-{destination.name}")
+    return destination.with_name(f"{_PARTIAL}{os.urandom(4).hex()}-{destination.name}")
+
+
+def is_partial(path: Path) -> bool:
+    return path.name.startswith(_PARTIAL)
+
+
+def remove_abandoned(folder: Path, name: str | None = None) -> None:
+    """Delete the unfinished files of killed jobs. A living job holds a lock in its own.
+
+    In a folder that is not ours alone, those that never had a lock must end in `name`.
+    """
+    for path in folder.glob(f"{_PARTIAL}{'[0-9a-f]' * 8}-*"):
+        with suppress(OSError), ExitStack() as stack:
+            if path.is_dir() and {own.name for own in path.iterdir()} <= {_LOCK}:
+                continue  # It holds nothing, and its job may be about to lock it.
+            if (path / _LOCK).exists():
+                lock = stack.enter_context((path / _LOCK).open("a"))
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            elif name not in (None, path.name.split("-", 2)[2]):
+                continue
+            remove(path)
 
 
 @contextmanager
-def atomic_path(destination: Path) -> Iterator[Path]:
+def atomic_path(destination: Path, stale: Iterable[str] = ()) -> Iterator[Path]:
     """Yield an unused path at which to make a file or folder; it becomes `destination` on success.
 
-    An existing file is replaced. An existing folder must be empty.
+    An existing file is replaced, and its permissions stay. An existing folder stays, with its own:
+    it loses the entries named `stale`, and the new ones are moved in.
     """
-    destination.parent.mkdir(parents=True, exist_ok=True)
-    partial = partial_path(destination)
-    try:
-        with naming_a_full_disk(destination):
-            yield partial
-            for path in [*(partial.rglob("*") if partial.is_dir() else []), partial]:
-                flush_to_disk(path)
-        partial.replace(destination)
-        flush_to_disk(destination.parent)
-    finally:
-        remove(partial)
+    is_kept = destination.is_dir()
+    workshop = partial_path(destination / destination.name if is_kept else destination)
+    with naming_failures(destination), ExitStack() as stack:
+        workshop.parent.mkdir(parents=True, exist_ok=True)
+        for folder in {destination.parent, workshop.parent}:
+            remove_abandoned(folder, destination.name)
+        stack.callback(remove, workshop)
+        workshop.mkdir(mode=0o700)
+        lock = stack.enter_context((workshop / _LOCK).open("a"))
+        with suppress(OSError):  # Some file systems have no locks.
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        yield (made := workshop / f"new{destination.suffix}")
+        for path in [*made.rglob("*"), made]:
+            flush_to_disk(path)
+        if is_kept and made.is_dir():
+            _move_entries(made, destination, stale)
+        else:
+            if destination.is_file():
+                shutil.copymode(destination, made)
+            made.replace(destination)
+        flush_to_disk(workshop.parent)
 
 
-def check_new_folder(folder: Path) -> None:
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise InputError(f"{folder} exists and is not an empty folder. Name a new folder.")
+def _move_entries(source: Path, destination: Path, stale: Iterable[str]) -> None:
+    """All the old go before any new one comes, so that the two are never seen mixed."""
+    names = sorted(path.name for path in source.iterdir())
+    for name in sorted({*names, *stale}, reverse=True):
+        if (old := destination / name).exists() and name in names:
+            shutil.copymode(old, source / name)
+        remove(old)
+    for name in names:
+        (source / name).rename(destination / name)
 
 
 def write_text_atomically(destination: Path, text: str) -> None:

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from recognition.cli.faces import add_aligned_option, open_detector
@@ -10,50 +11,69 @@ from recognition.cli.options import (
     add_command,
     add_inference_options,
     add_list_options,
-    check_output_file,
     embedder_for,
     list_options,
     number_within,
     user_path,
 )
+from recognition.cli.outputs import check_outputs
 from recognition.errors import InputError
 from recognition.files import write_text_atomically
 from recognition.printing import remark, say
 
 if TYPE_CHECKING:
-    from recognition.inference.thresholds import Cutoff
-    from recognition.models import OpenedModel
+    from recognition.inference.gallery import Gallery
+    from recognition.inference.thresholds import Thresholds
+    from recognition.models import OpenedModel, Threshold
+
+# Without --far, thin evidence may raise the rate this far. Beyond it, there is no answer.
+_HIGHEST_RATE = 0.25
 
 
 def register(commands: Any) -> None:
     add = add_command(commands, "compare", _compare, "say whether two photographs show one person")
     add("model", metavar="MODEL", help=MODEL_HELP)
     add("photos", nargs=2, metavar="PHOTO")
-    _add_shared_options(add, 0.001, "the share of pairs of two people that may pass")
+    _add_shared_options(add, "the share of pairs of two people that may pass; default: 0.001")
 
-    add = add_command(commands, "identify", _identify, "name each face in some photographs")
+    summary = "name each face in some photographs"
+    add = add_command(commands, "identify", _identify, summary, json=".json")
     add("model", metavar="MODEL", help=MODEL_HELP)
     add("sets", nargs="+", metavar="PHOTO")
     add("--gallery", required=True, metavar="PEOPLE", help="a folder for each person, or a list")
     add("--json", type=user_path, metavar="FILE", help="write the answers")
     add_list_options(add)
-    _add_shared_options(add, 0.01, "the share of strangers who may get a name")
+    _add_shared_options(add, "the share of strangers who may get a name; default: 0.01")
 
 
-def _add_shared_options(add: Any, far: float, meaning: str) -> None:
+def _add_shared_options(add: Any, meaning: str) -> None:
     add("--threshold", type=number_within(-1, 1), metavar="COSINE", help="default: the model's")
-    rate = number_within(1e-9, 0.5)
-    add("--far", type=rate, default=far, metavar="RATE", help=f"{meaning} (default: %(default)s)")
+    meaning += ", or the lowest that the evidence supports"
+    add("--far", type=number_within(1e-9, 0.5), metavar="RATE", help=meaning)
     add_aligned_option(add)
     add_inference_options(add)
 
 
-def _cutoff(model: "OpenedModel", arguments: argparse.Namespace, far: float) -> "Cutoff | None":
-    from recognition.inference.thresholds import cutoff_at, usable_thresholds
+def _threshold(
+    thresholds: "Thresholds", asked: float | None, usual: float, chances: float, promise: str
+) -> tuple["Threshold | None", str]:
+    """The one for a question on which a stranger has `chances`, and what to say of it."""
+    from recognition.inference.thresholds import how_to_calibrate
 
-    if arguments.threshold is not None:
-        return None
-    return cutoff_at(usable_thresholds(model.facts.thresholds, not arguments.no_flip), far)
+    far = (asked or usual) / chances
+    advice = f"{how_to_calibrate(far)} Or give --threshold COSINE."
+    if not thresholds:
+        return None, f"There is no verdict, as this model has no stored threshold. {advice}"
+    found = thresholds.at(far)
+    rate, lack = found.far * chances, f"too little evidence for a rate of {asked or usual:g}"
+    if found.far > far and (asked or rate > _HIGHEST_RATE or not found.people):
+        return None, f"There is no verdict, as {found.set} is {lack}. {advice}"
+    words = f"The threshold is {found.cosine:.4f}"
+    if not found.people:
+        return found, f"{words}, from {found.set}. It records no evidence for any rate. {advice}"
+    words += f", {promise.format(rate=rate, percent=100 * rate)}, measured on {found.set}"
+    words += f" ({found.people:,} people)."
+    return found, f"{words} They are {lack}. {how_to_calibrate(far)}" if found.far > far else words
 
 
 def _compare(arguments: argparse.Namespace) -> None:
@@ -61,7 +81,7 @@ def _compare(arguments: argparse.Namespace) -> None:
 
     from recognition.data import open_photo
     from recognition.inference.recognizer import cosine_of, face_pixels, no_face
-    from recognition.inference.thresholds import HOW_TO_CALIBRATE
+    from recognition.inference.thresholds import Thresholds
     from recognition.models import open_model
 
     model, detector, pixels = open_model(arguments.model), open_detector(arguments), []
@@ -73,39 +93,41 @@ def _compare(arguments: argparse.Namespace) -> None:
             remark(f"{photo.where} shows several faces. The large central one is compared.")
         pixels.append(face_pixels(photo, faces[0], model.network.image_size))
     cosine = cosine_of(embedder_for(model, arguments).embed_here(torch.stack(pixels)))
-    cutoff = _cutoff(model, arguments, arguments.far)
-    threshold = cutoff.cosine if cutoff else arguments.threshold
+    threshold, basis = arguments.threshold, ""
+    if threshold is None:
+        stored = Thresholds(model.facts.thresholds, not arguments.no_flip)
+        found, basis = _threshold(stored, arguments.far, 0.001, 1, "for a FAR of {rate:g}")
+        threshold = found.cosine if found else None
     if threshold is None:
         say(f"Cosine {cosine:.4f}")
-        say(HOW_TO_CALIBRATE)
-        return
-    say(f"Cosine {cosine:.4f}: {'the same person' if cosine > threshold else 'different people'}")
-    if cutoff:
-        say(f"The threshold is {threshold:.4f}, for a FAR of {cutoff.far:g}, {cutoff.basis}.")
+    else:
+        verdict = "the same person" if cosine > threshold else "different people"
+        say(f"Cosine {cosine:.4f}: {verdict}")
+    if basis:
+        say(basis)
 
 
 def _identify(arguments: argparse.Namespace) -> int:
     from recognition.data import open_dataset
-    from recognition.inference.detection.sets import FaceFinder
+    from recognition.data.index.cache import uncached
     from recognition.inference.gallery import enrol
-    from recognition.inference.thresholds import HOW_TO_CALIBRATE
     from recognition.models import open_model
 
-    if arguments.json:
-        check_output_file(arguments.json)
+    check_outputs(arguments)
     model = open_model(arguments.model)
-    people = open_dataset(arguments.gallery, **list_options(arguments))
+    with uncached(Path(arguments.gallery).expanduser().resolve()):
+        people = open_dataset(arguments.gallery, **list_options(arguments))
     embedder, detector = embedder_for(model, arguments), open_detector(arguments)
-    finder = FaceFinder(detector, skips_unreadable=True) if detector else None
-    gallery = enrol(people, embedder, model.digest(), finder)
-    # A stranger has a chance of a false match with each of the gallery's faces.
-    enrolled = len(gallery.labels)
-    cutoff = _cutoff(model, arguments, arguments.far / enrolled)
-    threshold = cutoff.cosine if cutoff else arguments.threshold
+    gallery = enrol(people, embedder, model.whole_digest(), detector)
     remark(
-        f"The gallery has {enrolled:,} faces of {len(set(gallery.labels.tolist())):,} people, of "
-        f"which {gallery.newly_embedded:,} had to be embedded."
+        f"The gallery has {len(gallery.labels):,} faces of {len(set(gallery.labels.tolist())):,} "
+        f"people, of which {gallery.newly_embedded:,} had to be embedded."
     )
+    found, basis = None, ""
+    if arguments.threshold is None:
+        thresholds = _thresholds_for(gallery, model, arguments)
+        promise = "or more for some faces, so that at most {percent:.3g}% of strangers get a name"
+        found, basis = _threshold(thresholds, arguments.far, 0.01, gallery.chances, promise)
     answers: dict[str, list[dict[str, Any]]] = {}
     status = 0
     for photo in dict.fromkeys(arguments.sets):
@@ -115,32 +137,53 @@ def _identify(arguments: argparse.Namespace) -> int:
             remark(f"error: {error}")
             status = 1
             continue
-        answers[photo] = [
-            {
-                "identity": own.name if threshold is not None and own.cosine > threshold else None,
-                "cosine": own.cosine,
-                "box": [round(value, 1) for value in own.box],
-                "nearest": own.name,
-            }
-            for own in matches
-        ]
-        _print_answers(photo, answers[photo], threshold is not None)
-    if cutoff:
-        say(
-            f"The threshold is {threshold:.4f}, so that about {100 * arguments.far:g}% of "
-            f"strangers get a name: a FAR of {cutoff.far:.1e} for each face, {cutoff.basis}."
-        )
-    elif threshold is None:
-        say(HOW_TO_CALIBRATE)
+        answers[photo] = []
+        for name, cosine, box, row in matches:
+            limit = found.cosine + gallery.surcharge(row, thresholds) if found else None
+            limit = arguments.threshold if limit is None else limit
+            answers[photo].append(
+                {
+                    "identity": name if limit is not None and cosine > limit else None,
+                    "cosine": cosine,
+                    "threshold": limit,
+                    "box": [round(value, 1) for value in box],
+                    "nearest": name,
+                }
+            )
+        _print_answers(photo, answers[photo])
+    if basis:
+        say(basis)
     if arguments.json:
         write_text_atomically(arguments.json, json.dumps(answers, indent=1) + "\n")
     return status
 
 
-def _print_answers(photo: str, answers: list[dict[str, Any]], has_threshold: bool) -> None:
+def _thresholds_for(
+    gallery: "Gallery", model: "OpenedModel", arguments: argparse.Namespace
+) -> "Thresholds":
+    """The model's, unless they fall short and the gallery's own people are more evidence."""
+    from recognition.evaluation.seen import Lineage
+    from recognition.inference.thresholds import Thresholds, thresholds_of_all_pairs
+
+    mirror, people = not arguments.no_flip, gallery.people
+    stored = Thresholds(model.facts.thresholds, mirror)
+    lowest = min((far for far, own in stored.items() if own.people), default=1)
+    if lowest * gallery.chances <= (arguments.far or 0.01):
+        return stored
+    measured = thresholds_of_all_pairs(gallery.embeddings, gallery.labels, "the gallery", mirror)
+    is_better = any(
+        own.far < lowest and own.far * gallery.chances <= _HIGHEST_RATE for own in measured
+    )
+    if is_better and not Lineage(arguments.model).found_in("", people.class_names, [people]):
+        return Thresholds(measured, mirror)
+    return stored
+
+
+def _print_answers(photo: str, answers: list[dict[str, Any]]) -> None:
     if not answers:
         say(f"{photo}: no face")
     for own in answers:
-        name = (own["identity"] or "nobody") if has_threshold else f"most like {own['nearest']}"
+        name = own["identity"] or "nobody"
+        name = f"most like {own['nearest']}" if own["threshold"] is None else name
         left, top, right, bottom = map(round, own["box"])
         say(f"{photo}: {name} (cosine {own['cosine']:.4f}, at {left},{top} to {right},{bottom})")

@@ -3,19 +3,20 @@
 import argparse
 from typing import Any
 
+from recognition.cli.faces import add_aligned
 from recognition.cli.options import (
     MODEL_HELP,
     add_command,
     add_inference_options,
     add_list_options,
-    check_writable,
-    inference,
+    embedder_for,
     list_options,
     number_within,
+    on_all_ranks,
     positive_integer,
     user_path,
 )
-from recognition.errors import InputError
+from recognition.cli.outputs import FOLDER
 from recognition.printing import ResultTable, print_table, say
 
 _PRINTED_ROWS = 5
@@ -23,7 +24,7 @@ _PRINTED_ROWS = 5
 
 def register(commands: Any) -> None:
     summary = "rank likely wrong labels, duplicate identities and overlap with test sets"
-    add = add_command(commands, "audit", run, summary)
+    add = add_command(commands, "audit", run, summary, out=FOLDER)
     add("model", metavar="MODEL", help=MODEL_HELP)
     add("source", metavar="SOURCE", help="a training set")
     add(
@@ -57,6 +58,7 @@ def register(commands: Any) -> None:
         help="rows in each list, unless more are excluded; default: %(default)s",
     )
     add_list_options(add)
+    add_aligned(add)
     add_inference_options(add)
 
 
@@ -74,19 +76,13 @@ def run(arguments: argparse.Namespace) -> None:
     from recognition.evaluation.audit.scores import audit
     from recognition.evaluation.naming import name_sets
     from recognition.inference.detection.unaligned import warn_if_unaligned
+    from recognition.models import open_model
 
     out = arguments.out.resolve()
-    with inference(arguments) as open_model:
+    with on_all_ranks(arguments):
         is_first = rank() == 0
         with failing_together():
-            if is_first:
-                check_writable(out)
-                if out.exists() and (not out.is_dir() or any(out.iterdir())):
-                    raise InputError(
-                        f"{out} exists, and may hold lists that you have edited. "
-                        "Delete it, or give another --out."
-                    )
-            embedder = open_model(arguments.model)
+            embedder = embedder_for(open_model(arguments.model), arguments)
             dataset = open_dataset(arguments.source, **list_options(arguments))
             sets = {name: open_people(path) for name, path in name_sets(arguments.against).items()}
         warn_if_unaligned([dataset])

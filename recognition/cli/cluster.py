@@ -12,12 +12,12 @@ from recognition.cli.options import (
     add_command,
     add_inference_options,
     add_list_options,
-    check_output_file,
     embedder_for,
     list_options,
     number_within,
     user_path,
 )
+from recognition.cli.outputs import FILE, check_output, check_outputs
 from recognition.errors import InputError
 from recognition.files import write_text_atomically
 from recognition.printing import say
@@ -34,7 +34,7 @@ _TYPICAL, _DOUBTFUL = 7, 3
 
 def register(commands: Any) -> None:
     summary = "group unlabelled faces by person, into a training list"
-    add = add_command(commands, "cluster", run, summary)
+    add = add_command(commands, "cluster", run, summary, out=FILE)
     add("model", metavar="MODEL", help=MODEL_HELP)
     add("images", metavar="IMAGES", help="a folder, or a list of paths")
     meaning = "a new list of path,label; FILE.html gets the groups' pictures"
@@ -59,7 +59,10 @@ def run(arguments: argparse.Namespace) -> None:
     from recognition.models import open_model
 
     out, page = arguments.out, arguments.out.with_suffix(".html")
-    _check_outputs(out, page)
+    if out.suffix.lower() != ".csv":
+        raise InputError(f"--out {out} must end in .csv.")
+    check_outputs(arguments)
+    check_output(page, FILE, arguments)
     model, files = (
         open_model(arguments.model),
         open_images(arguments.images, **list_options(arguments)),
@@ -87,34 +90,37 @@ def run(arguments: argparse.Namespace) -> None:
         f"image. Wrote {out}; review it by eye in {page}."
     )
     if finder:
-        say("The list names whole photographs, so give `data pack` the same option to align them.")
-
-
-def _check_outputs(out: Path, page: Path) -> None:
-    if out.suffix.lower() != ".csv":
-        raise InputError(f"--out {out} must end in .csv.")
-    for path in (out, page):
-        check_output_file(path)
-        if path.exists():
-            raise InputError(
-                f"{path} exists, and may hold labels that you have mended. Delete {out.name} and "
-                f"{page.name}, or give another --out."
-            )
+        say(
+            "Only each photograph's main face was taken, and other faces are left out. The list "
+            "names whole photographs, so give `data pack` the same option to align them."
+        )
 
 
 def _threshold(model: "OpenedModel", embeddings: "Tensor", arguments: argparse.Namespace) -> float:
     from recognition.inference.clustering import estimate_threshold, far_for
-    from recognition.inference.thresholds import cutoff_at, usable_thresholds
+    from recognition.inference.thresholds import Thresholds
 
     if arguments.threshold is not None:
         return arguments.threshold
-    stored = usable_thresholds(model.facts.thresholds, not arguments.no_flip)
-    cutoff = cutoff_at(stored, far_for(len(embeddings)))
-    threshold = cutoff.cosine if cutoff else estimate_threshold(embeddings)
-    basis = "estimated from these faces, as the model stores none"
-    if cutoff:
-        basis = f"for a FAR of {cutoff.far:.1e}, {cutoff.basis}"
-    say(f"--threshold {threshold:.4f}, {basis}. A higher one splits more, a lower one joins more.")
+    stored, far = (
+        Thresholds(model.facts.thresholds, not arguments.no_flip),
+        far_for(len(embeddings)),
+    )
+    if stored and (found := stored.at(far)).far <= far and found.people:
+        threshold, basis = found.cosine, f"for a FAR of {far:.1e}, measured on {found.set}"
+    elif (estimate := estimate_threshold(embeddings)) is not None:
+        threshold, basis = estimate, "estimated from these faces, as the model stores none for them"
+    elif stored:
+        threshold, basis = found.cosine, f"the highest that was measured on {found.set}"
+    else:
+        raise InputError(
+            f"The faces in {arguments.images} are too alike to show how alike two people are. "
+            "They may all be one person's. To group them all the same, give --threshold COSINE."
+        )
+    say(
+        f"--threshold {threshold:.4f}, {basis}. To split more or join more, run this again with "
+        "--overwrite and a higher or lower one."
+    )
     return threshold
 
 

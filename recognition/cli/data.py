@@ -10,13 +10,14 @@ from recognition.cli.faces import add_detector_option, add_face_options, open_de
 from recognition.cli.options import (
     add_command,
     add_list_options,
-    check_output_file,
+    if_larger,
     list_options,
     number_within,
+    user_path,
 )
-from recognition.cli.outputs import check_not_among
+from recognition.cli.outputs import FILE, FOLDER, check_not_among, check_outputs
 from recognition.errors import InputError
-from recognition.files import check_new_folder, write_text_atomically
+from recognition.files import write_text_atomically
 from recognition.printing import say
 
 _SHOWN = 10
@@ -26,7 +27,8 @@ _SOURCES = "RecordIO, folders of identities, a list file, or tar or Parquet shar
 def register(commands: Any) -> None:
     summary = "say what a set is and what is wrong with it"
     status = "The exit status is 1 if an image is unreadable."
-    add = check = add_command(commands, "check", _check, summary, status)
+    outputs = {"json": ".json", "contact_sheet": FILE, "write_exclusions": FILE}
+    add = check = add_command(commands, "check", _check, summary, status, **outputs)
     add("path", metavar="PATH", help=f"{_SOURCES}; or a .bin or a pair list")
     add("--json", type=_path, metavar="FILE", help="save the full report")
     add("--contact-sheet", type=_path, metavar="FILE", help="save sample faces as .png or .jpg")
@@ -40,7 +42,7 @@ def register(commands: Any) -> None:
     add_detector_option(add, "check with this copy of YuNet that the faces are aligned")
 
     summary = "write a set as InsightFace RecordIO, aligning it if asked"
-    add = pack = add_command(commands, "pack", _pack, summary)
+    add = pack = add_command(commands, "pack", _pack, summary, destination=FOLDER)
     add("source", metavar="SOURCE", help=_SOURCES)
     add("destination", type=_path, metavar="DEST", help="a new folder")
     add_face_options(add)
@@ -59,7 +61,7 @@ def register(commands: Any) -> None:
     )
 
     summary = "divide a set by person, into DEST/train, DEST/validation and DEST/test"
-    add = split = add_command(commands, "split", _split, summary)
+    add = split = add_command(commands, "split", _split, summary, destination=FOLDER)
     add("source", metavar="SOURCE", help="folders of identities, a list file or RecordIO")
     add("destination", type=_path, metavar="DEST", help="a new folder")
     for name in ("--validation", "--test"):
@@ -71,7 +73,8 @@ def register(commands: Any) -> None:
         add("--workers", type=int, metavar="N", help="default: one for each core")
         add_list_options(add)
 
-    add = add_command(commands, "pairs", _pairs, "draw a balanced ten-fold verification set")
+    summary = "draw a balanced ten-fold verification set"
+    add = add_command(commands, "pairs", _pairs, summary, destination=FILE)
     add("source", metavar="SOURCE", help="folders of identities, a list file or RecordIO")
     add("destination", type=_path, metavar="DEST", help="a new .bin, or else a pair list")
     add("--pairs", type=int, metavar="N", help="a multiple of 20 (default: up to 6000)")
@@ -82,7 +85,7 @@ def register(commands: Any) -> None:
 
 
 def _path(text: str) -> Path:
-    return Path(text).expanduser().resolve()
+    return user_path(text).resolve()
 
 
 def _check(args: argparse.Namespace) -> int:
@@ -93,8 +96,7 @@ def _check(args: argparse.Namespace) -> int:
 
     if args.contact_sheet and args.contact_sheet.suffix.lower() not in SHEET_SUFFIXES:
         raise InputError(f"--contact-sheet {args.contact_sheet} must end in .png or .jpg.")
-    for output in filter(None, (args.json, args.contact_sheet, args.write_exclusions)):
-        check_output_file(output)
+    check_outputs(args)
     data: Any
     detector = open_detector(args) if args.detector else None
     has_columns = args.path_column or args.label_column
@@ -111,8 +113,8 @@ def _check(args: argparse.Namespace) -> int:
     else:
         data = open_dataset(args.path, sequential=True, **list_options(args))
         report = check.check_dataset(data, args.workers)
-    if args.contact_sheet:
-        check_not_among(args.contact_sheet, getattr(data, "images", data))
+    for output in filter(None, (args.json, args.contact_sheet, args.write_exclusions)):
+        check_not_among(output, getattr(data, "images", data))
     for line in _report_lines(report):
         say(line)
     warn_if_unaligned([getattr(data, "images", data)], detector)
@@ -182,22 +184,26 @@ def _first_few(lines: Sequence[str]) -> Iterator[str]:
 
 def _pack(args: argparse.Namespace) -> None:
     from recognition.data import open_dataset
-    from recognition.data.tools.pack import pack
+    from recognition.data.tools.pack import TooManyUnreadable, pack
     from recognition.inference.detection.unaligned import warn_if_unaligned
 
-    check_new_folder(args.destination)
+    check_outputs(args)
     dataset = open_dataset(args.source, exclude=args.exclude, sequential=True, **list_options(args))
     if not (finder := open_finder(args, skips_unreadable=True)):
         warn_if_unaligned([dataset])
-    packed = pack(
-        dataset,
-        args.destination,
-        landmarks=finder.landmarks(dataset) if finder else None,
-        size=args.size,
-        lossless=args.lossless,
-        workers=args.workers,
-        max_unreadable_share=args.max_unreadable_share,
-    )
+    try:
+        packed = pack(
+            dataset,
+            args.destination,
+            landmarks=finder.landmarks(dataset) if finder else None,
+            size=args.size,
+            lossless=args.lossless,
+            workers=args.workers,
+            max_unreadable_share=args.max_unreadable_share,
+            if_larger=if_larger(args),
+        )
+    except TooManyUnreadable as error:
+        raise InputError(f"{error}\nTo skip them, raise --max-unreadable-share.") from error
     say(f"Packed {packed.images:,} images of {packed.classes:,} identities in {args.destination}")
 
 
@@ -206,10 +212,11 @@ def _split(args: argparse.Namespace) -> None:
     from recognition.data.tools.split import split
     from recognition.inference.detection.unaligned import warn_if_unaligned
 
+    check_outputs(args)
     dataset = open_dataset(args.source, exclude=args.exclude, **list_options(args))
     warn_if_unaligned([dataset])
-    shares = {"test": args.test, "validation": args.validation}
-    for name, packed in split(dataset, args.destination, shares, args.seed, args.workers).items():
+    sides = split(dataset, args.destination, args.validation, args.test, args.seed, args.workers)
+    for name, packed in sides.items():
         say(f"{packed.images:,} images of {packed.classes:,} people in {args.destination / name}")
 
 
@@ -217,6 +224,8 @@ def _pairs(args: argparse.Namespace) -> None:
     from recognition.data import open_dataset
     from recognition.data.pairs.saving import save_drawn_pairs
 
+    check_outputs(args)
     dataset = open_dataset(args.source, exclude=args.exclude, **list_options(args))
+    check_not_among(args.destination, dataset)
     pair_set = save_drawn_pairs(dataset, args.destination, count=args.pairs, seed=args.seed)
     say(f"Wrote {len(pair_set):,} pairs of {len(pair_set.images):,} images to {args.destination}")

@@ -9,17 +9,18 @@ from recognition.cli.options import (
     add_command,
     add_inference_options,
     add_list_options,
-    check_writable,
-    inference,
+    embedder_for,
     list_options,
+    on_all_ranks,
     user_path,
 )
+from recognition.cli.outputs import FILE_OR_FOLDER
 from recognition.printing import say
 
 
 def register(commands: Any) -> None:
     summary = "write an embedding for each image"
-    add = add_command(commands, "embed", run, summary)
+    add = add_command(commands, "embed", run, summary, out=FILE_OR_FOLDER)
     add("model", metavar="MODEL", help=MODEL_HELP)
     add("images", metavar="IMAGES", help="a folder, a list, RecordIO or an image")
     add("sets", metavar="IMAGES", nargs="*", default=[], help="more of those")
@@ -40,12 +41,11 @@ def run(arguments: argparse.Namespace) -> None:
     from recognition.distributed import failing_together, rank
     from recognition.inference.detection.unaligned import warn_if_unaligned
     from recognition.inference.embedding_files import write_embeddings
+    from recognition.models import open_model
 
-    with inference(arguments) as open_model:
+    with on_all_ranks(arguments):
         with failing_together():
-            if rank() == 0:
-                check_writable(arguments.out)
-            embedder = open_model(arguments.model)
+            embedder = embedder_for(open_model(arguments.model), arguments)
             images = open_several([arguments.images, *arguments.sets], **list_options(arguments))
             finder = open_finder(arguments)
         if finder:

@@ -15,9 +15,9 @@ from recognition.cli.options import (
     add_command,
     add_inference_options,
     add_list_options,
-    check_output_file,
-    inference,
+    embedder_for,
     list_options,
+    on_all_ranks,
     user_path,
 )
 from recognition.errors import InputError
@@ -27,10 +27,13 @@ from recognition.printing import PrintableFormatter, print_table, printable, say
 if TYPE_CHECKING:
     from recognition.evaluation.protocols.sets import EvaluationSet
 
+logger = logging.getLogger(__name__)
+_UNALIGNED = "Some images seem not to be aligned, which costs accuracy. --detect aligns them."
+
 
 def register(commands: Any) -> None:
     summary = "measure a model on verification and identification sets"
-    add = add_command(commands, "evaluate", run, summary)
+    add = add_command(commands, "evaluate", run, summary, json=".json", report=".html")
     add("model", metavar="MODEL", help=MODEL_HELP)
     add(
         "sets",
@@ -51,7 +54,8 @@ def register(commands: Any) -> None:
     add_list_options(add)
     add("--json", type=user_path, metavar="FILE", help="write every figure")
     add("--report", type=user_path, metavar="FILE", help="write an HTML page")
-    add("--no-faces", action="store_true", help="leave faces out of the report")
+    meaning = "put photographs and names in the report; default: no"
+    add("--faces", action=argparse.BooleanOptionalAction, default=False, help=meaning)
     add_face_options(add)
     # Abbreviations that the options for columns would make ambiguous.
     add("--p", dest="probes", help=argparse.SUPPRESS)
@@ -65,19 +69,25 @@ def run(arguments: argparse.Namespace) -> None:
     from recognition.evaluation.report.comparison import compare
     from recognition.evaluation.report.history import training_curves
     from recognition.evaluation.report.page import report_page
+    from recognition.evaluation.seen import SEEN_KEY
     from recognition.inference.detection.unaligned import warn_if_unaligned
+    from recognition.models import open_model
 
-    with inference(arguments) as open_model, _keeping_warnings() as warnings:
+    with on_all_ranks(arguments), _keeping_warnings() as warnings:
         with failing_together():
             paths = name_models([arguments.model, *arguments.compare])
-            for path in filter(None, (arguments.json, arguments.report)) if rank() == 0 else ():
-                check_output_file(path)
-            embedders = {name: open_model(path) for name, path in paths.items()}
+            embedders = {
+                key: embedder_for(open_model(own), arguments) for key, own in paths.items()
+            }
             sets, finder = _open_sets(arguments), open_finder(arguments)
+        with failing_together():
+            seen = _seen(paths, sets, are_aligned=not finder) if rank() == 0 else set()
+        unaligned = False
         if finder:
             sets = {name: own.with_faces(finder) for name, own in sets.items()}
         else:
-            warn_if_unaligned(images for own in sets.values() for images in own.unchecked_images())
+            unchecked = (images for own in sets.values() for images in own.unchecked_images())
+            unaligned = warn_if_unaligned(unchecked)
         is_first = rank() == 0
         outcomes, comparisons = {}, {}
         for name, evaluation_set in sets.items():
@@ -85,7 +95,8 @@ def run(arguments: argparse.Namespace) -> None:
                 model: evaluation_set.run(embedder, printable(f"{model} on {name}"))
                 for model, embedder in embedders.items()
             }
-            for outcome in outcomes[name].values():
+            for model, outcome in outcomes[name].items():
+                outcome.details[SEEN_KEY] = (model, name) in seen
                 outcome.protocol += f" Mirror images: {'no' if arguments.no_flip else 'added'}."
             if is_first:
                 comparisons[name] = compare(outcomes[name])
@@ -94,9 +105,12 @@ def run(arguments: argparse.Namespace) -> None:
         write_text_atomically(arguments.json, json.dumps(comparisons, indent=2) + "\n")
     if is_first and arguments.report:
         curves = {name: training_curves(Path(path)) for name, path in paths.items()}
-        faces = not arguments.no_faces
-        shown = warnings if faces else list(map(_without_names, warnings))
-        page = report_page(sets, outcomes, comparisons, curves, faces=faces, warnings=shown)
+        if not arguments.faces:
+            count = f"The command printed {len(warnings)} warning(s), which may name people."
+            warnings = [_UNALIGNED] * unaligned + [count] * bool(warnings)
+        page = report_page(
+            sets, outcomes, comparisons, curves, faces=arguments.faces, warnings=warnings
+        )
         write_text_atomically(arguments.report, page)
         say(f"Wrote {arguments.report}")
 
@@ -110,19 +124,32 @@ def _keeping_warnings() -> Iterator[list[str]]:
             warnings.append(record.getMessage())
             super().emit(record)  # With a handler of ours, Python's own would print nothing.
 
-    logger, keeper = logging.getLogger("recognition"), Keeper()
+    package, keeper = logging.getLogger("recognition"), Keeper()
     keeper.setFormatter(PrintableFormatter())
-    logger.addHandler(keeper)
+    package.addHandler(keeper)
     try:
         yield warnings
     finally:
-        logger.removeHandler(keeper)
+        package.removeHandler(keeper)
 
 
-def _without_names(warning: str) -> str:
-    if "unaligned" in warning or "not aligned" in warning:
-        return "Some images seem not to be aligned, which costs accuracy. --detect aligns them."
-    return "The command printed a warning, which is left out here as it may name people."
+def _seen(
+    paths: dict[str, str], sets: dict[str, "EvaluationSet"], are_aligned: bool
+) -> set[tuple[str, str]]:
+    """The models and sets that share people. Each is warned of."""
+    from recognition.evaluation.protocols.pair_verification import PairVerification
+    from recognition.evaluation.seen import ADVICE, Lineage
+
+    seen = set()
+    for model, lineage in zip(paths, map(Lineage, paths.values()), strict=True):
+        for name, own in sets.items():
+            images = own.unchecked_images()
+            people = [person for part in images for person in getattr(part, "class_names", ())]
+            people += own.pair_set.people if isinstance(own, PairVerification) else []
+            if proof := lineage.found_in(name, people, images if are_aligned else []):
+                logger.warning(f"{proof} The figures of {model} on it are too good. {ADVICE}")
+                seen.add((model, name))
+    return seen
 
 
 def _open_sets(arguments: argparse.Namespace) -> dict[str, "EvaluationSet"]:

@@ -4,41 +4,35 @@ import argparse
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from recognition.cli.options import (
-    MODEL_HELP,
-    add_allow_code,
-    add_command,
-    check_output_file,
-    check_writable,
-    user_path,
-)
+from recognition.cli.faces import add_aligned
+from recognition.cli.options import MODEL_HELP, add_allow_code, add_command, if_larger, user_path
+from recognition.cli.outputs import FILE, FILE_OR_FOLDER, FOLDER, check_output, check_outputs
 from recognition.errors import InputError, check_range
-from recognition.files import check_new_folder
 from recognition.printing import ResultTable, print_table, say
 
 if TYPE_CHECKING:
+    from recognition.data import PairSet
     from recognition.models import Facts
     from recognition.models.export import Calibration, OnnxExport
 
 _CALIBRATE_HELP = "store the thresholds that the written model has on this verification set"
-# Below this mean cosine to fp32, accuracy is likely to suffer.
-_FAITHFUL_COSINE = 0.98
 
 
 def register(commands: Any) -> None:
     summary = "save a published model with its preprocessing, thresholds and licence"
     epilog = "The network gets (pixel - mean) / std, for pixels from 0 to 255."
-    add = add_command(commands, "import", run_import, summary, epilog)
+    add = add_command(commands, "import", run_import, summary, epilog, dest=FILE_OR_FOLDER)
     add("source", metavar="SOURCE", help=MODEL_HELP)
     add("dest", type=user_path, metavar="DEST", help="a new folder; for ONNX, an .onnx file")
     add("--color-order", type=str.lower, choices=("rgb", "bgr"), help="default: the makers'")
     for name in ("--mean", "--std"):
         add(name, type=float, nargs=3, metavar=("R", "G", "B"), help="in levels from 0 to 255")
-    add("--calibrate", metavar="SET", help=_CALIBRATE_HELP)
+    add("--calibrate", metavar="SET", help=f"{_CALIBRATE_HELP}; it also settles unknown pixels")
+    add_aligned(add)
     add_allow_code(add)
 
     summary = "write a model as ONNX, or as arcface_torch's model.pt"
-    add = add_command(commands, "export", run_export, summary)
+    add = add_command(commands, "export", run_export, summary, out=FILE)
     add("model", type=user_path, metavar="MODEL", help=MODEL_HELP)
     add(
         "--format",
@@ -48,32 +42,38 @@ def register(commands: Any) -> None:
     add("--out", type=user_path, required=True, metavar="FILE")
     add("--int8", metavar="IMAGES", help="quantise, with value ranges from these aligned faces")
     add("--calibrate", metavar="SET", help=_CALIBRATE_HELP)
+    add_aligned(add)
     add_allow_code(add)
 
 
 def run_import(arguments: argparse.Namespace) -> None:
+    from recognition.evaluation.calibration import best_pixels
     from recognition.models import open_model
     from recognition.models.export import export_folder, export_onnx
 
-    dest, pixels, calibrate = arguments.dest, _pixels(arguments), _calibration(arguments)
-    model = open_model(arguments.source, pixels)
+    check_outputs(arguments)
+    dest, pixels = arguments.dest, _pixels(arguments)
+    pairs = _calibration_set(arguments.calibrate, arguments.source)
+    model = open_model(arguments.source, pixels, warn=not pairs)
+    check_output(dest, FILE if model.spec is None else FOLDER, arguments)
+    if model.spec and dest.suffix.lower() in (".onnx", ".pt", ".pth", ".ckpt", ".safetensors"):
+        raise InputError(
+            f"{dest} is named like a file, but this model is imported as a folder. Name a "
+            "folder, or write a file with `recognition export`."
+        )
+    if pairs and model.facts.pixels_are_assumed and model.takes_other_pixels:
+        model = model.with_pixels(best_pixels(model.network, pairs[1], if_larger(arguments)))
+        say(f"Of the usual conventions, {model.network.pixels} does best on {pairs[0]}.")
+    calibrate = _calibration(pairs, arguments)
     if model.spec is None:
-        check_output_file(dest)
         facts = export_onnx(model, dest, calibrate=calibrate).facts
     else:
-        if dest.suffix.lower() in (".onnx", ".pt", ".pth", ".ckpt", ".safetensors"):
-            raise InputError(
-                f"{dest} is named like a file, but this model is imported as a folder. Name a "
-                "folder, or write a file with `recognition export`."
-            )
-        check_new_folder(dest)
-        check_writable(dest)
         facts = export_folder(model, dest.resolve(), calibrate)
     network = model.network
     say(
         f"Wrote {dest}: {model.spec['name'] if model.spec else 'an ONNX network'}, from "
         f"{network.image_size} pixels to {network.embedding_dim} numbers. It converts its input to "
-        f"{network.pixels}."
+        f"{network.pixels}{', which is only assumed' * facts.pixels_are_assumed}."
     )
     _print_facts(str(dest), facts)
 
@@ -82,19 +82,23 @@ def run_export(arguments: argparse.Namespace) -> None:
     from recognition.data import open_images
     from recognition.models import open_model
     from recognition.models.export import export_arcface_torch, export_onnx
+    from recognition.models.onnx.int8 import sample_faces
 
+    check_outputs(arguments)
     out = arguments.out
-    check_output_file(out)
     by_suffix = "arcface-torch" if out.suffix.lower() in (".pt", ".pth") else "onnx"
-    is_onnx, calibrate = (arguments.format or by_suffix) == "onnx", _calibration(arguments)
+    is_onnx = (arguments.format or by_suffix) == "onnx"
     if not is_onnx and out.suffix.lower() in (".onnx", ".safetensors", ".json"):
         raise InputError(f"{out} would be mistaken for another format. End its name in .pt")
     if not is_onnx and arguments.int8 is not None:
         raise InputError("--int8 is only for ONNX. Leave it out, or use --format onnx.")
+    calibrate = _calibration(_calibration_set(arguments.calibrate, str(arguments.model)), arguments)
     images = None if arguments.int8 is None else open_images(arguments.int8)
     model = open_model(arguments.model)
     if is_onnx:
-        report = export_onnx(model, out, images, calibrate)
+        size = model.network.image_size
+        faces = sample_faces(images, size, if_larger(arguments)) if images else None
+        report = export_onnx(model, out, faces, calibrate)
         source = "PyTorch" if model.spec else "its source"
         say(f"Wrote {out}. Relative error of onnxruntime against {source}: {report.error:.0e}")
         _print_costs(report)
@@ -122,20 +126,26 @@ def _pixels(arguments: argparse.Namespace) -> dict[str, Any]:
     return {key: value for key, value in given.items() if value}
 
 
-def _calibration(arguments: argparse.Namespace) -> "Calibration | None":
+def _calibration_set(source: str | None, model: str) -> "tuple[str, PairSet] | None":
     from recognition.evaluation import open_verification_sets
-    from recognition.evaluation.calibration import calibrate
-    from recognition.evaluation.metrics.roc import FARS, allowed_false_accepts
+    from recognition.evaluation.seen import ADVICE, Lineage
 
-    if arguments.calibrate is None:
+    if source is None:
         return None
-    ((name, pairs),) = open_verification_sets([arguments.calibrate]).items()
-    if not allowed_false_accepts(max(FARS), len(pairs.same) - int(pairs.same.sum())):
+    ((name, pairs),) = open_verification_sets([source]).items()
+    if proof := Lineage(model).found_in(name, list(pairs.people), [pairs.images]):
         raise InputError(
-            f"--calibrate: {arguments.calibrate} has under {1 / max(FARS):.0f} impostor pairs, "
-            "too few to measure any false accept rate. Give a larger set."
+            f"--calibrate: {proof} Thresholds from them would not hold on new people. {ADVICE}"
         )
-    return partial(calibrate, name, pairs)
+    return name, pairs
+
+
+def _calibration(
+    pairs: "tuple[str, PairSet] | None", arguments: argparse.Namespace
+) -> "Calibration | None":
+    from recognition.evaluation.calibration import calibrate
+
+    return partial(calibrate, *pairs, if_larger=if_larger(arguments)) if pairs else None
 
 
 def _print_costs(report: "OnnxExport") -> None:
@@ -154,8 +164,6 @@ def _print_costs(report: "OnnxExport") -> None:
         f"Cosine of int8's embeddings to fp32's, on {len(cosines)} images: mean "
         f"{cosines.mean():.4f}, least {cosines.min():.4f}."
     )
-    if not cosines.mean() >= _FAITHFUL_COSINE:
-        say("warning: that is a large change. Evaluate this file before you use it.")
     if (ratio := report.milliseconds[1] / report.milliseconds[0]) > 1:
         say(f"warning: int8 is slower than fp32 on this CPU, and takes {ratio:.2f} times as long.")
 
@@ -165,9 +173,18 @@ def _print_facts(name: str, facts: "Facts") -> None:
 
     if facts.licence:
         say(licence_line(name, str(facts.licence)))
+    lowest = min((own.far for own in facts.thresholds), default=0)
     rows = [
-        [str(own.set), f"{own.far:g}", "yes" if own.mirror else "no", f"{own.cosine:.4f}"]
+        [
+            str(own.set),
+            f"{own.far:g}",
+            ("no", "yes")[own.mirror],
+            f"{own.cosine:.4f}",
+            f"{own.tar:.1%}",
+        ]
         for own in facts.thresholds
+        if own.far == lowest or f"{own.far:e}".startswith("1")
     ]
     if rows:
-        print_table(ResultTable("Stored thresholds", ["set", "FAR", "mirror", "cosine"], rows))
+        header = ["set", "FAR", "mirror", "cosine", "TAR"]
+        print_table(ResultTable("Stored thresholds", header, rows))

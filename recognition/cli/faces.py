@@ -19,10 +19,15 @@ def add_face_options(add: Any) -> None:
     add("--detect", action="store_true", help="find and align each photograph's main face")
     add_detector_option(add, "detect with this copy of YuNet, which is otherwise fetched")
     add("--landmarks", metavar="FILE", help="align each image by its line `image x1 y1 ... x5 y5`")
+    add_aligned(add)
+
+
+def add_aligned(add: Any) -> None:
+    add("--aligned", action="store_true", help="the images are aligned faces, whatever their size")
 
 
 def add_aligned_option(add: Any) -> None:
-    add("--aligned", action="store_true", help="the images are aligned faces: detect nothing")
+    add_aligned(add)
     # Abbreviations that --allow-code would make ambiguous.
     add("--a", "--al", dest="aligned", action="store_true", help=argparse.SUPPRESS)
     add_detector_option(add)
@@ -49,6 +54,8 @@ def open_finder(
     from recognition.data.sources import resolve_source
     from recognition.inference.detection.sets import FaceFinder
 
+    if arguments.aligned and (arguments.detect or arguments.detector or arguments.landmarks):
+        raise InputError("--aligned says that there is no face to find or align. Leave it out.")
     if arguments.detect or arguments.detector:
         if arguments.landmarks:
             raise InputError(

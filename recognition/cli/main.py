@@ -3,6 +3,7 @@
 import argparse
 import logging
 import os
+import re
 import signal
 import sys
 import threading
@@ -12,7 +13,6 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from recognition.cli import align, answers, audit, cluster, data, embed, evaluate, export, runs
-from recognition.cli.outputs import check_outputs
 from recognition.errors import explanation
 from recognition.printing import PrintableFormatter, printable_lines
 
@@ -25,7 +25,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         logging.lastResort.setFormatter(PrintableFormatter())
     try:
         with _exiting_on_signals():
-            check_outputs(arguments)
             return arguments.run(arguments) or 0
     except BrokenPipeError:
         # The reader, such as `head`, has left. Python would complain again as it exits.
@@ -37,10 +36,20 @@ def main(argv: Sequence[str] | None = None) -> int:
         if os.environ.get("RANK", "0") != "0":
             # If rank 0 has the error too, it prints it, and torchrun ends this process first.
             time.sleep(_SECONDS_FOR_FIRST_RANK)
-        print(printable_lines(f"error: {words}"), file=sys.stderr)
+        print(printable_lines(f"error: {_for_command(words, arguments)}"), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
+
+
+def _for_command(message: str, arguments: argparse.Namespace) -> str:
+    """Readers of lists offer options that not every command has."""
+
+    def offer(found: re.Match[str]) -> str:
+        key = {"images": "folder"}.get(found[2], found[2].replace("-", "_"))
+        return f"{found[1]}." if key in arguments else ""
+
+    return re.sub(r"( Or name \w+ with --([\w-]+)) \(in training, [\w.]+\)\.", offer, message)
 
 
 @contextmanager

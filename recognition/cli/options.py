@@ -1,14 +1,13 @@
 """Arguments and set-up that the commands which run a model share."""
 
 import argparse
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from recognition.errors import InputError
+from recognition.cli.outputs import check_outputs
 
 if TYPE_CHECKING:
     from recognition.inference.embedder import Embedder
@@ -18,10 +17,14 @@ MODEL_HELP = "a run's folder, a checkpoint, published weights, an .onnx file or 
 DEVICES = ("auto", "cpu", "cuda")
 
 
-def add_command(commands: Any, name: str, run: Any, summary: str, epilog: str = "") -> Any:
-    """Returns the new command's `add_argument`."""
+def add_command(
+    commands: Any, name: str, run: Any, summary: str, epilog: str = "", **outputs: str
+) -> Any:
+    """Returns the new command's `add_argument`. `outputs` has the kind of each that it writes."""
     parser = commands.add_parser(name, help=summary, description=summary, epilog=epilog)
-    parser.set_defaults(run=partial(_run_allowing_code, run))
+    parser.set_defaults(run=partial(_run_allowing_code, run), outputs=outputs)
+    if outputs:
+        parser.add_argument("--overwrite", action="store_true", help="replace outputs that exist")
     return parser.add_argument
 
 
@@ -52,6 +55,8 @@ def number_within(low: float, high: float) -> Callable[[str], float]:
 def user_path(text: str) -> Path:
     if not text:
         raise argparse.ArgumentTypeError("the path is empty")
+    if "://" in text and not text.startswith("hf:"):
+        raise argparse.ArgumentTypeError(f"{text} is a URL. Give a path on this machine")
     return Path(text).expanduser()
 
 
@@ -82,35 +87,34 @@ def list_options(arguments: argparse.Namespace) -> dict[str, Any]:
     return {"images": arguments.folder, **columns}
 
 
+def if_larger(arguments: argparse.Namespace) -> str | None:
+    """How to tell this command what an image is that may be a whole photograph."""
+    if arguments.aligned:
+        return None
+    how = (
+        "Give --detect or --landmarks" if "detect" in arguments else "Run `recognition data align`"
+    )
+    return f"{how} to align the faces. If they are aligned already, give --aligned."
+
+
 def embedder_for(model: "OpenedModel", arguments: argparse.Namespace) -> "Embedder":
     from recognition.distributed import choose_device
     from recognition.inference.embedder import Embedder
 
     device, flip = choose_device(arguments.device), not arguments.no_flip
     network = model.network.to(device)
-    return Embedder(network, device, arguments.batch_size, flip=flip, show_progress=True)
+    advice = if_larger(arguments)
+    size = arguments.batch_size
+    return Embedder(network, device, size, flip, show_progress=True, if_larger=advice)
 
 
 @contextmanager
-def inference(arguments: argparse.Namespace) -> Iterator[Callable[[str], "Embedder"]]:
-    """Join torchrun's processes, if any, and yield a function that opens a model on the device."""
-    from recognition.distributed import choose_device, process_group
-    from recognition.models import open_model
+def on_all_ranks(arguments: argparse.Namespace) -> Iterator[None]:
+    """Join torchrun's processes, if any. Only the first writes, and all hear if it cannot."""
+    from recognition.distributed import choose_device, failing_together, process_group, rank
 
     with process_group(choose_device(arguments.device)):
-        yield lambda path: embedder_for(open_model(path), arguments)
-
-
-def check_output_file(path: Path) -> None:
-    """Refuse now what would fail once the work is done. outputs.py says what may be replaced."""
-    if path.is_dir():
-        raise InputError(f"{path} is a folder. Give the name of a file to write.")
-    if path.exists() and not path.is_file():
-        raise InputError(f"{path} is not a regular file. Give the name of a file to write.")
-    check_writable(path)
-
-
-def check_writable(path: Path) -> None:
-    folder = next((parent for parent in path.absolute().parents if parent.exists()), path)
-    if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
-        raise InputError(f"Cannot write {path}: {folder} is not a folder that you may write to.")
+        with failing_together():
+            if rank() == 0:
+                check_outputs(arguments)
+        yield

@@ -1,138 +1,116 @@
-"""The one rule for the files that commands write.
+"""The one rule for what commands write.
 
-An output may replace an earlier output of its kind, but never a file of a set, a model or a run.
+A report replaces an earlier file with its own suffix. Any other output that exists takes
+--overwrite. Nothing replaces an input, or a file of a set, a model or a run.
 """
 
 import argparse
-import json
-import zipfile
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from recognition.errors import InputError
+from recognition.files import is_partial
 from recognition.run_layout import RunLayout
 
 if TYPE_CHECKING:
     from recognition.data import ImageSet
 
-_PICTURES = (".png", ".jpg", ".jpeg")
-_MODELS = (".onnx", ".pt", ".pth")
-_STORED = (
-    *(".rec", ".idx", ".lst", ".bin", ".parquet", ".tar", ".tgz", ".gz", ".csv", ".tsv"),
-    *(".safetensors", ".ckpt", ".npy", ".npz", *_MODELS),
-)
+# The kinds of output. A report's kind is its suffix.
+FILE, FOLDER, FILE_OR_FOLDER, RESUMED_FOLDER = "file", "folder", "file or folder", "resumed folder"
 # Spelled here, as the modules that write them would make every command wait for PyTorch.
 _MODEL_FILES = ("model.json", "model.safetensors")
 _BESIDE_RECORDS = ("property", "identities.json", "sources.jsonl")
-
-
-class _Kind(NamedTuple):
-    suffixes: tuple[str, ...]  # those of sets and models that such an output may have
-    is_earlier: Callable[[Path], bool]
+_SET_SUFFIXES = (".rec", ".idx", ".lst", ".parquet", ".tar")
 
 
 def check_outputs(arguments: argparse.Namespace) -> None:
-    """Before any work is done."""
-    values = vars(arguments)
-    inputs = [path for key in values.keys() - _KINDS.keys() for path in _paths_in(values[key])]
-    outputs = {key: values[key] for key in _KINDS if values.get(key)}
-    places = [path.resolve() for path in outputs.values()]
-    for key, path in outputs.items():
+    """Before any work is done. `arguments.outputs` has the kind of each argument that names one."""
+    paths = {key: path for key in arguments.outputs if (path := getattr(arguments, key))}
+    places = [path.resolve() for path in paths.values()]
+    for key, path in paths.items():
         if places.count(path.resolve()) > 1:
             raise InputError(f"{path} is another argument of this command. Name two files.")
-        if path.is_file() and (owner := _owner(path, _KINDS[key], inputs)):
-            raise InputError(f"{path} {owner}, so it is not replaced. Write to a new file.")
-        if path.name in _MODEL_FILES:  # Its folder would pass for a model.
-            raise InputError(f"{path} has the name of a saved model's own file. Choose another.")
+        check_output(path, arguments.outputs[key], arguments)
+
+
+def check_output(path: Path, kind: str, arguments: argparse.Namespace) -> None:
+    takes_folder = kind in (FOLDER, FILE_OR_FOLDER, RESUMED_FOLDER)
+    is_folder = path.is_dir()
+    fits = takes_folder if is_folder else path.is_file() and kind not in (FOLDER, RESUMED_FOLDER)
+    if path.exists() and not fits:
+        found, wanted = "a folder" if is_folder else "in the way", ("file", "folder")[takes_folder]
+        raise InputError(f"{path} exists and is {found}. Name a {wanted} to write.")
+    if path.name in _MODEL_FILES and not path.exists():  # Its folder would pass for a model.
+        raise InputError(f"{path} has the name of a saved model's own file. Choose another.")
+    if kind != RESUMED_FOLDER and path.exists():
+        if owner := _owner(path, kind, list(_inputs(arguments))):
+            raise InputError(f"{path} {owner}, so it is not replaced. Write elsewhere.")
+        is_free = all(map(is_partial, path.iterdir())) if is_folder else path.suffix.lower() == kind
+        if not (is_free or arguments.overwrite):
+            raise InputError(f"{path} exists. Write elsewhere, or replace it with --overwrite.")
+    places = [path] if is_folder else path.absolute().parents
+    folder = next(own for own in places if own.exists())
+    if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
+        raise InputError(
+            f"Cannot write {path}: {folder} is read-only, or is not a folder. Write elsewhere."
+        )
 
 
 def check_not_among(path: Path, images: "ImageSet") -> None:
-    """For a picture, which only the opened set can tell from one of its own."""
-    for index in range(len(images)) if path.is_file() else ():
+    """Only the opened set can tell whether a file is one of its images."""
+    from recognition.data.images import starts_like_image
+
+    for index in range(len(images)) if starts_like_image(path) else ():
         with suppress(OSError):
             if path.samefile(images.describe(index)):
                 raise InputError(
-                    f"{path} is an image of the set, so it is not replaced. Write to a new file."
+                    f"{path} is an image of the set, so it is not replaced. Write elsewhere."
                 )
 
 
-def _paths_in(value: object) -> Iterator[Path]:
-    """Whatever exists of what an argument might name, also as name=path."""
-    for own in value if isinstance(value, list) else [value]:
-        texts = {str(own), str(own).partition("=")[2]} if isinstance(own, str | Path) else set()
-        for text in filter(None, texts):
-            with suppress(OSError, ValueError, RuntimeError):
-                yield Path(text).expanduser().resolve(strict=True)
+def _inputs(arguments: argparse.Namespace) -> Iterator[Path]:
+    """Whatever exists of what the other arguments might name, also as name=path."""
+    for key, value in vars(arguments).items():
+        values = [] if key in arguments.outputs else value if isinstance(value, list) else [value]
+        for text in (str(own) for own in values if isinstance(own, str | Path)):
+            for spelling in filter(None, {text, text.partition("=")[2]}):
+                with suppress(OSError, ValueError, RuntimeError):
+                    yield Path(spelling).expanduser().resolve(strict=True)
 
 
-def _owner(path: Path, kind: _Kind, inputs: list[Path]) -> str | None:
-    from recognition.data.images import is_image_name
+def _owner(path: Path, kind: str, inputs: list[Path]) -> str | None:
+    from recognition.data.images import has_image_suffix, is_image_name
 
-    if any(map(path.samefile, inputs)):
-        return "is another argument of this command"
+    if any(path.samefile(own) or own.is_relative_to(path.resolve()) for own in inputs):
+        return "is or holds an input of this command"
     # A link, and the file that it leads to.
     for own in (path.parent.resolve() / path.name, path.resolve()):
-        is_stored = own.suffix.lower() in _STORED or is_image_name(own.name)
+        suffix = own.suffix.lower()
         if _is_of_a_run(own):
             return "belongs to a run or a model"
-        if own.name in _BESIDE_RECORDS and any(own.parent.glob("*.rec")):
-            return "belongs to a packed set"
-        if not own.stat().st_size or kind.is_earlier(own):
-            continue
-        if is_stored and own.suffix.lower() not in kind.suffixes:
-            return "seems to belong to a set or a model"
-        if folder := next((folder for folder in own.parents if folder in inputs), None):
-            return f"lies in {folder}, which this command reads, and is no earlier output"
+        is_beside_records = own.name in _BESIDE_RECORDS and any(own.parent.glob("*.rec"))
+        if suffix in _SET_SUFFIXES or is_beside_records:
+            return "belongs to a set"
+        if own.name == "model.pt" and own.parent in inputs:
+            return "is the model in an input of this command"
+        if is_image_name(own.name) and any(own.is_relative_to(folder) for folder in inputs):
+            return "is an image in an input of this command"
+    if kind == path.suffix.lower() == ".csv":
+        with path.open(encoding="latin-1") as file:
+            cells = file.read(2**16).replace("\0", "").translate(str.maketrans(',;|"', "    "))
+        if any(has_image_suffix(own) or own in ("path", "label") for own in cells.lower().split()):
+            return "lists the images of a set"
     return None
 
 
 def _is_of_a_run(path: Path) -> bool:
-    run = RunLayout(path.parent)
-    if path in (run.config, run.metrics, run.class_names):
+    """A run's folder, its model, a checkpoint, or a file that one of these cannot do without."""
+    run = RunLayout.around(path) if path.is_dir() else RunLayout(path.parent)
+    if path.is_dir() or path in (run.config, run.metrics, run.class_names):
         return run.config.exists() and run.class_names.exists()
-    own_files = (*_MODEL_FILES, "manifest.json", run.class_names.name)
-    return path.name in own_files and (path.parent / _MODEL_FILES[0]).exists()
-
-
-def _is_report(path: Path) -> bool:
-    """Of `data check`, or by set as `evaluate` has it, or by photograph as `identify` has it."""
-    with suppress(ValueError, RecursionError):
-        if _begins(path, b"{") and isinstance(found := json.loads(path.read_bytes()), dict):
-            kinds = set(map(type, found.values()))
-            return {"source", "format"} <= found.keys() or kinds in ({dict}, {list})
-    return False
-
-
-def _is_exclusion_list(path: Path) -> bool:
-    from recognition.data.text.exclusions import EXCLUSIONS_TITLE
-
-    return _begins(path, EXCLUSIONS_TITLE.strip().encode())
-
-
-def _is_embeddings_or_model(path: Path) -> bool:
-    if path.suffix.lower() != ".npz":  # `data cluster` refuses every list that exists.
-        return path.suffix.lower() in (*_MODELS, ".csv")
-    with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
-        return "embeddings.npy" in archive.namelist()
-    return False
-
-
-def _begins(path: Path, start: bytes) -> bool:
-    with path.open("rb") as file:
-        return file.read(len(start)) == start
-
-
-_PICTURE = _Kind(_PICTURES, lambda path: path.suffix.lower() in _PICTURES)
-# By the argument that names the output.
-_KINDS = {
-    "json": _Kind((), _is_report),
-    "report": _Kind((), lambda path: _begins(path, b"<!doctype html>")),
-    "write_exclusions": _Kind((), _is_exclusion_list),
-    "csv": _Kind((), lambda path: _begins(path, b"run,")),
-    "contact_sheet": _PICTURE,
-    "plot": _PICTURE,
-    "out": _Kind((".npz", *_MODELS), _is_embeddings_or_model),
-    "dest": _Kind(_MODELS, _is_embeddings_or_model),
-}
+    names = (*_MODEL_FILES, "manifest.json", "thresholds.json", run.class_names.name)
+    is_own = path.name in names or path.suffix == ".safetensors"
+    return is_own and (path.parent / _MODEL_FILES[0]).exists()

@@ -6,7 +6,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from recognition.cli.options import add_command, check_output_file, user_path
+from recognition.cli.options import add_command, user_path
+from recognition.cli.outputs import FILE, check_outputs
 from recognition.errors import InputError
 from recognition.files import atomic_path
 from recognition.printing import ResultTable, print_table, say
@@ -14,7 +15,7 @@ from recognition.printing import ResultTable, print_table, say
 
 def register(commands: Any) -> None:
     summary = "list training runs, with the settings that differ beside the results"
-    add = add_command(commands, "runs", run_runs, summary)
+    add = add_command(commands, "runs", run_runs, summary, csv=".csv", plot=FILE)
     add(
         "folders", type=user_path, nargs="+", metavar="FOLDER", help="a run, or a folder above runs"
     )
@@ -29,10 +30,9 @@ def run_runs(arguments: argparse.Namespace) -> None:
     from recognition.evaluation.report.plots import runs_picture
 
     for path, suffix in ((arguments.csv, ".csv"), (arguments.plot, ".png")):
-        if path is not None:
-            if path.suffix.lower() != suffix:
-                raise InputError(f"{path} must end in {suffix}.")
-            check_output_file(path)
+        if path is not None and path.suffix.lower() != suffix:
+            raise InputError(f"{path} must end in {suffix}.")
+    check_outputs(arguments)
     runs = [report.read_run(path) for path in report.find_runs(arguments.folders)]
     names, settings = report.short_names(runs), [flattened(run.settings) for run in runs]
     for own in settings:

@@ -62,6 +62,14 @@ def lies_outside(landmarks: np.ndarray, size: tuple[int, int]) -> bool:
     return int(((points < -1) | (points > size)).any(1).sum()) > 2
 
 
+def check_within(landmarks: np.ndarray, size: tuple[int, int], where: str) -> None:
+    if lies_outside(landmarks, size):
+        raise InputError(
+            f"The landmarks of {where} lie outside its {size[0]}×{size[1]} pixels. Mend or delete "
+            "its line."
+        )
+
+
 def as_written(landmarks: np.ndarray) -> np.ndarray:
     """float64. Points from a file are held in float32, whose shortest digits are the file's."""
     return landmarks.astype(str).astype(np.float64) if landmarks.dtype == np.float32 else landmarks

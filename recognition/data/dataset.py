@@ -1,7 +1,6 @@
 """What every source of images offers, with or without identities."""
 
 import hashlib
-import logging
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
@@ -12,12 +11,10 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from recognition.data.images import ALIGNED_SIZE, decode_image, resize, to_tensor
+from recognition.data.images import check_aligned, decode_image, resize, to_tensor
 from recognition.data.index.names import composed
 from recognition.data.photo import Photo
 from recognition.errors import InputError
-
-logger = logging.getLogger(__name__)
 
 
 class ImageSet(ABC):
@@ -28,7 +25,6 @@ class ImageSet(ABC):
     applies_exif = False
     has_later_types = False  # files in a folder that end in one of LATER_SUFFIXES
     reading: dict[str, Any] | None = None  # how its list was read
-    _size_warning_given = False
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -56,27 +52,15 @@ class ImageSet(ABC):
         """The image as a photograph, to find or align a face in."""
         return Photo(self.encoded(index), self.describe(index), self.applies_exif)
 
-    def image(self, index: int, size: int | None = None) -> Tensor:
-        """uint8 RGB (3, H, W), or (3, size, size). Raises InputError if it is unreadable."""
-        index = range(len(self))[index]
-        picture = self.picture(index)
-        if size is not None:
-            if self.may_be_unaligned(index, picture.size, size):
-                self.warn_unaligned(index, picture.size, size)
-            picture = resize(picture, size)
-        return to_tensor(picture)
+    def image(self, index: int, size: int | None = None, if_larger: str | None = None) -> Tensor:
+        """uint8 RGB (3, H, W), or (3, size, size). Raises InputError if it is unreadable.
 
-    def may_be_unaligned(self, index: int, found: tuple[int, int], wanted: int) -> bool:
-        return found not in ((wanted, wanted), (ALIGNED_SIZE, ALIGNED_SIZE))
-
-    def warn_unaligned(self, index: int, found: tuple[int, int], wanted: int) -> None:
-        if not self._size_warning_given:
-            self._size_warning_given = True
-            logger.warning(
-                f"{self.describe(index)} is {found[0]}×{found[1]}. Images of another size are "
-                f"resized to {wanted}×{wanted}, but may be unaligned, which costs accuracy. "
-                "`recognition data align` or --detect aligns them."
-            )
+        `if_larger` is the advice with which what may be a whole photograph is refused.
+        """
+        picture = self.picture(index := range(len(self))[index])
+        if size is not None and if_larger:
+            check_aligned(picture.size, size, self.describe(index), if_larger)
+        return to_tensor(picture if size is None else resize(picture, size))
 
     def find_images(self, names: Collection[str]) -> dict[str, list[int]]:
         """The positions of those of `names` that are here."""

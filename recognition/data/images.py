@@ -9,12 +9,13 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
 from recognition.errors import InputError, import_extra
 
 MAX_PIXELS = 2**26
+MAX_PHOTO_PIXELS = 2**28
 MAX_SIDE = 2**16  # Pillow spends memory on each row, however short
 MAX_IMAGE_BYTES = 2**26
 ALIGNED_SIZE = 112
@@ -41,7 +42,9 @@ _PLAIN_JPEG = re.compile(
     rb"\xff[\xc0\xc2]\x00\x11\x08(..)(..)\x03",
     re.DOTALL,
 )
-# Our own limits hold instead. Pillow's warning begins below a 100-megapixel photograph.
+_NEXT_MARKER = re.compile(rb"\xff[^\0\xd0-\xd7]|\Z")
+# Our own limits hold instead. Pillow's lie below what phones take.
+Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, MAX_PHOTO_PIXELS)
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
@@ -71,7 +74,7 @@ def decode_image(
     """
     try:
         # Pillow's header parser takes longer than decoding a 112×112 face does.
-        plain = _PLAIN_JPEG.match(data)
+        plain = _PLAIN_JPEG.match(data := _with_end_marker(data))
         if plain and shrink == 1 and not (upright and b"Exif\0\0" in data):
             size = int.from_bytes(plain[2]), int.from_bytes(plain[1])
             _check_size(size, max_pixels)
@@ -80,14 +83,19 @@ def decode_image(
         _check_size(picture.size, max_pixels)
         if shrink > 1:
             picture.draft(None, (picture.width // shrink, picture.height // shrink))
+        is_deep = picture.mode == "RGB" and ";16" in str(picture.tile)
         picture.load()
+        if is_deep and 0 < np.asarray(picture).max() < 16:  # Pillow has kept the top byte alone.
+            raise ValueError("its colours use only the low 12 of their 16 bits")
         return to_rgb(_turned_upright(picture) if upright else picture)
     except Exception as error:  # Pillow raises a dozen kinds of error for damaged files.
         # Text, as the error in a local would form a cycle that keeps the pixels in memory.
         cause = f"{str(error).rstrip('.')}."
         if isinstance(error, UnidentifiedImageError):
             cause = "it is not a JPEG, PNG, PGM, PPM, BMP, WebP, TIFF or HEIC image."
-        advice = "" if isinstance(error, InputError) else " Replace or exclude it."
+        if isinstance(error, Image.DecompressionBombError):
+            cause = f"it has more pixels than the limit of {max_pixels:,}."
+        advice = "" if isinstance(error, InputError) else " Replace it, or leave it out."
         raise InputError(f"{where} cannot be read: {cause}{advice}") from error
 
 
@@ -100,10 +108,20 @@ def jpeg_size(data: bytes, upright: bool) -> tuple[int, int] | None:
     return (picture.height, picture.width) if is_sideways else picture.size
 
 
-def _open(data: bytes) -> Image.Image:
+def _open(data: bytes) -> ImageFile.ImageFile:
     if _HEIF.match(data):
         return import_extra("pillow_heif", "heic").HeifImageFile(io.BytesIO(data))
     return Image.open(io.BytesIO(data), formats=_FORMATS)
+
+
+def _with_end_marker(data: bytes) -> bytes:
+    """Samsung's panoramas have none: their scan runs straight into a trailer, which ends so."""
+    if not (data.endswith(b"SEFT") and data.startswith(b"\xff\xd8")):
+        return data
+    if Image.open(file := io.BytesIO(data), formats=["JPEG"]).info.get("progressive"):
+        return data
+    end = _NEXT_MARKER.search(data, file.tell())  # Opening has read up to the scan.
+    return data[: end.start()] + b"\xff\xd9" if end else data
 
 
 def _check_size(size: tuple[int, int], limit: int) -> None:
@@ -125,8 +143,10 @@ def to_rgb(picture: Image.Image) -> Image.Image:
     if picture.mode == "F":
         raise ValueError("its pixels are floating-point numbers")
     if picture.mode.startswith("I"):
-        # convert() would clip 16 bits instead of scaling them.
-        picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
+        # convert() would clip 16 bits. Infrared cameras fill only the low 10, 12 or 14 of them.
+        levels = np.asarray(picture).clip(min=0)
+        spare = max(0, int(levels.max()).bit_length() - 8)
+        picture = Image.fromarray((levels >> (spare + spare % 2)).astype(np.uint8))
     picture.info.pop("transparency", None)
     return picture if picture.mode == "RGB" else picture.convert("RGB")
 
@@ -172,8 +192,12 @@ def find_file(path: Path) -> Path | None:
 
 def read_image_file(path: Path, max_bytes: int = MAX_IMAGE_BYTES) -> bytes:
     found = find_file(path)
+    if found is None and os.path.isdir(path):  # noqa: PTH112 (Path's raises for a long name)
+        raise InputError(f"{path} is a folder, and not an image. Name the files in it.")
     if found is None:
-        raise InputError(f"{path} cannot be read: there is no such file. Restore or exclude it.")
+        raise InputError(
+            f"{path} cannot be read: there is no such file. Restore it, or leave it out."
+        )
     try:
         check_image_bytes(found.stat().st_size, str(path), max_bytes)
         return found.read_bytes()
@@ -186,6 +210,19 @@ def check_image_bytes(size: int, where: str, limit: int = MAX_IMAGE_BYTES) -> No
         raise InputError(
             f"{where} takes {size:,} bytes, and the limit for an image is {limit:,}. "
             "Shrink or remove it."
+        )
+
+
+def may_be_photograph(found: tuple[int, int], wanted: int) -> bool:
+    """An image no larger than the template, or than the model's input, is an aligned face."""
+    return max(found) > max(ALIGNED_SIZE, wanted)
+
+
+def check_aligned(found: tuple[int, int], wanted: int, where: str, advice: str) -> None:
+    if may_be_photograph(found, wanted):
+        raise InputError(
+            f"{where} is {found[0]}×{found[1]}, so it may be a whole photograph and not an aligned "
+            f"face. {advice}"
         )
 
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from recognition.data.alignment import to_template, warp
 from recognition.data.images import (
     ALIGNED_SIZE,
+    MAX_PHOTO_PIXELS,
     decode_image,
     jpeg_size,
     read_image_file,
@@ -22,7 +23,6 @@ from recognition.data.images import (
 )
 from recognition.errors import InputError
 
-MAX_PHOTO_PIXELS = 2**27
 MAX_PHOTO_BYTES = 2**29
 # Below this, decoding in full costs less than a second look at the header.
 _SMALL_FILE_BYTES = 2**16

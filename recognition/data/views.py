@@ -4,23 +4,20 @@ import bisect
 import hashlib
 import itertools
 import json
-import logging
 from abc import abstractmethod
+from collections import Counter
 from collections.abc import Collection, Sequence
 
 import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from recognition.data.alignment import align_picture, as_written, lies_outside
+from recognition.data.alignment import align_picture, as_written, check_within
 from recognition.data.dataset import FaceDataset, ImageSet
 from recognition.data.images import ALIGNED_SIZE, to_tensor
-from recognition.data.index.names import LazyNames
+from recognition.data.index.names import LazyNames, composed
 from recognition.data.photo import Photo
 from recognition.errors import InputError
-
-logger = logging.getLogger(__name__)
-_WARNED_PHOTOS = 10
 
 
 class _View(ImageSet):
@@ -52,10 +49,6 @@ class _View(ImageSet):
         part, position = self._locate(index)
         return part.origin(position)
 
-    def may_be_unaligned(self, index: int, found: tuple[int, int], wanted: int) -> bool:
-        part, position = self._locate(index)
-        return part.may_be_unaligned(position, found, wanted)
-
 
 class ChosenImages(_View):
     def __init__(self, whole: ImageSet, indices: Sequence[int]) -> None:
@@ -79,7 +72,7 @@ class AlignedImages(ChosenImages):
         super().__init__(images, range(len(images)))
         self._landmarks = landmarks
 
-    def image(self, index: int, size: int | None = None) -> Tensor:
+    def image(self, index: int, size: int | None = None, if_larger: str | None = None) -> Tensor:
         picture = self.picture(index)
         try:
             return to_tensor(align_picture(picture, self._landmarks[index], size or ALIGNED_SIZE))
@@ -97,18 +90,13 @@ class FacesInPhotos(ChosenImages):
         self.kept = np.flatnonzero(~np.isnan(landmarks[:, 0, 0]))
         super().__init__(photos, self.kept.data)
         self._landmarks = landmarks
-        self._outside: set[int] = set()
 
     def picture(self, index: int, size: int = ALIGNED_SIZE) -> Image.Image:
         photo, points = self.photo(index), as_written(self._landmarks[self.kept[index]])
-        is_news = index not in self._outside and len(self._outside) < _WARNED_PHOTOS
-        if is_news and lies_outside(points, photo.size):
-            self._outside.add(index)
-            more = " Further ones are not named." * (len(self._outside) == _WARNED_PHOTOS)
-            logger.warning(f"The landmarks of {photo.where} lie outside it. Mend them.{more}")
+        check_within(points, photo.size, photo.where)
         return photo.aligned(points, size)
 
-    def image(self, index: int, size: int | None = None) -> Tensor:
+    def image(self, index: int, size: int | None = None, if_larger: str | None = None) -> Tensor:
         return to_tensor(self.picture(index, size or ALIGNED_SIZE))
 
 
@@ -212,3 +200,36 @@ class FilteredDataset(_View, FaceDataset):
     def _layout_digest(self) -> str:
         dropped = hashlib.sha256(self._kept_before_dropped.tobytes()).hexdigest()
         return f"{self.whole.fingerprint}-{dropped}"
+
+
+class JoinedNames(ChosenImages, FaceDataset):
+    """A mix in which each of `names` is one class, that of the first set which has it."""
+
+    _fingerprinted_images = 0
+
+    def __init__(self, mix: FaceDataset, names: Collection[str]) -> None:
+        super().__init__(mix, range(len(mix)))
+        self._mix, self.has_later_types = mix, mix.has_later_types
+        firsts: dict[str, int] = {}
+        owners = [
+            firsts.setdefault(name, label) if name in names else label
+            for label, name in enumerate(map(_own_name, mix.class_names))
+        ]
+        kept, classes = np.unique(owners, return_inverse=True)
+        self.labels = classes.astype(np.int32)[mix.labels]
+        self.class_names = LazyNames(len(kept), lambda label: mix.class_names[int(kept[label])])
+
+    def _layout_digest(self) -> str:
+        return f"{self._mix.fingerprint}, with equal names joined"
+
+
+def shared_names(dataset: FaceDataset, numbers: bool = False) -> set[str]:
+    """Those in several sets of a mix. A number usually means a person only within its own set."""
+    mix = dataset.whole if isinstance(dataset, FilteredDataset) else dataset
+    names = map(_own_name, dataset.class_names if isinstance(mix, MixedDataset) else ())
+    counts = Counter(name for name in names if name and name.lstrip("-").isdecimal() == numbers)
+    return {name for name, count in counts.items() if count > 1}
+
+
+def _own_name(name_in_mix: str) -> str:
+    return composed(name_in_mix.partition(":")[2])

@@ -1,30 +1,87 @@
-"""The thresholds that travel with a model."""
+"""What a labelled set settles about a model: its thresholds, and the pixels that it wants."""
 
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
 import torch
+from torch import Tensor
+from torch.nn import functional
 
-from recognition.backbones import Backbone
+from recognition.backbones import Backbone, Pixels
 from recognition.data import PairSet
-from recognition.evaluation.metrics.roc import FARS, Roc
-from recognition.evaluation.metrics.verification import verification_metrics
-from recognition.evaluation.protocols.pair_verification import score_pairs
+from recognition.data.views import ChosenImages
+from recognition.errors import InputError
+from recognition.evaluation.protocols.pair_verification import pair_cosines, people_in, score_pairs
 from recognition.inference.embedder import Embedder
+from recognition.inference.thresholds import thresholds_of_all_pairs, thresholds_of_pairs
 from recognition.models import Threshold
 
+_CONVENTIONS = (
+    Pixels(),
+    Pixels(mean=(0,) * 3, std=(255,) * 3),
+    Pixels(mean=(0,) * 3, std=(1,) * 3),
+    Pixels(mean=(123.675, 116.28, 103.53), std=(58.395, 57.12, 57.375)),  # ImageNet's
+    Pixels(mean=(123.675, 116.28, 103.53), std=(1,) * 3),  # Caffe's
+)
+_TRIED_PAIRS = 200  # of each kind
 
-def thresholds_of(roc: Roc, set_name: str, mirror: bool) -> list[Threshold]:
-    """One for each FAR that the set has impostor pairs enough to measure."""
-    return [
-        Threshold(far, roc.threshold_at(far), roc.tar_at(far), set_name, mirror)
-        for far in FARS
-        if roc.can_measure(far)
-    ]
+
+def thresholds_of(embeddings: Tensor, pairs: PairSet, name: str, mirror: bool) -> list[Threshold]:
+    """From all pairs of the set's images if it says who is who, and else from those it lists."""
+    people = people_in(pairs)
+    if people.resampled == "people":
+        return thresholds_of_all_pairs(embeddings, people.of_item, name, mirror)
+    cosines, sides = pair_cosines(embeddings, pairs), people.of(np.arange(len(pairs)))
+    if people.resampled == "pairs":  # Nobody comes twice.
+        sides = np.arange(sides.size).reshape(2, -1)
+    return thresholds_of_pairs(cosines, np.asarray(pairs.same, bool), sides, name, mirror)
 
 
-def calibrate(set_name: str, pairs: PairSet, model: Backbone) -> list[Threshold]:
+def calibrate(name: str, pairs: PairSet, model: Backbone, if_larger: str | None) -> list[Threshold]:
     """With and without the mirror image, as a file's user may do either."""
-    thresholds = []
-    for mirror in (True, False):
-        embedder = Embedder(model, torch.device("cpu"), 64, flip=mirror, show_progress=True)
-        roc = verification_metrics(score_pairs(embedder, pairs, "Calibrating"), pairs.same).roc
-        thresholds += thresholds_of(roc, set_name, mirror)
+    both = Embedder(
+        _BothWays(model), torch.device("cpu"), 64, False, show_progress=True, if_larger=if_larger
+    )
+    plain, mirrored = both.unit_embeddings(pairs.images, "Calibrating").chunk(2, dim=1)
+    thresholds = [
+        *thresholds_of(functional.normalize(plain + mirrored), pairs, name, mirror=True),
+        *thresholds_of(functional.normalize(plain), pairs, name, mirror=False),
+    ]
+    if not thresholds:
+        raise InputError(
+            f"--calibrate: {name} has too few people to show any false accept rate. Give a set of "
+            "12 or more, and of hundreds for the usual rates."
+        )
     return thresholds
+
+
+def best_pixels(model: Backbone, pairs: PairSet, if_larger: str | None) -> Pixels:
+    """The convention under which genuine and impostor cosines lie the most deviations apart."""
+    kinds = [np.flatnonzero(pairs.same), np.flatnonzero(~pairs.same)]
+    chosen = np.concatenate([own[:: -(-len(own) // _TRIED_PAIRS)] for own in kinds])
+    used, places = np.unique(pairs.pairs[chosen], return_inverse=True)
+    images, same = ChosenImages(pairs.images, used.tolist()), pairs.same[chosen]
+    sample = PairSet(images, places.reshape(-1, 2), same)
+    embedder = Embedder(model, torch.device("cpu"), 64, flip=False, if_larger=if_larger)
+    guess, gaps = model.pixels, {}
+    usual = [replace(own, color_order=order) for own in _CONVENTIONS for order in ("RGB", "BGR")]
+    for pixels in usual:
+        model.pixels = pixels
+        with suppress(InputError):  # Pixels of a wrong range can overflow.
+            cosines = score_pairs(embedder, sample)
+            spread = np.sqrt(cosines[same].var() + cosines[~same].var() + 1e-12)
+            gaps[pixels] = (cosines[same].mean() - cosines[~same].mean()) / spread
+    model.pixels = guess
+    return max(gaps, key=gaps.__getitem__, default=guess)
+
+
+class _BothWays(Backbone):
+    """An image's embedding beside its mirror image's."""
+
+    def __init__(self, model: Backbone) -> None:
+        super().__init__(2 * model.embedding_dim, model.image_size)
+        self.model = model
+
+    def forward(self, images: Tensor) -> Tensor:
+        return torch.cat([self.model(images), self.model(images.flip(3))], dim=1)

@@ -6,10 +6,10 @@ product of the groups' mean embeddings, so no matrix of all pairs is ever held.
 
 import numpy as np
 import torch
+from scipy.special import ndtri
 from torch import Tensor
 
 from recognition.data.tools.copies import linked_groups
-from recognition.inference.thresholds import deviations
 from recognition.progress import progress
 
 _NEIGHBOURS = 16
@@ -25,14 +25,21 @@ def far_for(faces: int) -> float:
     return min(1e-4, 0.1 / faces)
 
 
-def estimate_threshold(embeddings: Tensor) -> float:
-    """From the lower cosines, which are those of impostors unless one person fills the set."""
+def estimate_threshold(embeddings: Tensor) -> float | None:
+    """From the lower cosines, which are impostors'. None if hardly any can be."""
     sample = embeddings[:: 1 + len(embeddings) // 1024]
-    cosines = (sample @ sample.T)[*torch.triu_indices(len(sample), len(sample), 1)].numpy()
-    low, high = np.quantile(cosines, [0.02, 0.3]) if len(cosines) else (0, 0)
-    deviation = (high - low) / (deviations(0.02) - deviations(0.3))
-    cosine = high + deviation * (deviations(0.3) + deviations(far_for(len(embeddings))))
-    return float(np.clip(cosine, *_ESTIMATE_RANGE))
+    cosines = (sample @ sample.T).numpy()
+    upper = np.triu_indices(len(sample), 1)
+    if len(sample) < 2:
+        return _ESTIMATE_RANGE[0]
+    # A face counts less the more likenesses it has, so that one person cannot fill the sample.
+    weights = 1 / np.sum(cosines >= min(cosines.min() / 2 + 0.5, _SAME_PICTURE), axis=1)
+    order = np.argsort(cosines[upper])
+    shares = np.outer(weights, weights)[upper][order].cumsum()
+    low, high = np.interp([0.02, 0.3], shares / shares[-1], cosines[upper][order])
+    deviation = (high - low) / (ndtri(0.3) - ndtri(0.02))
+    cosine = float(high - deviation * (ndtri(0.3) + ndtri(far_for(len(embeddings)))))
+    return float(np.clip(cosine, *_ESTIMATE_RANGE)) if high < _ESTIMATE_RANGE[0] else None
 
 
 def cluster(embeddings: Tensor, threshold: float) -> np.ndarray:

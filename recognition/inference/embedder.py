@@ -36,6 +36,7 @@ class Embedder:
     flip: bool = True
     group: Group = None
     show_progress: bool = False
+    if_larger: str | None = None  # the advice with which a whole photograph is refused
 
     def stream(self, images: ImageSet, title: str = "Embedding") -> Iterator[tuple[int, Tensor]]:
         """Yield (first index, fp32 features on the CPU) in order, the same on every rank.
@@ -91,7 +92,7 @@ class Embedder:
         indices = [i for s in starts for i in range(s, min(s + self.batch_size, len(images)))]
         with ThreadPoolExecutor(4) as threads, _inference(self.model, self.device):
             decoded = (map if on_cpu else threads.map)(
-                lambda index: images.image(index, self.model.image_size), indices
+                lambda index: images.image(index, self.model.image_size, self.if_larger), indices
             )
             for start in starts:
                 count = min(self.batch_size, len(images) - start)

@@ -56,7 +56,7 @@ def _container(out: Path) -> Iterator[Callable[[str], IO[bytes]]]:
         with atomic_path(out) as partial, zipfile.ZipFile(partial, "w") as archive:
             yield lambda name: archive.open(name, "w", force_zip64=True)
         return
-    if out.suffix or (out.exists() and (out.is_file() or any(out.iterdir()))):
+    if out.is_file() or (out.suffix and not out.is_dir()):
         raise InputError(
             f"Cannot write embeddings to {out}. Give a file that ends in .npz, or a new folder "
             "with no dot in its name."

@@ -1,39 +1,50 @@
-"""The enrolled people, whose embeddings are kept so that each photograph is embedded once."""
+"""The enrolled people, and whether a face is one of them.
+
+What was found in a folder's photographs is kept in that folder, and so goes when it does.
+"""
 
 import hashlib
 import logging
 import os
 import zipfile
+from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from recognition.data import FaceDataset, ImageSet
+from recognition.data import FaceDataset
+from recognition.data.formats.demo import is_demo
 from recognition.data.formats.folders import ImageFiles
 from recognition.data.photo import AnyPhoto, open_photo
-from recognition.data.views import ChosenImages, FacesInPhotos
 from recognition.errors import InputError
-from recognition.files import atomic_path, cache_home, stamp_of
+from recognition.files import atomic_path, stamp_of
+from recognition.inference.album.subjects import RIVAL_SHARE, most_alike
+from recognition.inference.album.survey import survey
 from recognition.inference.detection.detector import FaceDetector
-from recognition.inference.detection.sets import FaceFinder
 from recognition.inference.embedder import Embedder
 from recognition.inference.recognizer import face_pixels
 from recognition.inference.search import nearest
+from recognition.inference.thresholds import MARGIN, Thresholds, evenly_by_person
 
 logger = logging.getLogger(__name__)
-GALLERY_VERSION = 1
-_NO_FACE = b"-"  # in place of a key's first digit
+KEPT_FILE = ".recognition-gallery.npz"
+# A person's k faces resemble each other, and draw strangers as often as k to this power would.
+_CHANCES_POWER = 0.75
+# A face's crowd is the nearest twentieth of the others, and more people than most families have.
+_CROWD_SHARE, _SMALLEST_CROWD, _MOST_OTHERS = 0.05, 5, 4000
+_CROWD_WEIGHT = 2.0
 
 
 class Match(NamedTuple):
     name: str
     cosine: float
     box: tuple[float, float, float, float]
+    row: int  # the enrolled face
 
 
 @dataclass(frozen=True)
@@ -42,6 +53,25 @@ class Gallery:
     labels: np.ndarray
     people: FaceDataset
     newly_embedded: int
+
+    @property
+    def chances(self) -> float:
+        """A stranger gets a name this many times as often as one impostor pair passes."""
+        return float(np.sum(np.bincount(self.labels) ** _CHANCES_POWER))
+
+    def surcharge(self, row: int, thresholds: Thresholds) -> float:
+        """How much more a match with this face must score, as the gallery's other people show.
+
+        Some faces, above all children's, lie nearer to everyone than the calibration set's did.
+        """
+        count = len(np.unique(self.labels))
+        share = max(_CROWD_SHARE, _SMALLEST_CROWD / count)
+        if MARGIN * share > max(thresholds):
+            return 0.0
+        others = evenly_by_person(self.labels, min(3 * count, _MOST_OTHERS))
+        others = others[self.labels[others] != self.labels[row]]
+        crowd = np.quantile((self.embeddings[others] @ self.embeddings[row]).numpy(), 1 - share)
+        return _CROWD_WEIGHT * max(0.0, float(crowd) - thresholds.at(MARGIN * share).cosine)
 
     def identify(
         self, source: AnyPhoto, embedder: Embedder, detector: FaceDetector | None
@@ -55,83 +85,80 @@ class Gallery:
         cosines, rows = nearest(embedder.embed_here(pixels), self.embeddings)
         names = (self.people.class_names[int(self.labels[row])] for row in rows.tolist())
         boxes = (face.box if face else (0, 0, *photo.size) for face in faces)
-        return list(map(Match, names, cosines.clamp(-1, 1).tolist(), boxes))
+        return list(map(Match, names, cosines.clamp(-1, 1).tolist(), boxes, rows.tolist()))
 
 
 def enrol(
-    people: FaceDataset, embedder: Embedder, model_digest: str, finder: FaceFinder | None
+    people: FaceDataset, embedder: Embedder, model_digest: str, detector: FaceDetector | None
 ) -> Gallery:
-    """Without `finder`, the images are aligned faces."""
-    detector = finder and finder.detector and finder.detector.digest
-    method = f"{model_digest}, mirror {embedder.flip}, detector {detector}"
-    name = hashlib.sha256(os.fsencode(f"{people.source}: {method}")).hexdigest()[:24]
-    path = cache_home() / f"galleries-v{GALLERY_VERSION}" / f"{name}.npz"
-    keys = np.array([_key(people, index) for index in range(len(people))], "S32")
-    known_keys, known = read_embeddings(path)
-    # A row of zeros is a photograph without a face, and counts only if it was surely read.
-    is_sure = known.any(axis=1) | np.char.startswith(known_keys, _NO_FACE)
-    places = {key[1:]: place for place, key in enumerate(known_keys.tolist()) if is_sure[place]}
-    found = np.array([places.get(key[1:], -1) for key in keys.tolist()])
-
-    rows = np.zeros((len(people), embedder.embedding_dim), np.float32)
-    if (found >= 0).any():
-        rows[found >= 0] = known[found[found >= 0]]
-    new = np.flatnonzero(found < 0)
-    images: ImageSet = ChosenImages(people, new.data)
-    if len(new) and finder is not None:
-        images = FacesInPhotos(images, finder.landmarks(images))
-        new = new[images.kept]
-    rows[new] = embedder.unit_embeddings(images, "Enrolling").numpy()
-    has_face = rows.any(axis=1)
-    faceless = [i for i in np.flatnonzero(~has_face).tolist() if found[i] >= 0 or _reads(people, i)]
-    keys[faceless] = [_NO_FACE + key[1:] for key in keys[faceless].tolist()]
-    if len(new) or not np.array_equal(keys, known_keys):
-        _keep(path, keys, rows)
-
-    if not has_face.any():
-        raise InputError(f"No face was found in {people.source}. Check the photographs.")
-    if faceless:
+    """Without `detector`, the images are aligned faces."""
+    method = f"{model_digest}, mirror {embedder.flip}, detector {detector and detector.digest}"
+    faces, newly_embedded = _faces_in(people, embedder, detector, method)
+    if faceless := [index for index, rows in faces.items() if not len(rows)]:
         logger.warning(
             f"{len(faceless):,} photograph(s) in {people.source}, such as "
             f"{people.origin(faceless[0])!r}, show no face and are not enrolled."
         )
-    rows = rows if has_face.all() else rows[has_face]
-    return Gallery(torch.from_numpy(rows), people.labels[has_face], people, len(new))
+    by_person = defaultdict(list)
+    for index in sorted(faces.keys() - faceless):
+        by_person[int(people.labels[index])].append(faces[index])
+    if not by_person:
+        raise InputError(f"No face was found in {people.source}. Check the photographs.")
+    subjects, labels = [], []
+    for label, photos in by_person.items():
+        embeddings, shares = [own[:, 1:] for own in photos], [own[:, 0] for own in photos]
+        chosen = most_alike(embeddings, shares)[0] if len(photos) > 1 else [0]
+        if len(photos) == 1 and np.sum(shares[0] >= RIVAL_SHARE) > 1:
+            logger.warning(
+                f"The one photograph of {people.class_names[label]!r} shows several people, so "
+                "nobody is enrolled under that name. Crop it, or add another."
+            )
+            continue
+        subjects += [own[number] for own, number in zip(embeddings, chosen, strict=True)]
+        labels += [label] * len(photos)
+    if not subjects:
+        raise InputError(f"Nobody in {people.source} could be enrolled. Check the photographs.")
+    return Gallery(torch.from_numpy(np.stack(subjects)), np.array(labels), people, newly_embedded)
 
 
-def read_embeddings(path: Path) -> tuple[np.ndarray, np.ndarray]:
-    """Keys and rows. There are none if the file is absent, damaged or of another version."""
-    failures = (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile)
-    with suppress(*failures), np.load(path) as content:
-        if content["version"] == GALLERY_VERSION:
-            return content["keys"], content["embeddings"]
-    return np.empty(0, "S32"), np.empty((0, 0))
+def _faces_in(
+    people: FaceDataset, embedder: Embedder, detector: FaceDetector | None, method: str
+) -> tuple[dict[int, np.ndarray], int]:
+    """For each readable image, a row for each face: its prominence, and then its embedding."""
+    keys: dict[Path, dict[int, str]] = defaultdict(dict)
+    if isinstance(people, ImageFiles) and not is_demo(people.source):
+        for index in range(len(people)):
+            path = people.root / people.image_name(index)
+            content = os.fsencode(f"{path.name}, {stamp_of(path)}, {method}")
+            keys[path.parent / KEPT_FILE][index] = hashlib.sha256(content).hexdigest()[:32]
+    faces: dict[int, np.ndarray] = {}
+    outdated = []
+    for file, own in keys.items():
+        kept = _read_kept(file)
+        faces |= {index: kept[key] for index, key in own.items() if key in kept}
+        outdated += [file] * (kept.keys() != set(own.values()))
+    new, unreadable = [index for index in range(len(people)) if index not in faces], []
+    for index, found in survey(people, new, detector, embedder, "Enrolling"):
+        if isinstance(found, InputError):
+            unreadable.append(found)
+        else:
+            rows = found.embeddings.reshape(len(found.faces), embedder.embedding_dim)
+            faces[index] = np.column_stack([found.prominences(), rows]).astype(np.float32)
+    if unreadable:
+        logger.warning(f"{len(unreadable):,} image(s) are unreadable. The first: {unreadable[0]}")
+    for file in set(Path(people.source).rglob(KEPT_FILE)) - keys.keys():
+        with suppress(OSError):  # Its folder has lost all its photographs.
+            file.unlink()
+    for file in outdated:
+        # Without it, as in a read-only gallery, the photographs are only embedded again.
+        with suppress(OSError), atomic_path(file) as partial:
+            arrays: Any = {key: faces[index] for index, key in keys[file].items() if index in faces}
+            np.savez(partial, **arrays)
+            partial.chmod(0o600)
+    return faces, sum(len(faces.get(index, ())) > 0 for index in new)
 
 
-def _reads(images: ImageSet, index: int) -> bool:
-    try:
-        images.photo(index).thumbnail(64)
-    except InputError:
-        return False
-    return True
-
-
-def _key(images: ImageSet, index: int) -> str:
-    if isinstance(images, ImageFiles):
-        path = images.root / images.image_name(index)
-        content = os.fsencode(f"{path}: {stamp_of(path)}")
-    else:
-        content = images.encoded(index)
-    return hashlib.sha256(content).hexdigest()[:32]
-
-
-def _keep(path: Path, keys: np.ndarray, rows: np.ndarray) -> None:
-    try:
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)  # These are biometric data.
-        with atomic_path(path) as partial:
-            np.savez(partial, version=GALLERY_VERSION, keys=keys, embeddings=rows)
-    except OSError as error:
-        logger.warning(
-            f"The gallery's embeddings cannot be kept in {path.parent} ({error.strerror}). Set "
-            "XDG_CACHE_HOME to a folder that can be written."
-        )
+def _read_kept(file: Path) -> dict[str, np.ndarray]:
+    with suppress(OSError, ValueError, EOFError, zipfile.BadZipFile), np.load(file) as content:
+        return dict(content)
+    return {}

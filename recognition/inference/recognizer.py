@@ -3,23 +3,27 @@
 import os
 from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
+from types import EllipsisType
+from typing import TypeAlias
 
 import torch
 from PIL import Image
 from torch import Tensor
 
 from recognition.backbones import allowing_code
-from recognition.data.images import resize, to_tensor
+from recognition.data.images import check_aligned, resize, to_tensor
 from recognition.data.photo import AnyPhoto, Photo, open_photo
 from recognition.errors import InputError
 from recognition.inference.detection.detector import FaceDetector
 from recognition.inference.detection.face import Face, prominence
 from recognition.inference.detection.sets import RUNNERS_UP
 from recognition.inference.embedder import Embedder
-from recognition.inference.thresholds import usable_thresholds
+from recognition.inference.thresholds import Thresholds
 from recognition.models import open_model
 
 _PHOTOS_AT_ONCE = 64
+_Detector: TypeAlias = Callable[[Image.Image], Sequence[Face]] | EllipsisType | None
+_IF_LARGER = "Give Recognizer detector=FaceDetector(), or detector=None if it is aligned already."
 
 
 class Recognizer:
@@ -27,10 +31,12 @@ class Recognizer:
     RGB tensor (3, H, W).
 
     `detector` is a `FaceDetector`, or any function from a PIL image to faces with `.box`,
-    `.landmarks` and `.score`. With None, the photographs must be aligned faces already.
+    `.landmarks` and `.score`. None says that the photographs are aligned faces already. Without
+    either, images larger than 112×112 and than the model's input are refused.
 
     `thresholds` maps a false accept rate to an object with the `.cosine` above which two faces are
-    one person, and the `.set` that this was measured on. It may be empty.
+    one person, and the `.set` that this was measured on. For a rate below what that set could show,
+    it gives the lowest one's, and `.far` says which. It may be empty.
 
     `allow_code` is as for `load_model`.
     """
@@ -38,7 +44,7 @@ class Recognizer:
     def __init__(
         self,
         model: str | os.PathLike[str],
-        detector: Callable[[Image.Image], Sequence[Face]] | None = None,
+        detector: _Detector = ...,
         *,
         device: str | torch.device = "cpu",
         allow_code: Iterable[str] = (),
@@ -47,7 +53,7 @@ class Recognizer:
             opened = open_model(model)
         self._detector = detector
         self._embedder = Embedder(opened.network.to(device), torch.device(device))
-        self.thresholds = usable_thresholds(opened.facts.thresholds, mirror=True)
+        self.thresholds = Thresholds(opened.facts.thresholds, mirror=True)
 
     def embed(self, photos: Iterable[AnyPhoto]) -> Tensor:
         """(N, D) on the CPU: a row of length 1 for each photograph's large central face."""
@@ -77,10 +83,10 @@ def no_face(photo: Photo) -> InputError:
     return InputError(f"No face was found in {photo.where}. Give another photograph.")
 
 
-def _main_face(
-    photo: Photo, detector: Callable[[Image.Image], Sequence[Face]] | None, size: int
-) -> Tensor:
-    if detector is None:
+def _main_face(photo: Photo, detector: _Detector, size: int) -> Tensor:
+    if detector is ...:
+        check_aligned(photo.size, size, photo.where, _IF_LARGER)
+    if not callable(detector):
         return face_pixels(photo, None, size)
     if type(detector) is FaceDetector:
         faces: Sequence[Face] = detector.search(photo, RUNNERS_UP)

@@ -1,51 +1,144 @@
-"""From a model's stored thresholds to the one for a question."""
+"""Thresholds whose false accept rates hold on new people, and the one to take for a question.
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from statistics import NormalDist
+The evidence is couples of people, not pairs of images: more pictures of the same few people say
+little about others. A rate is claimed where its upper 95% bound allows it, and never extrapolated.
+"""
+
+import logging
+import math
+from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
+import torch
+from scipy.special import gammaincinv
+from torch import Tensor
 
 from recognition.models import Threshold
 
-HOW_TO_CALIBRATE = (
-    "This model has no stored threshold, so there is no verdict. Measure one on faces like yours "
-    "with `recognition import MODEL DEST --calibrate SET`, or give --threshold COSINE."
-)
+logger = logging.getLogger(__name__)
+RATES = [float(f"{digit}e-{power}") for power in range(1, 8) for digit in (5, 2, 1)]
+_LEVELS = np.linspace(-1, 1, 2001)
+_CONFIDENCE = 0.95
+# New faces are never quite of a set's kind, so even a large set must show half of a claimed rate.
+MARGIN = 2
+_MOST_IMAGES, _ROWS_AT_ONCE = 12_000, 256
+_LOW_GENUINE = 0.02
 
 
-@dataclass(frozen=True)
-class Cutoff:
-    cosine: float
-    far: float
-    set: str
-    is_extrapolated: bool
+class Thresholds(dict[float, Threshold]):
+    """By FAR: those of the first set that hold for this mirroring. Any other rate can be asked for.
 
-    @property
-    def basis(self) -> str:
-        return f"{'extrapolated from' if self.is_extrapolated else 'measured on'} {self.set}"
+    Below the lowest rate that the set could show, the answer is that rate's, as its `.far` says.
+    """
 
+    def __init__(self, stored: Iterable[Threshold], mirror: bool) -> None:
+        fitting = [own for own in stored if own.mirror == mirror]
+        super().__init__({own.far: own for own in fitting if own.set == fitting[0].set})
 
-def usable_thresholds(stored: Sequence[Threshold], mirror: bool) -> dict[float, Threshold]:
-    """By FAR: those of the first set that hold for this mirroring."""
-    fitting = [own for own in stored if own.mirror == mirror]
-    return {own.far: own for own in fitting if own.set == fitting[0].set}
+    def __missing__(self, far: float) -> Threshold:
+        if not self:
+            raise KeyError(f"This model has no stored threshold. {how_to_calibrate(far)}")
+        if (found := self.at(far)).far > far:
+            logger.warning(
+                f"{found.set} could not show a FAR of {far:g}, so this is the threshold for "
+                f"{found.far:g}. {how_to_calibrate(far)}"
+            )
+        return found
 
-
-def cutoff_at(thresholds: dict[float, Threshold], far: float) -> Cutoff | None:
-    """Between and beyond the stored rates, impostors' cosines are taken to be normal."""
-    if not thresholds:
-        return None
-    known = sorted(thresholds.values(), key=lambda own: -own.far)
-    points = [(deviations(own.far), own.cosine) for own in known]
-    # With one point alone, impostors' cosines are taken to have the mean 0.
-    (first, low), (last, high) = points[0] if len(points) > 1 else (0, 0), points[-1]
-    beyond = max(0, deviations(far) - last)
-    cosine = np.interp(deviations(far), [own[0] for own in points], [own[1] for own in points])
-    cosine += beyond and beyond * max(0, high - low) / max(last - first, 1e-3)
-    return Cutoff(min(float(cosine), 1.0), far, known[0].set, beyond > 0)
+    def at(self, far: float) -> Threshold:
+        known = [self[rate] for rate in sorted(self)]
+        far, logs = max(far, known[0].far), np.log([own.far for own in known])
+        cosine, tar = (
+            float(np.interp(math.log(far), logs, [getattr(own, key) for own in known]))
+            for key in ("cosine", "tar")
+        )
+        return self.get(far) or replace(known[0], far=far, cosine=cosine, tar=tar)
 
 
-def deviations(far: float) -> float:
-    """A normal variable lies this many standard deviations above its mean with the chance `far`."""
-    return -NormalDist().inv_cdf(min(far, 0.5))
+def how_to_calibrate(far: float) -> str:
+    rate = next((own for own in RATES if own <= far), far)
+    people = math.ceil(0.5 + math.sqrt(0.25 + 2 * gammaincinv(1, _CONFIDENCE) / rate))
+    return (
+        f"It takes labelled faces like yours, of {people:,} or more people whom the model has not "
+        "trained on: `recognition import MODEL DEST --calibrate SET`."
+    )
+
+
+def thresholds_of_all_pairs(
+    embeddings: Tensor, labels: np.ndarray, set_name: str, mirror: bool
+) -> list[Threshold]:
+    """From unit rows, and the person of each."""
+    chosen = evenly_by_person(labels, _MOST_IMAGES)
+    _, people, sizes = np.unique(labels[chosen], return_inverse=True, return_counts=True)
+    embeddings, weights = embeddings[torch.from_numpy(chosen)], 1 / sizes[people]
+    counts, genuine = np.zeros((len(sizes), len(_LEVELS) + 1)), []
+    for row, person in enumerate(people):
+        if row % _ROWS_AT_ONCE == 0:
+            tile = (embeddings[row : row + _ROWS_AT_ONCE] @ embeddings.T).numpy()
+        cosines, is_own = tile[row % _ROWS_AT_ONCE], people == person
+        shares = weights[row] * weights * ~is_own
+        counts[person] += np.bincount(_levels_below(cosines), shares, counts.shape[1])
+        genuine.append(cosines[:row][is_own[:row]])
+    couples = np.full(len(sizes), len(sizes) - 1)
+    return _thresholds(counts, couples, np.concatenate(genuine), set_name, mirror)
+
+
+def thresholds_of_pairs(
+    cosines: np.ndarray, same: np.ndarray, people: np.ndarray, set_name: str, mirror: bool
+) -> list[Threshold]:
+    """From listed pairs, and the people (2, N) on either side of them."""
+    sides = np.unique(people[:, ~same], return_inverse=True)[1].reshape(2, -1)
+    distinct, couple, sizes = np.unique(
+        np.sort(sides, axis=0), axis=1, return_inverse=True, return_counts=True
+    )
+    # Where thousands of people have a pair or two each, some share a row. That loses no evidence.
+    counts = np.zeros((min(sides.max() + 1, _MOST_IMAGES), len(_LEVELS) + 1))
+    for side in sides % len(counts):
+        np.add.at(counts, (side, _levels_below(cosines[~same])), 1 / sizes[couple.ravel()])
+    couples = np.bincount(distinct.ravel() % len(counts))
+    return _thresholds(counts, couples, cosines[same], set_name, mirror)
+
+
+def evenly_by_person(labels: np.ndarray, limit: int) -> np.ndarray:
+    """Up to `limit` positions: two images of each person first, then a third of each, and so on."""
+    order = np.argsort(labels, kind="stable")
+    turns = np.arange(len(order)) - labels[order].searchsorted(labels[order])
+    return np.sort(order[np.argsort(turns.clip(min=1), kind="stable")[:limit]])
+
+
+def _levels_below(cosines: np.ndarray) -> np.ndarray:
+    return np.ceil((cosines.clip(-1, 1) + 1) * (len(_LEVELS) // 2)).astype(np.int64)
+
+
+def _thresholds(
+    counts: np.ndarray, couples: np.ndarray, genuine: np.ndarray, set_name: str, mirror: bool
+) -> list[Threshold]:
+    """`counts[i, k]` of person i's `couples[i]` score above just k levels, in shares of pairs."""
+    total = couples.sum() / 2
+    if not total:
+        return []
+    above = counts[:, :0:-1].cumsum(axis=1)[:, ::-1]
+    rates = above.sum(axis=0) / (2 * total)
+    # If a few people draw most of the errors, the couples are worth fewer independent ones. A sum
+    # over people holds each couple's own variance twice, so that is taken out once.
+    variance = np.square(above - np.outer(couples, rates)).sum(axis=0) / total**2 - rates / total
+    worth = total / np.maximum(1, variance * total / rates.clip(min=1e-30))
+    bounds = np.maximum(gammaincinv(worth * rates + 1, _CONFIDENCE) / worth, MARGIN * rates)
+    bounds = np.maximum.accumulate(bounds[::-1])[::-1]
+    cosines = {far: _LEVELS[np.argmax(bounds <= far)] for far in RATES if bounds[-1] <= far}
+    if cosines and len(genuine):
+        # A small set leaves a gap below its genuine pairs. Its middle costs little, and is safer.
+        low = cosines[min(cosines)]
+        cosines[min(cosines)] = max(low, (low + np.quantile(genuine, _LOW_GENUINE)) / 2)
+    return [
+        Threshold(
+            far,
+            round(float(cosine), 4),
+            float(np.mean(genuine > cosine)) if len(genuine) else 0.0,
+            set_name,
+            mirror,
+            people=len(couples),
+        )
+        for far, cosine in cosines.items()
+    ]

@@ -22,17 +22,20 @@ _PIXELS = {"color_order": "RGB", "layout": "NCHW", "mean": [127.5] * 3, "std": [
 
 @dataclass(frozen=True)
 class Threshold:
-    """On `set`, at most the share `far` of the impostor pairs scored above `cosine`."""
+    """Among people like `set`'s, at most `far` of the impostor pairs score above `cosine`."""
 
     far: float
     cosine: float
-    tar: float  # the share of the genuine pairs that did
+    tar: float  # the share of the set's genuine pairs that did
     set: str
     mirror: bool  # whether each embedding had its mirror image's added
+    people: int | None = None  # the evidence; without it, `far` is only what the set's pairs gave
 
     def __post_init__(self) -> None:
         check_range("a threshold's far", self.far, above=0, at_most=1)
         check_range("a threshold's cosine", self.cosine, at_least=-1, at_most=1)
+        check_range("a threshold's tar", self.tar, at_least=0, at_most=1)
+        check_range("a threshold's people", self.people or 0, at_least=0)
         check_choice("a threshold's mirror", self.mirror, (True, False))
 
 
@@ -40,6 +43,7 @@ class Threshold:
 class Facts:
     thresholds: tuple[Threshold, ...] = ()
     licence: str | None = None
+    pixels_are_assumed: bool = False  # neither the makers nor a user nor a trial has settled them
 
 
 @dataclass(frozen=True)
@@ -47,7 +51,6 @@ class StoredModel:
     spec: dict[str, Any]  # the arguments of `build_backbone`
     weights: dict[str, Tensor] = field(repr=False)
     facts: Facts = Facts()
-    pixels_are_assumed: bool = False
 
 
 @dataclass(frozen=True)
@@ -98,7 +101,8 @@ def parse_description(text: str | bytes, source: Path) -> Description:
             if content["input"][key] != value:
                 raise InputError(f"input.{key} must be {value}. Restore the file as it was saved.")
         thresholds = tuple(Threshold(**own) for own in content.get("thresholds", []))
-        facts, spec = Facts(thresholds, content.get("licence")), content["backbone"]
+        facts = Facts(thresholds, content.get("licence"), bool(content.get("pixels_are_assumed")))
+        spec = content["backbone"]
         spec = None if spec is None else Description.of(spec, facts).spec
         check_range("input.size", content["input"]["size"], at_least=1, at_most=4096)
         return Description(
@@ -111,3 +115,9 @@ def parse_description(text: str | bytes, source: Path) -> Description:
             f"{source} does not hold a model's description ({type(error).__name__}: {error}). "
             "Copy it again from the run that wrote it."
         ) from error
+
+
+def joined_licences(*licences: str | None) -> str | None:
+    """A model that is made from others is bound by each one's."""
+    parts = (part for own in licences if own for part in str(own).split("; "))
+    return "; ".join(dict.fromkeys(parts)) or None

@@ -8,22 +8,21 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from recognition.backbones import Backbone, Pixels
-from recognition.data import ImageSet, normalize_images
+from recognition.data import normalize_images
 from recognition.errors import InputError
 from recognition.files import atomic_path
 from recognition.models.description import METADATA_KEY, Description, Facts, Threshold
-from recognition.models.folder import plain_weights, save_model
+from recognition.models.folder import THRESHOLDS_FILE, plain_weights, save_model
 from recognition.models.importers.arcface_torch import NETWORKS
 from recognition.models.load import OpenedModel
 from recognition.models.onnx import costs
 from recognition.models.onnx.graphs import graph_of, write_graph
-from recognition.models.onnx.int8 import quantized_graph
+from recognition.models.onnx.int8 import quantized_graphs
 from recognition.models.onnx.model import OnnxModel
 
 # Measures the thresholds of the network as it is written.
@@ -32,7 +31,8 @@ Calibration: TypeAlias = Callable[[Backbone], Sequence[Threshold]]
 _CHECKED_BATCHES = (1, 3)
 # An error this large, relative to the embedding's length, leaves a cosine above 0.99999.
 _LARGEST_ERROR = 2e-3
-_INT8_IMAGES = 512
+# Mean cosines of int8 to fp32: that which ends the search, and that which a file must reach.
+_CLOSE_COSINE, _LOWEST_COSINE = 0.985, 0.97
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def export_folder(model: OpenedModel, out: Path, calibrate: Calibration | None =
     assert model.spec is not None
     _check_finite(model)
     facts = _facts_for(model.network, model.facts, calibrate)
-    with atomic_path(out) as partial:
+    with atomic_path(out, stale=[THRESHOLDS_FILE]) as partial:
         partial.mkdir()
         save_model(partial, model.network, model.spec, facts)
     return facts
@@ -87,10 +87,13 @@ def export_arcface_torch(
 def export_onnx(
     model: OpenedModel,
     out: Path,
-    int8_images: ImageSet | None = None,
+    faces: Tensor | None = None,
     calibrate: Calibration | None = None,
 ) -> OnnxExport:
-    """The file is written only if onnxruntime's fp32 embeddings agree with the model's."""
+    """The file is written only if onnxruntime's fp32 embeddings agree with the model's.
+
+    With uint8 `faces` it is quantised, and must stay close on those.
+    """
     if out.suffix.lower() != ".onnx":
         raise InputError(f"{out} must end in .onnx, by which this package and InsightFace know it.")
     _check_finite(model)
@@ -100,7 +103,6 @@ def export_onnx(
         description = Description.of(model.spec, facts)
     elif isinstance(network, OnnxModel) and network.description:
         description = network.description
-    faces = None if int8_images is None else _spread(int8_images, network.image_size)
     with tempfile.TemporaryDirectory() as folder:
 
         def opened(graph: Any, name: str) -> OnnxModel:
@@ -117,9 +119,17 @@ def export_onnx(
             )
         if faces is not None:
             # Half set the ranges, and the others show what that does to faces it has not seen.
-            graph = quantized_graph(forms[0], faces[::2])
-            forms.append(opened(graph, "int8.onnx"))
-            cosines = _cosines(forms[0], forms[1], faces[len(faces) > 1 :: 2])
+            for graph in quantized_graphs(forms[0], faces[::2]):
+                forms[1:] = [opened(graph, "int8.onnx")]
+                cosines = _cosines(forms[0], forms[1], faces[len(faces) > 1 :: 2])
+                if (closeness := float(cosines.mean())) >= _CLOSE_COSINE:
+                    break
+            if not closeness >= _LOWEST_COSINE:
+                raise InputError(
+                    f"{out} was not written: int8's embeddings have a mean cosine of "
+                    f"{closeness:.3f} to fp32's, and under {_LOWEST_COSINE} they lose accuracy. "
+                    "Check that the images are aligned faces, or leave out --int8."
+                )
             facts = replace(facts, thresholds=())
         facts = _facts_for(forms[-1], facts, calibrate)
         parameters = sum(own.numel() for own in network.parameters())
@@ -147,11 +157,6 @@ def _check_finite(model: OpenedModel) -> None:
             raise InputError(
                 f"{model.path} has diverged: {name} is not finite. Use an earlier checkpoint."
             )
-
-
-def _spread(images: ImageSet, size: int) -> Tensor:
-    indices = np.linspace(0, len(images) - 1, min(len(images), _INT8_IMAGES)).astype(np.int64)
-    return torch.stack([images.image(index, size) for index in indices.tolist()])
 
 
 def _cosines(first: Backbone, second: Backbone, images: Tensor) -> Tensor:

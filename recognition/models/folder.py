@@ -12,12 +12,20 @@ import torch
 from torch import Tensor, nn
 
 from recognition.errors import InputError
-from recognition.files import sha256_of
-from recognition.models.description import Description, Facts, StoredModel, parse_description
+from recognition.files import sha256_of, write_text_atomically
+from recognition.models.description import (
+    Description,
+    Facts,
+    StoredModel,
+    Threshold,
+    parse_description,
+)
 from recognition.run_layout import RunLayout
 
 WEIGHTS_FILE = "model.safetensors"
 DESCRIPTION_FILE = "model.json"
+# A checkpoint is written before it is verified. This is its description with what that found.
+THRESHOLDS_FILE = "thresholds.json"
 
 
 def plain_weights(backbone: nn.Module) -> dict[str, Tensor]:
@@ -56,6 +64,17 @@ def save_weights(
     Path(folder, DESCRIPTION_FILE).write_text(text + "\n", "utf-8")
 
 
+def add_thresholds(folder: Path, thresholds: tuple[Threshold, ...]) -> None:
+    """To a checkpoint, whose own files never change."""
+    description = read_description(folder)
+    verified = replace(description, facts=replace(description.facts, thresholds=thresholds))
+    write_text_atomically(folder / THRESHOLDS_FILE, verified.as_json(indent=2) + "\n")
+
+
+def read_description(folder: Path) -> Description:
+    return parse_description((folder / DESCRIPTION_FILE).read_bytes(), folder / DESCRIPTION_FILE)
+
+
 def find_model_folder(path: str | os.PathLike[str]) -> Path | None:
     """The folder with the model that `path` stands for, or None if it is not one of ours.
 
@@ -71,7 +90,7 @@ def find_model_folder(path: str | os.PathLike[str]) -> Path | None:
 
 def read_model_folder(folder: Path) -> StoredModel:
     described, weights = folder / DESCRIPTION_FILE, folder / WEIGHTS_FILE
-    description = parse_description(described.read_bytes(), described)
+    description = read_description(folder)
     advice = "Copy the folder again, or name another checkpoint."
     if description.spec is None:
         raise InputError(f"{described} names no backbone. {advice}")
@@ -81,9 +100,11 @@ def read_model_folder(folder: Path) -> StoredModel:
         raise InputError(
             f"{weights} is damaged: its checksum is not the one in {DESCRIPTION_FILE}. {advice}"
         )
+    facts = description.facts
+    if (later := folder / THRESHOLDS_FILE).is_file():
+        verified = parse_description(later.read_bytes(), later)
+        facts = verified.facts if verified.weights_sha256 == description.weights_sha256 else facts
     try:
-        return StoredModel(
-            description.spec, safetensors.torch.load_file(weights), description.facts
-        )
+        return StoredModel(description.spec, safetensors.torch.load_file(weights), facts)
     except safetensors.SafetensorError as error:
         raise InputError(f"{weights} is damaged ({error}). {advice}") from error

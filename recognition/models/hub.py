@@ -13,12 +13,17 @@ from urllib.parse import unquote
 from recognition.errors import InputError
 from recognition.files import sha256_of
 from recognition.models.folder import DESCRIPTION_FILE, WEIGHTS_FILE
+from recognition.models.onnx.runtime import weight_files
 from recognition.printing import remark
 
 _ADDRESS = re.compile(r"hf:(?://)?([\w.-]+/[\w.-]+)(?:@([^/]+))?(?:/(.*))?")
 # Where a repository has one model in several forms, the earliest of these is taken.
 _FORMS = ((".safetensors",), (".pt", ".pth", ".ckpt", ".bin"), (".onnx",))
 _SUFFIXES = tuple(suffix for form in _FORMS for suffix in form)
+# What else face packs hold: detectors, landmarks, age and sex, and face swapping.
+_OTHER_TASKS = re.compile(
+    r"^det_|detect|scrfd|retina|yunet|yolo|mtcnn|2d106|1k3d68|landmark|aligner|gender|swapper", re.I
+)
 
 
 @dataclass(frozen=True)
@@ -65,9 +70,12 @@ def fetch(address: str) -> tuple[Path, str | None]:
     with _fetching(f"the weights of {repo}", address, advice) as hub:
         names, licence = _look_up(hub, repo, revision)
         file = file or _choose_file(address, names)
-        for name in _companions(file, names):
-            hub.hf_hub_download(repo, name, revision=revision)
         path = Path(hub.hf_hub_download(repo, file, revision=revision))
+        beside = weight_files(path) if file.lower().endswith(".onnx") else []
+        for name in beside + [DESCRIPTION_FILE] * (path.name == WEIGHTS_FILE):
+            if (name := str(PurePosixPath(file).parent / name)) in names:
+                hub.hf_hub_download(repo, name, revision=revision)
+    licence = _remembered(licence, path.parents[file.count("/")])
     remark(licence_line(repo, licence))
     return path, licence
 
@@ -95,7 +103,6 @@ def _fetching(what: str, name: str, advice: str) -> Iterator[Any]:
 
 
 def _client() -> Any:
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     return import_module("huggingface_hub")
 
 
@@ -112,12 +119,30 @@ def _look_up(hub: Any, repo: str, revision: str | None) -> tuple[list[str], str 
             )
             return [path.relative_to(folder).as_posix() for path in folder.rglob("*")], None
         raise
-    card = info.card_data or {}
+    return [file.rfilename for file in info.siblings or []], _licence_in(info.card_data or {})
+
+
+def _licence_in(card: Any) -> str | None:
     licence = card.get("license_name") or card.get("license")
-    return [file.rfilename for file in info.siblings or []], str(licence) if licence else None
+    return str(licence) if licence else None
+
+
+def _remembered(licence: str | None, snapshot: Path) -> str | None:
+    """It is kept in the Hub's cache, so that it goes wherever that does."""
+    note = snapshot.parents[1] / f"licence-{snapshot.name}.txt"
+    if licence:
+        with suppress(OSError):
+            note.write_text(licence, "utf-8")
+        return licence
+    if note.is_file():
+        return note.read_text("utf-8")
+    with suppress(Exception):  # Another program has fetched the card, which may hold anything.
+        return _licence_in(_client().metadata_load(snapshot / "README.md"))
+    return None
 
 
 def _choose_file(address: str, names: list[str]) -> str:
+    names = [name for name in names if not _OTHER_TASKS.search(PurePosixPath(name).name)]
     for form in _FORMS:
         found = sorted(name for name in names if name.lower().endswith(form))
         if len(found) == 1 or WEIGHTS_FILE in found:
@@ -127,13 +152,7 @@ def _choose_file(address: str, names: list[str]) -> str:
                 f"{address} has several weight files: {', '.join(found[:20])}. Name one, as in "
                 f"{address.rstrip('/')}/{found[0]}"
             )
-    raise InputError(f"{address} has no {', '.join(_SUFFIXES)} file. Check the name.")
-
-
-def _companions(file: str, names: list[str]) -> list[str]:
-    """Our description, or an ONNX file's external weights."""
-    path = PurePosixPath(file)
-    wanted = [f"{file}.data", f"{file}_data"]
-    if path.name == WEIGHTS_FILE:
-        wanted = [str(path.with_name(DESCRIPTION_FILE))]
-    return [name for name in wanted if name in names]
+    raise InputError(
+        f"{address} has no {', '.join(_SUFFIXES)} file that is named like a face embedding model. "
+        "Check the address, or add the file's name to it."
+    )

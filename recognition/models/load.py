@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ from recognition.backbones import (
 )
 from recognition.errors import InputError
 from recognition.files import sha256_of
-from recognition.models.description import Facts, StoredModel
+from recognition.models.description import Facts, StoredModel, joined_licences
 from recognition.models.folder import (
     DESCRIPTION_FILE,
     WEIGHTS_FILE,
@@ -33,6 +33,7 @@ from recognition.models.folder import (
 from recognition.models.hub import fetch, is_hub_address
 from recognition.models.importers import import_weights
 from recognition.models.onnx.model import OnnxModel
+from recognition.models.onnx.runtime import weight_files
 from recognition.printing import remark
 
 
@@ -52,6 +53,22 @@ class OpenedModel:
             weights = hashlib.sha256(content).hexdigest()
         return f"{weights[:32]}, {self.network.pixels}"
 
+    def whole_digest(self) -> str:
+        """Also of the files beside an ONNX graph that hold its weights."""
+        names = [] if self.spec else weight_files(self.path)
+        return ", ".join([self.digest(), *(sha256_of(self.path.parent / own) for own in names)])
+
+    @property
+    def takes_other_pixels(self) -> bool:
+        """An ONNX file of ours has its conversion in its graph."""
+        return not getattr(self.network, "description", None)
+
+    def with_pixels(self, pixels: Pixels) -> "OpenedModel":
+        """It shares its network with this one."""
+        self.network.pixels = pixels
+        spec = self.spec and complete_spec(self.spec | asdict(pixels))
+        return replace(self, spec=spec, facts=Facts(licence=self.facts.licence))
+
 
 def load_model(path: str | os.PathLike[str], *, allow_code: Iterable[str] = ()) -> Backbone:
     """A model in eval mode on the CPU: float NCHW RGB in [-1, 1] in, embeddings out.
@@ -66,7 +83,7 @@ def load_model(path: str | os.PathLike[str], *, allow_code: Iterable[str] = ()) 
 
 
 def open_model(
-    model: str | os.PathLike[str], pixels: Mapping[str, Any] | None = None
+    model: str | os.PathLike[str], pixels: Mapping[str, Any] | None = None, warn: bool = True
 ) -> OpenedModel:
     """`pixels` has those of `PIXEL_KEYS` that the caller knows better than the file."""
     path, licence = fetch(os.fspath(model)) if is_hub_address(model) else (Path(model), None)
@@ -74,22 +91,27 @@ def open_model(
     network: Backbone
     if path.suffix.lower() == ".onnx" and path.is_file():
         network = onnx_model = OnnxModel(path, pixels)
-        facts, is_assumed = onnx_model.facts, onnx_model.pixels_are_assumed
+        facts = onnx_model.facts
     else:
         stored = _read(path)
         check_allowed(stored.spec, model)
         spec = {**stored.spec, **(pixels or {})}
         network = _build(path, spec, stored.weights)
-        facts, is_assumed = stored.facts, stored.pixels_are_assumed
+        facts = stored.facts
         if str(network.pixels) != str(_pixels_of(stored.spec)):
             facts = replace(facts, thresholds=())
         spec = complete_spec(spec)
-    if is_assumed and pixels is None:
+    is_assumed, licence = (
+        facts.pixels_are_assumed and not pixels,
+        joined_licences(licence, facts.licence),
+    )
+    if is_assumed and warn:
         remark(
-            f"warning: {model} does not say which pixels it takes, so it gets {network.pixels}. "
-            "`recognition import` records this, or another --color-order, --mean and --std."
+            f"warning: the pixels that {model} takes are assumed, so it gets {network.pixels}. "
+            "To settle them, give its makers' file to `recognition import --calibrate SET`, or to "
+            "`recognition import --color-order ORDER --mean R G B --std R G B`."
         )
-    return OpenedModel(network.eval(), spec, replace(facts, licence=licence or facts.licence), path)
+    return OpenedModel(network.eval(), spec, Facts(facts.thresholds, licence, is_assumed), path)
 
 
 def open_trainable(model: str | os.PathLike[str]) -> OpenedModel:

@@ -46,7 +46,6 @@ def _train(composer: Composer, arguments: argparse.Namespace) -> int:
             f"--standalone --nproc-per-node={arguments.nproc_per_node} train.py"
         )
     config, hydra = composer.single_run(overrides)
-    composer.warn_of_leftovers(config, hydra)
     with env_override(hydra.job.env_set):
         return train_allowing_code(config)
 
@@ -57,9 +56,7 @@ def _show(composer: Composer, arguments: argparse.Namespace) -> None:
     from recognition.config import as_yaml
 
     if arguments.cfg == "job" and not arguments.package:
-        config, hydra = composer.single_run(arguments.overrides)
-        composer.warn_of_leftovers(config, hydra)
-        print(as_yaml(config), end="")
+        print(as_yaml(composer.single_run(arguments.overrides)[0]), end="")
         return
     overrides = in_hydras_grammar(arguments.overrides)
     with composer.opened(overrides) as (hydra, name):

@@ -11,12 +11,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from recognition.errors import InputError
-from recognition.train.overrides import in_hydras_grammar, key_of, keys_of
+from recognition.train.overrides import in_hydras_grammar, keys_of
 
 if TYPE_CHECKING:
     from recognition.config import Config
-
-_TUNED_GROUPS = ("optimizer", "margin", "schedule", "backbone", "augmentation")
 
 
 def config_folder() -> Path:
@@ -63,7 +61,6 @@ class Composer:
         """Hydra, and the name of the config to start from. Its errors become InputErrors."""
         import yaml  # type: ignore[import-untyped]
         from hydra import version
-        from hydra._internal.config_loader_impl import ConfigLoaderImpl
         from hydra._internal.hydra import Hydra
         from hydra._internal.utils import create_config_search_path
         from hydra.core.config_search_path import SearchPathQuery
@@ -86,7 +83,7 @@ class Composer:
         try:
             root = config_folder() / "train.yaml"
             name = settings_file.store(self.file, root) if self.file else root.stem
-            yield Hydra("train", ConfigLoaderImpl(search_path)), name
+            yield Hydra("train", settings_file.Loader(search_path)), name
         except InputError:
             raise
         except (
@@ -124,36 +121,6 @@ class Composer:
             if folder and "output_dir" not in typed:
                 composed.output_dir = folder
             return checked(composed, typed), section
-
-    def warn_of_leftovers(self, config: "Config", section: Any) -> None:
-        """An experiment's values stay when the command replaces the option that they were for."""
-        from hydra.types import RunMode
-
-        from recognition.printing import remark
-
-        choices = section.runtime.choices
-        groups = [own for own in _TUNED_GROUPS if own in config.typed_keys]
-        if not groups or not (choices.get("experiment") or self.file):
-            return
-        typed = list(section.overrides.task)
-        with self.opened(typed) as (hydra, name):
-            recipe = [own for own in typed if key_of(own) == "experiment"]
-            meant = hydra.compose_config(name, recipe, RunMode.RUN).hydra.runtime.choices
-            options = [f"{group}={choices[group]}" for group in groups if choices.get(group)]
-            plain = hydra.compose_config("train", options, RunMode.RUN)
-        for group in (own for own in groups if choices.get(own) not in (None, meant.get(own))):
-            values = asdict(config)[group]
-            kept = [
-                f"{group}.{key}={values[key]} (not {usual})"
-                for key, usual in plain[group].items()
-                if values.get(key, usual) != usual and f"{group}.{key}" not in config.typed_keys
-            ]
-            if kept:
-                remark(
-                    f"warning: {group}={choices[group]} keeps values that "
-                    f"{recipe[-1] if recipe else self.file} chose for {meant.get(group)}: "
-                    f"{', '.join(kept)}. Set each on the command line to change or confirm it."
-                )
 
 
 def checked(composed: Any, typed_keys: frozenset[str]) -> "Config":

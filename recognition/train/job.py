@@ -47,7 +47,6 @@ class Job:
                 composed.output_dir = str(folder)
                 with self.composer.opened(section.overrides.task):
                     config = checked(composed, keys_of(section.overrides.task))
-                self.composer.warn_of_leftovers(config, section)
                 with _following(self.sweeper_pid if in_pool else None):
                     status = (
                         _launch(config, self.processes)

@@ -14,7 +14,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.types import RunMode
 from omegaconf import OmegaConf
 
-from recognition.config import LONGEST_WAIT, flattened, must_match
+from recognition.config import LONGEST_WAIT, check_folder, flattened, must_match
 from recognition.distributed import choose_device, process_group
 from recognition.errors import InputError
 from recognition.printing import remark
@@ -55,11 +55,13 @@ def run_sweep(composer: Composer, overrides: Sequence[str], processes: int) -> A
         check_same_on_all_ranks(common, "output_dir", "hydra.sweep.dir", "hydra.sweep.subdir")
         if int(os.environ.get("WORLD_SIZE", "1")) > 1:
             _check_ranks_can_share(common.hydra, processes)
+        overrides += _direction(common, typed)
         if os.environ.get("RANK", "0") != "0":
             overrides.append("hydra.hydra_logging.root.level=ERROR")
         if not (folder := common.hydra.sweep.dir):
             folder = _sweep_folder(common)
             overrides.append(f"hydra.sweep.dir={quoted(folder)}")
+        check_folder(str(folder))
         if not as_written(common, "hydra.sweep.subdir"):
             overrides.append("hydra.sweep.subdir=${job_folder:}")
         # A launcher answers KeyboardInterrupt by killing its jobs, before they have saved.
@@ -70,6 +72,21 @@ def run_sweep(composer: Composer, overrides: Sequence[str], processes: int) -> A
     has_runs = any(own.is_dir() for own in Path(folder).glob("*"))  # Not if output_dir is swept.
     remark(f"The sweep has ended. To compare: recognition runs {folder if has_runs else 'FOLDER'}")
     return results
+
+
+def _direction(common: Any, typed: frozenset[str]) -> list[str]:
+    """Sweepers minimise unless told, and of a job's figures only the EER is better when lower."""
+    is_lower_better = str(common.checkpoint.best_metric).endswith("/eer")
+    settings = {
+        "hydra.sweeper.direction": "minimize" if is_lower_better else "maximize",  # Optuna
+        "hydra.sweeper.optim.maximize": not is_lower_better,  # Nevergrad
+        "hydra.sweeper.ax_config.experiment.minimize": is_lower_better,
+    }
+    return [
+        f"{key}={value}"
+        for key, value in settings.items()
+        if key not in typed and OmegaConf.select(common, key) is not None
+    ]
 
 
 def _check_ranks_can_share(section: Any, processes: int) -> None:

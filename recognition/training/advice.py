@@ -1,10 +1,16 @@
-"""Warnings about a run that can go on, but will hardly give what its user wants."""
+"""What is checked before a new run begins, and said of one that has gone badly."""
 
 import logging
+from contextlib import closing
 
 from recognition.config import Config
-from recognition.data.tools.overlap import overlaps
+from recognition.data import ImageSet
+from recognition.data.images import may_be_photograph
+from recognition.data.loading.scan import scan
+from recognition.data.views import shared_names
 from recognition.distributed import failing_together, rank
+from recognition.errors import InputError
+from recognition.evaluation.seen import sample_of
 from recognition.inference.detection.unaligned import warn_if_unaligned
 from recognition.optim import Schedule
 from recognition.run_layout import RunLayout
@@ -33,13 +39,38 @@ def warn_about_settings(config: Config, schedule: Schedule) -> None:
         )
 
 
-def warn_about_data(config: Config, inputs: Inputs) -> None:
-    sets = inputs.verification.sets
+def check_data(config: Config, inputs: Inputs) -> None:
     with failing_together():
         if rank() == 0 and config.data.root is not None:
-            warn_if_unaligned([inputs.dataset, *(own.images for own in sets.values())])
-            for warning in overlaps(inputs.dataset, sets):
-                logger.warning(warning)
+            if config.data.same_names is None and (names := shared_names(inputs.dataset)):
+                raise InputError(
+                    f"data.root: {len(names):,} name(s), such as {min(names)!r}, stand in several "
+                    "sets. If each is one person, set data.same_names=join. If they are different "
+                    "people, set data.same_names=apart."
+                )
+            sets = [inputs.dataset, *(own.images for own in inputs.verification.sets.values())]
+            sets += [inputs.teaching.images] if inputs.teaching and inputs.teaching.images else []
+            for images in [] if config.data.aligned else sets:
+                _check_sizes(sample_of(images), config, inputs)
+            warn_if_unaligned(sets)
+
+
+def _check_sizes(images: ImageSet, config: Config, inputs: Inputs) -> None:
+    """A trained model expects the template. One that starts from nothing only learns less well."""
+    teacher = inputs.teaching.model.network.image_size if inputs.teaching else 0
+    wanted = max(config.backbone["image_size"], teacher)
+    with closing(scan(lambda i: images.photo(i).size, len(images), "Checking", None)) as sizes:
+        for index, size in enumerate(sizes):
+            if isinstance(size, tuple) and may_be_photograph(size, wanted):
+                doubt = (
+                    f"{images.describe(index)} is {size[0]}×{size[1]}, so it may be a whole "
+                    "photograph and not an aligned face. `recognition data align` aligns "
+                    "photographs. If they are aligned already, set data.aligned=true."
+                )
+                if config.init_from or inputs.teaching:
+                    raise InputError(doubt)
+                logger.warning(doubt)
+                return
 
 
 def warn_of_losses(progress: Progress, verification: Verification, run: RunLayout) -> None:

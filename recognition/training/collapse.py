@@ -1,20 +1,27 @@
 """Noticing that a model gives every face the same embedding."""
 
+from contextlib import suppress
+
 import torch
-from torch import Tensor
 from torch.nn import functional
 
+from recognition.data import ImageSet
+from recognition.errors import InputError
 from recognition.training.step.trainer import Trainer
 
 _COLLAPSED_COSINE = 0.99
+# Until BatchNorm's statistics have forgotten their first values, any new model may look collapsed.
+SETTLING_STEPS = 50
 
 
-def collapse_of(trainer: Trainer, images: Tensor) -> str | None:
-    """What to tell the user, if the model cannot tell a batch's images apart."""
+def collapse_of(trainer: Trainer, dataset: ImageSet) -> str | None:
+    """What to tell the user, if the model cannot tell some of the set's images apart."""
     backbone, was_training = trainer.backbone, trainer.backbone.training
-    count = max(2, min(32, trainer.settings.micro_batch_sizes()[0][0]))
-    images = images[:count].flatten(1).unique(dim=0).view(-1, *images.shape[1:])
-    if len(images) < 2:
+    count, faces = max(2, min(32, trainer.settings.micro_batch_sizes()[0][0])), []
+    for index in range(0, len(dataset), -(-len(dataset) // count)):
+        with suppress(InputError):
+            faces.append(dataset.image(index, backbone.image_size))
+    if not faces or len(images := torch.stack(faces).unique(dim=0)) < 2:
         return None
     with torch.no_grad():
         embeddings = trainer.embed(images.to(trainer.device), backbone.eval()).cpu().double()
@@ -24,6 +31,6 @@ def collapse_of(trainer: Trainer, images: Tensor) -> str | None:
         return None
     return (
         f"At step {trainer.steps_done:,} the model has collapsed: different faces get nearly the "
-        f"same embedding, with a mean cosine of {cosine:.4f}. If it stays so, lower optimizer.lr "
-        "or optimizer.weight_decay, or train for longer."
+        f"same embedding, with a mean cosine of {cosine:.4f}. A lower optimizer.lr or "
+        "optimizer.weight_decay may prevent that, or a longer run."
     )

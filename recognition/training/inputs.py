@@ -1,20 +1,25 @@
 """What a run reads, and the proof that all its ranks have the same."""
 
+import logging
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from recognition.config import Config, settings_that_must_match, settings_that_ranks_share
-from recognition.data import FaceDataset
+from recognition.data import FaceDataset, PairSet
 from recognition.data.formats.demo import is_demo
 from recognition.distributed import failing_together, gather_json, rank
 from recognition.errors import InputError
 from recognition.evaluation import open_verification_sets
+from recognition.evaluation.seen import ADVICE, Lineage, TrainingPeople
 from recognition.training import parts
 from recognition.training.checkpoint.content import content_digest
 from recognition.training.start.known_classes import DATA_FINGERPRINT
 from recognition.training.start.teaching import Teaching, open_teaching
 from recognition.training.verification import Verification
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -41,8 +46,24 @@ def open_inputs(config: Config) -> Inputs:
             pair_sets = open_verification_sets(sets)
         except InputError as error:
             raise InputError(f"eval.sets: {error}") from error
-    verification = Verification(pair_sets, config.eval.batch_size, config.checkpoint.best_metric)
-    return Inputs(dataset, verification, teaching)
+    seen = _seen_sets(config, dataset, pair_sets)
+    batch_size, metric = config.eval.batch_size, config.checkpoint.best_metric
+    return Inputs(dataset, Verification(pair_sets, batch_size, metric, seen), teaching)
+
+
+def _seen_sets(config: Config, dataset: FaceDataset, sets: Mapping[str, PairSet]) -> list[str]:
+    """Those with people of this run's training set, or of the runs that it starts from."""
+    images = None if config.data.root is None else dataset
+    known: list[TrainingPeople | Lineage] = [TrainingPeople(dataset.class_names, images)]
+    known += [Lineage(config.init_from)] if config.init_from else []
+    seen = []
+    with failing_together():
+        for name, pairs in sets.items() if rank() == 0 else ():
+            proofs = (own.found_in(name, list(pairs.people), [pairs.images]) for own in known)
+            if proof := next(filter(None, proofs), None):
+                logger.warning(f"{proof} Its figures are marked, and give no thresholds. {ADVICE}")
+                seen.append(name)
+    return gather_json(seen)[0]
 
 
 def agreed_settings(config: Config, inputs: Inputs) -> dict[str, Any]:

@@ -8,8 +8,6 @@ from contextlib import closing
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from torch import Tensor
-
 from recognition.data import TrainingBatches
 from recognition.distributed import rank
 from recognition.endings import Ending, tell_launcher
@@ -77,7 +75,6 @@ class Loop:
     starts_trained: bool = False  # if so, step 0 competes for best
     collapse: str | None = field(default=None, init=False)  # as of the latest verification
     _saved_at: float = field(default_factory=time.monotonic, init=False)
-    _latest_images: Tensor | None = field(default=None, init=False)
     # A reported window stays until the next step, so that a save in between still holds it.
     _window_is_reported: bool = field(default=False, init=False)
 
@@ -119,7 +116,6 @@ class Loop:
             batch, stop, seconds is not None and time.monotonic() > self._saved_at + seconds
         )
         if batch is not None:
-            self._latest_images = batch.images
             self.log.advance(batch.unreadable)
         step = trainer.steps_done
         results = trainer.results(wait=step == last_step or self.intervals.any_is_due(step))
@@ -160,8 +156,8 @@ class Loop:
                 progress.first_accuracies = self.verification.accuracies()
             if step > 0 or self.starts_trained:
                 self._keep_if_best(self.verification.merit(values))
-            if rank() == 0 and self._latest_images is not None:
-                self.collapse = collapse_of(trainer, self._latest_images)
+            if rank() == 0 and step > 0:
+                self.collapse = collapse_of(trainer, self.batches.dataset)
                 if self.collapse and step < intervals.total:
                     logger.warning(self.collapse)
         if step > 0 and intervals.is_due(intervals.log, step):
@@ -184,4 +180,5 @@ class Loop:
             self.checkpoints.save(self.state, background=True)
             progress.best_metric, progress.best_merit = metric, merit
             progress.best_step = self.trainer.steps_done
-            self.checkpoints.keep_best(progress.best_step)
+            thresholds = self.verification.thresholds() if rank() == 0 else ()
+            self.checkpoints.keep_best(progress.best_step, thresholds)

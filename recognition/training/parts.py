@@ -29,6 +29,7 @@ from recognition.config import (
 from recognition.data import FaceDataset, SyntheticDataset, open_dataset
 from recognition.data.loading.augmentation import OwnAugmentation
 from recognition.data.loading.workers import available_cores
+from recognition.data.views import JoinedNames, shared_names
 from recognition.distributed import world_size
 from recognition.errors import InputError
 from recognition.head import CenterAdamW, CenterLamb, CenterOptimizer, CenterSGD, Margin, PartialFC
@@ -57,6 +58,10 @@ def build_dataset(
         )
     except InputError as error:
         raise InputError(f"data.root: {error}") from error
+    if data.same_names == "join":
+        # Numbers are meant only where there is nothing else to join.
+        names = shared_names(dataset) or shared_names(dataset, numbers=True)
+        dataset = JoinedNames(dataset, names) if names else dataset
     if labelled and dataset.num_classes < 2:
         raise InputError(
             f"data.root: {dataset.source} has one identity, and training needs at least two. "

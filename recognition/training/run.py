@@ -23,6 +23,7 @@ from recognition.errors import InputError
 from recognition.evaluation.report.runs import Best
 from recognition.files import atomic_path
 from recognition.models import Facts, OpenedModel, save_model
+from recognition.models.description import joined_licences
 from recognition.training import advice, parts
 from recognition.training.build import (
     build_batches,
@@ -33,6 +34,7 @@ from recognition.training.build import (
 from recognition.training.checkpoint.background import BackgroundWriter
 from recognition.training.checkpoint.state import RunState
 from recognition.training.checkpoint.store import Checkpoints, saved_settings
+from recognition.training.collapse import SETTLING_STEPS
 from recognition.training.inputs import Inputs, agreed_settings, content_of, open_inputs
 from recognition.training.logs.console import printing_messages
 from recognition.training.logs.log import Log, replay
@@ -121,7 +123,7 @@ def _continue(
     if saved_step is None:
         run.check_unused(config.checkpoint.every_steps)
         advice.warn_about_settings(config, schedule)
-        advice.warn_about_data(config, inputs)
+        advice.check_data(config, inputs)
     elif run.has_whole_model():
         logger.info(
             f"This run has already finished, and its model is {run.model}. "
@@ -140,6 +142,8 @@ def _continue(
     trainer = build_trainer(config, dataset, device, is_new=is_new, start=start, teacher=teacher)
     objects: dict[str, Any] = {"progress": progress} | ({"teacher": teacher} if teacher else {})
     state = RunState(trainer, config.backbone, **objects)
+    sources = filter(None, [start, teaching.model if teaching else None])
+    state.licence = joined_licences(*(own.facts.licence for own in sources))
     if not is_new:
         checkpoints.resume(state)
     elif teacher and teaching:
@@ -180,19 +184,22 @@ def _continue(
                 "remove it to go on."
             )
             return 0
+        advice.warn_of_losses(progress, verification, run)
         with failing_together():
+            if loop.collapse and (config.init_from or total >= SETTLING_STEPS):
+                raise InputError(
+                    f"{loop.collapse} It is of no use, so {run.model} is not written. Its "
+                    f"checkpoint is {run.checkpoint(total)}."
+                )
             if rank() == 0:
                 with atomic_path(run.model) as partial:
                     partial.mkdir()
-                    facts = Facts(verification.thresholds())
+                    facts = Facts(verification.thresholds(), state.licence)
                     save_model(partial, without_adapters(trainer.backbone), config.backbone, facts)
         if config.wandb.log_model:
             log.send_model()
-    if loop.collapse:
-        logger.warning(f"{loop.collapse} It is of no use as it is, but was saved: {run.model}")
-    else:
-        logger.info(f"Finished. The model is {run.model}")
-    advice.warn_of_losses(progress, verification, run)
+    trial = "\nSo short a run is only a trial: it tells no faces apart yet." * bool(loop.collapse)
+    logger.info(f"Finished. The model is {run.model}{trial}")
     return 0
 
 

@@ -1,6 +1,6 @@
 """Verification during training, and which step has scored best."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 import torch
@@ -15,19 +15,29 @@ from recognition.evaluation import (
     hardest_pairs_picture,
     verification_metrics,
     verification_plots,
-    verify,
 )
 from recognition.evaluation.calibration import thresholds_of
+from recognition.evaluation.protocols.pair_verification import pair_cosines
+from recognition.evaluation.seen import SEEN_KEY
+from recognition.inference.embedder import Embedder
 from recognition.models import Threshold
 
 
 class Verification:
+    """The sets in `seen` hold training people. Their figures are marked, and give no thresholds."""
+
     def __init__(
-        self, sets: Mapping[str, PairSet], batch_size: int, best_metric: str | None
+        self,
+        sets: Mapping[str, PairSet],
+        batch_size: int,
+        best_metric: str | None,
+        seen: Collection[str] = (),
     ) -> None:
-        self.sets, self._batch_size = sets, batch_size
+        self.sets, self._batch_size, self._seen = sets, batch_size, seen
+        self._embeddings: dict[str, torch.Tensor] = {}
         self._latest: dict[str, VerificationMetrics] = {}
-        self.best_metric = best_metric or next((f"eval/{name}/accuracy" for name in sets), None)
+        names = sorted(sets, key=lambda name: name in seen)
+        self.best_metric = best_metric or next((f"eval/{name}/accuracy" for name in names), None)
         if best_metric is not None:
             unscored = {
                 name: verification_metrics(np.zeros(len(pairs.same)), pairs.same)
@@ -40,11 +50,11 @@ class Verification:
         """All ranks share the work, with rank 0's BatchNorm statistics, and get the same values."""
         if self.sets:
             broadcast_from_first(backbone.buffers())
-        self._latest = {
-            name: verify(backbone, pairs, device=device, batch_size=self._batch_size)
-            for name, pairs in self.sets.items()
-        }
-        return _values(self._latest)
+        embedder = Embedder(backbone, device, self._batch_size)
+        for name, pairs in self.sets.items():
+            rows = self._embeddings[name] = embedder.unit_embeddings(pairs.images)
+            self._latest[name] = verification_metrics(pair_cosines(rows, pairs), pairs.same)
+        return _values(self._latest) | {f"eval/{name}/{SEEN_KEY}": 1 for name in self._seen}
 
     def merit(self, values: Mapping[str, float]) -> float | None:
         """The chosen metric, signed so that higher is better."""
@@ -57,11 +67,12 @@ class Verification:
         return {name: metrics.accuracy for name, metrics in self._latest.items()}
 
     def thresholds(self) -> tuple[Threshold, ...]:
-        """Of the latest `run`, for every set."""
+        """Of the latest `run`, for every set of new people."""
         return tuple(
             threshold
-            for name, metrics in self._latest.items()
-            for threshold in thresholds_of(metrics.roc, name, mirror=True)
+            for name, rows in self._embeddings.items()
+            if name not in self._seen
+            for threshold in thresholds_of(rows, self.sets[name], name, mirror=True)
         )
 
     def rocs(self) -> dict[str, list[tuple[float, float]]]:

@@ -9,6 +9,7 @@ import pytest
 from PIL import Image
 
 from recognition.data import open_dataset, open_images, read_landmarks
+from recognition.inference.album.align import _Job
 from recognition.inference.album.journal import open_journal
 from recognition.inference.album.outputs import AlignedTree
 from tests.cli.commands import command, refusal, succeed
@@ -90,6 +91,7 @@ def test_a_stopped_job_carries_on_and_ends_as_a_whole_one(tmp_path, monkeypatch,
     with monkeypatch.context() as patch:
         patch.setattr(AlignedTree, "write", interrupted)
         assert command("data", "align", album, tmp_path / "out", *options).status == 130
+    assert "has not finished" in refusal("data", "split", tmp_path / "out", tmp_path / "sets")
     assert "35 photographs were done before" in align(tmp_path, "out", *options)
     assert files(tmp_path / "out") == files(tmp_path / "whole")
 
@@ -134,5 +136,51 @@ def test_nothing_of_the_users_is_written_over(tmp_path):
 def test_a_journal_of_version_1_still_opens(fixtures, tmp_path):
     with open_journal(shutil.copy(fixtures / "album_v1" / "align.sqlite", tmp_path)) as journal:
         entry = journal.get("ann/beside.png")
-    assert (entry.size, entry.written, entry.embeddings.shape) == ((400, 160), 1, (2, 48))
-    assert entry.faces[1].landmarks[0] == pytest.approx([48, 76], abs=0.5)
+    assert (entry.found.size, entry.written, entry.found.embeddings.shape) == (
+        (400, 160),
+        1,
+        (2, 48),
+    )
+    assert entry.found.faces[1].landmarks[0] == pytest.approx([48, 76], abs=0.5)
+
+
+def test_the_faces_follow_photographs_that_are_renamed_moved_or_damaged(tmp_path):
+    photos = {f"{name}/{n}.png": [(len(name), n)] for name in ("unnamed", "bob") for n in range(3)}
+    album = write_album(tmp_path / "album", photos)
+    (album / "bob/phone.heic").write_bytes(heic(photograph((3, 9)), None))
+    align(tmp_path, "out")
+    (album / "unnamed").rename(album / "ann")
+    (album / "bob/0.png").rename(album / "ann/7.png")
+    (album / "bob/1.png").write_bytes(b"damaged")
+    (album / "bob/phone.heic").unlink()
+    align(tmp_path, "out"), align(tmp_path, "fresh")
+    assert files(tmp_path / "out") == files(tmp_path / "fresh")
+    assert not (tmp_path / "out/unnamed").exists()
+    assert not (tmp_path / "out/bob/1.png").exists()
+
+
+@pytest.mark.parametrize("vanishes", [False, True])
+def test_a_photograph_that_changes_meanwhile_leaves_no_bystander(tmp_path, monkeypatch, vanishes):
+    album = write_album(tmp_path / "album", {k: v for k, v in ALBUM.items() if "ann" in k})
+    find_faces, photo = _Job.find_faces, album / "ann/beside.png"
+
+    def and_then_changed(*arguments):
+        find_faces(*arguments)
+        photo.unlink() if vanishes else Image.new("RGB", (40, 40)).save(photo)
+
+    monkeypatch.setattr(_Job, "find_faces", and_then_changed)
+    align(tmp_path, "out", "--model", write_marks_model(tmp_path / "model"))
+    assert not (tmp_path / "out/ann/beside.png").exists()
+    assert review(tmp_path / "out")["ann/beside.png"][0] == "no"
+
+
+def test_another_album_does_not_sweep_away_the_faces_of_one_that_is_gone(tmp_path):
+    write_album(tmp_path / "album", {"ann/0.png": [(0, 0)]})
+    align(tmp_path, "out")
+    moved = (tmp_path / "album").rename(tmp_path / "moved")
+    assert "1 photographs were done" in succeed("data", "align", moved, tmp_path / "out")
+    shutil.rmtree(moved)
+    write_album(tmp_path / "album", {"bob/0.png": [(1, 0)]})
+    assert "holds the faces of" in refusal("data", "align", tmp_path / "album", tmp_path / "out")
+    align(tmp_path, "out", "--overwrite")
+    assert open_dataset(tmp_path / "out").class_names[:] == ["bob"]

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 
 import pytest
 
@@ -9,7 +10,6 @@ from recognition import Recognizer
 from recognition.data import open_dataset
 from recognition.data.images import decode_image
 from recognition.errors import InputError
-from recognition.inference.gallery import read_embeddings
 from tests.browser import in_chromium, needs_chromium
 from tests.cli.commands import command, refusal, succeed
 from tests.marked_faces import MarkFinder, marked_face, write_album, write_marks_model
@@ -20,9 +20,9 @@ pytestmark = pytest.mark.usefixtures("marks")
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
-    for person in range(30):
+    for person in range(100):
         (folder / "others" / f"p{person}").mkdir(parents=True)
-        for shot in range(5):
+        for shot in range(2):
             marked_face(200 + person, shot).save(folder / "others" / f"p{person}" / f"{shot}.png")
     bare = write_marks_model(folder / "bare")
     succeed("import", bare, folder / "calibrated", "--calibrate", folder / "others")
@@ -75,7 +75,7 @@ def test_identify_names_each_face_and_says_nobody_for_a_stranger(models):
     left, _, right, _ = answers["group.png"][1]["box"]
     assert 10 < left < 66 < right < 122
     assert "group.png: nobody" in result.out
-    assert f"a FAR of {0.01 / 12:.1e} for each face" in result.out
+    assert "at most 1.01% of strangers" in result.out  # 1e-3 for a pair, of 6 people with 2 faces
     assert (result.status, "absent.png cannot be read" in result.err) == (1, True)
 
     result, answers = identify(models[0], "a.png")
@@ -109,14 +109,8 @@ def test_an_unreadable_photograph_is_enrolled_once_it_can_be_read(models, photos
     assert "1 photograph(s)" in caplog.text
     assert identify(models[1], "a.png")[1]["a.png"][0]["identity"] == "zoe"
     with pytest.MonkeyPatch.context() as patch:  # The one without a face is not searched again.
-        patch.delattr("recognition.inference.detection.sets.FaceFinder.landmarks")
+        patch.delattr("recognition.inference.album.survey.Sighting.prominences")
         assert identify(models[1], "a.png")[0].status == 0
-
-
-def test_a_gallery_of_version_1_still_opens(fixtures):
-    keys, rows = read_embeddings(fixtures / "album_v1" / "gallery.npz")
-    assert (len(keys), rows.shape) == (4, (4, 48))
-    assert (rows**2).sum(axis=1) == pytest.approx(1, abs=1e-5)
 
 
 @pytest.mark.parametrize("is_calibrated", [True, False])
@@ -136,11 +130,15 @@ def test_cluster_writes_a_list_that_trains(models, tmp_path, is_calibrated):
         "--out",
         pile / "p.csv",
     ]
-    assert "23 faces make 5 people" in succeed(*arguments)
+    printed = succeed(*arguments)
+    assert "23 faces make 5 people" in printed
+    assert "other faces are left out" in printed
     dataset = open_dataset(pile / "p.csv")
     pairs = {(owners[dataset.image_name(i)], label) for i, label in enumerate(dataset.labels)}
     assert (len(dataset), len(pairs), (0, 0) in pairs) == (23, 5, True)
-    assert "labels that you have mended" in refusal(*arguments)
+    assert "--overwrite" in refusal(*arguments)
+    assert "again with --overwrite" in printed
+    assert "make 1 people" in succeed(*arguments, "--overwrite", "--threshold", -1)
 
 
 @needs_chromium
@@ -176,4 +174,43 @@ def test_an_undetected_face_counts_as_rejected(ranks, models, photos, size):
     assert (figures["pairs"]["undetected_pairs"], figures["pairs"]["pairs"]) == (4, 24)
     assert figures["pairs"]["tar_at_far_1e-1"] == pytest.approx(10 / 12)
     assert (figures["probes"]["undetected_probes"], figures["probes"]["rank_1"]) == (1, 0.75)
-    assert "show no face" in (photos / "report.html").read_text()
+    assert "warning(s), which may name people" in (photos / "report.html").read_text()
+
+
+@pytest.mark.usefixtures("photos")
+def test_thin_evidence_raises_the_stated_rate_or_gives_no_answer(models, tmp_path):
+    for people, words in ((12, "for a FAR of 0.05"), (5, "no verdict")):
+        few = tmp_path / f"few{people}"
+        for person in sorted((models[0].parent / "others").iterdir())[:people]:
+            shutil.copytree(person, few / person.name)
+            marked_face(200 + int(person.name[1:]), 7).save(few / person.name / "7.png")
+        succeed("import", models[0], model := tmp_path / f"model{people}", "--calibrate", few)
+        printed = succeed("compare", model, "a.png", "people/p0/0.png")
+        assert words in printed
+        assert "of 78 or more people" in printed
+        assert ("the same person" in printed) == (people == 12)
+        assert "no verdict" in succeed("compare", model, "a.png", "a.png", "--far", 0.001)
+        assert identify(model, "a.png")[1]["a.png"][0]["identity"] is None
+        assert Recognizer(model).thresholds[0.01].far > 0.01
+
+
+def test_a_large_gallery_is_its_own_evidence(models, photos):
+    shutil.copytree(models[0].parent / "others", photos / "people", dirs_exist_ok=True)
+    result, answers = identify(models[0], "people/p70/0.png", "group.png")
+    assert "measured on the gallery (100 people)" in result.out
+    assert [faces[0]["identity"] for faces in answers.values()] == ["p70", None]
+
+
+def test_an_earlier_releases_thresholds_still_decide_but_promise_no_rate(models, photos):
+    model = shutil.copytree(models[0], photos / "old")
+    stored = [{"far": 0.001, "cosine": 0.5, "tar": 0.9, "set": "lfw", "mirror": True}]
+    described = json.loads((model / "model.json").read_text()) | {"thresholds": stored}
+    (model / "model.json").write_text(json.dumps(described))
+    printed = succeed("compare", model, "a.png", "a.png")
+    assert "the same person\nThe threshold is 0.5000" in printed
+    assert "FAR" not in printed
+
+
+def test_a_companion_is_not_enrolled_under_the_folders_name(models, photos):
+    write_album(photos, {"people/p0/both.png": [(50, 1), (0, 3)], "companion.png": [(50, 2)]})
+    assert identify(models[1], "companion.png")[1]["companion.png"][0]["identity"] is None

@@ -99,7 +99,7 @@ def test_the_estimated_limit_parts_faults_from_the_rest(faulty_share):
 def test_edited_lists_are_never_overwritten(folder, tmp_path):
     (tmp_path / "exclusions.txt").write_text("edited")
     message = refusal("data", "audit", folder / "model", folder / "train", "--out", tmp_path)
-    assert "give another --out" in message
+    assert "--overwrite" in message
     assert (tmp_path / "exclusions.txt").read_text() == "edited"
 
 

@@ -83,7 +83,7 @@ def test_pairs_are_the_same_as_a_list_and_as_a_bin(folder, tmp_path):
         pair_set = open_pair_set(output)
         assert pair_set.same.tolist() == [True, False] * 10
         contents.append([pair_set.images.encoded(index) for index in pair_set.pairs.ravel()])
-        assert run("check", output, "--contact-sheet", tmp_path / "sheet.jpg") == 0
+        assert run("check", output, "--contact-sheet", tmp_path / "sheet.jpg", "--overwrite") == 0
     assert contents[0] == contents[1] == contents[2]
     assert all(line.startswith(("./", "cy")) for line in outputs[0].read_text().splitlines())
 
@@ -91,7 +91,7 @@ def test_pairs_are_the_same_as_a_list_and_as_a_bin(folder, tmp_path):
 @pytest.mark.parametrize("name", ["pairs.txt", "pairs.bin"])
 def test_pairs_can_leave_out_a_broken_image(folder, tmp_path, name):
     write_files(folder, {"dee/1.jpg": b"broken", "dee/2.jpg": b"broken"})
-    with pytest.raises(InputError, match="exclude it"):
+    with pytest.raises(InputError, match="leave it out"):
         run("pairs", folder, tmp_path / name)
     run("check", folder, "--write-exclusions", tmp_path / "drop.txt")
     assert run("pairs", folder, tmp_path / name, "--exclude", tmp_path / "drop.txt") == 0
@@ -130,7 +130,7 @@ def test_pack_aligns(folder, tmp_path):
         ("check set --json set", "is a folder"),
         ("check set --workers -1", "0 or more"),
         ("pack set out --size 0", "The size is 0"),
-        ("pack set set", "not an empty folder"),
+        ("pack set set", "holds an input"),
         ("pack set out --landmarks absent.txt", "absent.txt does not exist"),
         ("pairs set out.bin --pairs 2000", "gives 20 pairs"),
         ("pairs set set", "exists"),

@@ -6,6 +6,7 @@ import pytest
 import torch
 from PIL import Image
 
+from recognition import InputError, Recognizer
 from recognition.data import ALIGNMENT_TEMPLATE, RecordIODataset, open_images
 from recognition.inference.embedding_files import write_embeddings
 from tests.cli.commands import refusal, succeed
@@ -75,7 +76,7 @@ def test_landmarks_align_each_image(folder, tmp_path, caplog):
     assert (saved["embeddings"] * expected).sum(axis=1).min() > 0.999
 
     landmarks.write_text(lines[0])
-    saved = embed(folder, tmp_path / "loose", out, "--landmarks", landmarks)
+    saved = embed(folder, tmp_path / "loose", out, "--landmarks", landmarks, "--overwrite")
     assert saved["paths"].tolist() == ["0.png"]
     assert f"have no landmarks in {landmarks}: '1.png'. They are left out." in caplog.text
 
@@ -100,13 +101,15 @@ def test_a_failure_leaves_the_earlier_file(folder, tmp_path):
     people = shutil.copytree(folder / "people", tmp_path / "people")
     (people / "ann" / "1.png").write_bytes(b"")
     (tmp_path / "out.npz").write_text("earlier")
-    message = refusal("embed", folder / "model", people, "--out", tmp_path / "out.npz")
+    message = refusal(
+        "embed", folder / "model", people, "--out", tmp_path / "out.npz", "--overwrite"
+    )
     assert "ann/1.png cannot be read" in message
     assert sorted(path.name for path in tmp_path.iterdir()) == ["out.npz", "people"]
     assert (tmp_path / "out.npz").read_text() == "earlier"
 
 
-@pytest.mark.parametrize("out", ["out.npy", "people", "people/ann/0.png/out.npz"])
+@pytest.mark.parametrize("out", ["out.npy", "people/ann/0.png/out.npz"])
 def test_a_place_that_cannot_take_the_arrays_is_refused(folder, out):
     arguments = [folder / "model", folder / "people", "--out", folder / out]
     assert "Cannot write" in refusal("embed", *arguments)
@@ -129,3 +132,24 @@ def test_embeddings_are_written_as_they_come(folder, tmp_path):
     saved = np.load(tmp_path / "out.npz")
     assert peak < saved["embeddings"].nbytes / 3
     assert saved["norms"].tolist() == [512 * (index + 1) for index in range(9)]
+
+
+def test_a_whole_photograph_is_refused_until_the_user_says_what_it_is(folder, tmp_path):
+    people = write_people(tmp_path / "people", range(9), range(4))
+    draw(0, 0, size=250).save(photo := people / "p000" / "0.png")
+    model, out = folder / "model", ["--out", tmp_path / "out.csv"]
+    for arguments in (
+        ["embed", model, people, "--out", tmp_path / "out.npz"],
+        ["evaluate", model, people, "--all-pairs"],
+        ["import", model, tmp_path / "imported", "--calibrate", people],
+        ["data", "cluster", model, people, "--threshold", 0.5, *out],
+        ["data", "audit", model, people, "--out", tmp_path / "audit"],
+    ):
+        message = refusal(*arguments)
+        assert "p000/0.png is 250×250" in message
+        assert ("--detect" in message) == ("--detect" in succeed(*arguments[:2], "--help"))
+        succeed(*arguments, "--aligned")
+    with pytest.raises(InputError, match=r"250×250.*detector=None"):
+        Recognizer(model).embed([photo])
+    assert Recognizer(model, detector=None).compare(photo, draw(0, 0)) > 0.99
+    assert len(Recognizer(model).embed([draw(0, 0, size=112)])) == 1

@@ -11,13 +11,12 @@ from contextlib import chdir, contextmanager
 from pathlib import Path
 from unittest import mock
 
-import numpy as np
 import pytest
 
 from recognition.backbones import build_backbone, complete_spec
 from recognition.models import save_model
 from tests.cli.commands import command, refusal, succeed
-from tests.drawn_faces import write_people
+from tests.drawn_faces import write_model, write_people
 from tests.training.runs import run, settings
 
 
@@ -31,8 +30,6 @@ def stock(tmp_path_factory):
     names = sorted(path.relative_to(folder) for path in faces.glob("*/*.png"))
     (folder / "list.txt").write_text("".join(f"{name} {name.parent.name}\n" for name in names))
     (folder / "labels.csv").write_text("path,label\n")
-    (faces / "notes.json").write_text('{"camera": "left"}')
-    np.savez(faces / "landmarks.npz", points=np.zeros(3))
     (folder / "link.json").symlink_to("packed/train.rec")
     return folder
 
@@ -49,49 +46,86 @@ def here(stock, tmp_path, monkeypatch):
         "data check packed/train.rec --json packed/train.idx",
         "data check packed/train.rec --json packed/identities.json",
         "data check packed --json link.json",
-        "data check faces --write-exclusions faces/pairs.txt",
-        "data check faces --json faces/notes.json",
         "data check faces --contact-sheet faces/p001/1.png",
         "data check list.txt --contact-sheet faces/p001/1.png",
         "data check list.txt --json faces/p001/1.png",
         "data check list.txt --write-exclusions list.txt",
-        "data check faces --json labels.csv",
+        "data pairs list.txt faces/p001/1.png",
         "evaluate run faces --json run/metrics.jsonl",
         "evaluate run/model faces --json run/config.yaml",
         "evaluate run/model faces --json run/checkpoints/step-00000002/manifest.json",
         "evaluate run/model faces --report run/checkpoints/step-00000002/trainer.safetensors",
-        "evaluate run own=faces --report faces/pairs.txt",
         "identify run faces/p001/1.png --aligned --gallery list.txt --json list.txt",
-        "embed run faces --out faces/landmarks.npz",
         "export run --format arcface-torch --out packed/train.rec",
+        "runs run --csv labels.csv",
     ],
 )
-def test_a_file_of_a_set_a_model_or_a_run_is_never_replaced(here, line):
+def test_an_input_or_a_file_of_a_set_a_model_or_a_run_is_never_replaced(here, line):
     target = Path(line.split()[-1])
     before = target.read_bytes()
-    assert "so it is not replaced" in refusal(*line.split())
+    assert "so it is not replaced" in refusal(*line.split(), "--overwrite")
     assert target.read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    "line", ["data pack faces .", "data pack packed packed", "import run run/model"]
+)
+def test_nor_is_such_a_folder(here, line):
+    assert "so it is not replaced" in refusal(*line.split(), "--overwrite")
 
 
 @pytest.mark.parametrize(
     "line",
     [
         "data check packed --json packed/report.json",
-        "data check faces --write-exclusions faces/exclude.txt",
-        "data check faces --write-exclusions exclude.csv",
-        "data check faces --contact-sheet faces/sheet.png",
-        "evaluate run faces --json run/scores.json",
         "evaluate run faces --report run/report.html",
         "identify run faces/p001/1.png --aligned --threshold 0 --gallery faces --json faces/a.json",
-        "embed run faces --out faces/all.npz",
+        "runs run --csv table.csv",
     ],
 )
-def test_an_earlier_output_is_replaced_even_among_the_inputs(here, line):
-    target = Path(line.split()[-1])
+def test_a_report_replaces_an_earlier_file_with_its_suffix(here, line):
+    (target := Path(line.split()[-1])).write_text("earlier")
     succeed(*line.split())
-    first = target.stat().st_ino
-    succeed(*line.split())
-    assert target.stat().st_ino != first
+    assert target.read_text() != "earlier"
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "data check faces --write-exclusions typed.txt",
+        "data check faces --contact-sheet wedding.jpg",
+        "data check faces --json notes.txt",
+        "data pairs faces pairs.bin",
+        "data pack faces out/property",
+        "data split faces --test .3 --validation .3 --seed 3 out/train",
+        "data audit run faces --out out/exclusions.txt",
+        "data cluster run faces --threshold .5 --out people.csv",
+        "embed run faces --out faces/all.npz",
+        "embed run faces --out out/paths.npy",
+        "import run out/model.json",
+        "export net --format arcface-torch --out model.pt",
+        "runs run --plot holiday.png",
+    ],
+)
+def test_any_other_output_takes_overwrite_and_spares_its_neighbours(here, line):
+    *arguments, target = line.split()
+    arguments.append("out" if target.startswith("out/") else target)
+    if "net" in arguments:
+        write_model(Path("net"), {"name": "mobilefacenet", "blocks": [1, 1, 1, 1]}, images=2)
+    Path("out").mkdir()
+    for path in (target, "out/mine"):
+        Path(path).write_text("the user's")
+    assert "--overwrite" in refusal(*arguments)
+    assert Path(target).read_text() == "the user's"
+    succeed(*arguments, "--overwrite")
+    assert Path(target).is_dir() or Path(target).read_bytes() != b"the user's"
+    assert Path("out/mine").read_text() == "the user's"
+
+
+def test_an_error_offers_a_lists_options_only_where_the_command_has_them(here):
+    Path("lost.txt").write_text("nowhere/1.png\nnowhere/2.png\n")
+    assert "with --images." in refusal("embed", "run", "lost.txt", "--out", "a.npz")
+    assert "--" not in refusal("export", "run", "--int8", "lost.txt", "--out", "a.onnx")
 
 
 def test_one_output_does_not_replace_another_of_the_same_command(here):
@@ -153,7 +187,7 @@ def test_sigterm_leaves_no_hidden_part(here, ranks, line):
 def test_errors_and_warnings_spell_out_terminal_escapes(tmp_path):
     folder = write_people(tmp_path / "a\x1b[2Jb", range(2), range(2))
     (folder / "loose.png").write_bytes(next(folder.glob("*/*.png")).read_bytes())
-    check = [sys.executable, "-m", "recognition", "data", "pairs", folder, folder / "p000"]
+    check = [sys.executable, "-m", "recognition", "data", "pairs", folder, folder / "pairs.bin"]
     shown = subprocess.run(check, capture_output=True, text=True).stderr
     assert "\x1b" not in shown
     assert shown.count("a\\x1b[2Jb") >= 2

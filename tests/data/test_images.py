@@ -1,5 +1,6 @@
 import gc
 import struct
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -106,17 +107,6 @@ def test_limits_are_checked_before_reading(tmp_path):
         open_images(tmp_path).image(0)
 
 
-def test_other_sizes_are_resized_with_one_warning(tmp_path, caplog):
-    files = {
-        f"{i}.png": encoded(drawn(i, (side, side)), "PNG") for i, side in enumerate((112, 90, 250))
-    }
-    images = open_images(write_files(tmp_path, files))
-    assert images.image(0, 56).shape == (3, 56, 56)
-    assert not caplog.records
-    assert images.image(1, 56).shape == images.image(2, 56).shape == (3, 56, 56)
-    assert ["unaligned" in entry.message for entry in caplog.records] == [True]
-
-
 def test_normalisation_spans_minus_one_to_one():
     result = normalize_images(torch.tensor([0, 51, 255], dtype=torch.uint8))
     torch.testing.assert_close(result, torch.tensor([-1, -0.6, 1]), rtol=0, atol=1e-7)
@@ -127,3 +117,30 @@ def test_a_thread_of_pixels_is_refused(tmp_path, size):
     write_files(tmp_path, {"a.png": encoded(Image.new("1", size), "PNG")})
     with pytest.raises(InputError, match="a side may have 65,536"):
         open_images(tmp_path).image(0)
+
+
+@pytest.mark.parametrize(
+    ("size", "wanted", "is_aligned"),
+    [((112, 112), 56, 1), ((92, 112), 112, 1), ((160, 160), 160, 1), ((113, 90), 112, 0)],
+)
+def test_only_a_small_image_is_taken_for_an_aligned_face(tmp_path, size, wanted, is_aligned):
+    images = open_images(write_files(tmp_path, {"0.png": encoded(drawn(0, size), "PNG")}))
+    assert images.image(0, wanted).shape == (3, wanted, wanted)
+    with nullcontext() if is_aligned else pytest.raises(InputError, match=r"113×90.*Say which"):
+        images.image(0, wanted, "Say which.")
+
+
+@pytest.mark.parametrize("bits", [8, 10, 12, 14, 16])
+def test_grey_levels_in_the_low_bits_of_sixteen_are_not_lost(bits):
+    levels = np.arange(200, dtype=np.uint16).reshape(10, 20)
+    picture = decode_image(encoded(Image.fromarray(levels << (bits - 8)), "PNG"), "image")
+    np.testing.assert_array_equal(np.asarray(picture)[..., 0], levels)
+
+
+def test_a_panorama_needs_no_end_marker_but_a_file_that_is_cut_short_does():
+    whole = encoded(drawn(0, (200, 200)), "JPEG")
+    trailer = b"\0\0\0\x18ftypmp42" + np.random.default_rng(0).bytes(9000) + b"SEFT"
+    for data in (whole + trailer, whole[:-2] + trailer):
+        assert decode_image(data, "a").tobytes() == decode_image(whole, "b").tobytes()
+    with pytest.raises(InputError, match="cannot be read"):
+        decode_image(whole[: len(whole) // 2], "a")

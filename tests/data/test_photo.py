@@ -7,7 +7,7 @@ import torch
 from PIL import ExifTags, Image, ImageOps
 
 from recognition import InputError, align_face
-from recognition.data import ALIGNMENT_TEMPLATE, Photo, open_dataset
+from recognition.data import ALIGNMENT_TEMPLATE, Photo, open_dataset, open_photo
 from tests.drawn_faces import draw
 from tests.inference.album import encoded, heic
 
@@ -71,9 +71,20 @@ def test_heic_and_tiff_are_read_and_the_extra_is_named(tmp_path, monkeypatch):
         dataset.picture(0)
 
 
-def test_a_photograph_past_the_limit_is_refused_before_it_is_decoded():
+@pytest.mark.parametrize("side", [17000, 60000])
+def test_a_photograph_past_the_limit_is_refused_before_it_is_decoded(side):
     data = bytearray(encoded(draw(0, 0)))
     frame = data.index(b"\xff\xc0") + 5
-    data[frame : frame + 4] = (12000).to_bytes(2) * 2
-    with pytest.raises(InputError, match="12000×12000 pixels, and the limit is 134,217,728"):
+    data[frame : frame + 4] = side.to_bytes(2) * 2
+    with pytest.raises(InputError, match=r"limit \w+ 268,435,456"):
         Photo(bytes(data), "photo").picture()
+
+
+def test_a_phones_200_megapixels_are_read():
+    photo = Photo(encoded(Image.new("L", (16320, 12240), 99)), "photo")
+    assert (photo.size, photo.thumbnail(64).getpixel((9, 9))) == ((16320, 12240), (99,) * 3)
+
+
+def test_a_folder_is_called_a_folder(tmp_path):
+    with pytest.raises(InputError, match="is a folder, and not an image"):
+        open_photo(tmp_path)

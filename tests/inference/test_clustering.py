@@ -41,3 +41,14 @@ def test_the_estimated_threshold_separates_few_people_or_many(people):
     embeddings = faces(labels, 0.6, length=128)
     found = clustering.cluster(embeddings, clustering.estimate_threshold(embeddings))
     assert adjusted_rand_score(found, labels) > 0.99
+
+
+@pytest.mark.parametrize("share", [0.25, 0.7, 0.9, 1])
+def test_one_person_may_fill_the_pile(share):
+    generator, count = np.random.default_rng(0), round(60 * share)
+    labels = np.concatenate([np.zeros(count, int), 1 + np.arange(60 - count) // 2])
+    rows = generator.normal(size=(60, 256))[labels] + 0.7 * generator.normal(size=(60, 256))
+    embeddings = torch.nn.functional.normalize(torch.from_numpy(rows).float())
+    threshold = clustering.estimate_threshold(embeddings)
+    assert (threshold is None) == (share == 1)
+    assert share == 1 or clustering.cluster(embeddings, threshold).tolist() == labels.tolist()

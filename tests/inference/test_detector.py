@@ -88,4 +88,4 @@ def test_unaligned_faces_are_noticed_at_any_size_once_a_detector_is_at_hand(
     succeed("data", "pack", tmp_path / "few", tmp_path / "aligned", "--detector", yunet)
     for name, is_unaligned in (("packed", True), ("aligned", False)):
         succeed("evaluate", model, tmp_path / name, "--report", tmp_path / "report.html")
-        assert ("are not aligned" in (tmp_path / "report.html").read_text()) == is_unaligned
+        assert ("not to be aligned" in (tmp_path / "report.html").read_text()) == is_unaligned

@@ -1,5 +1,6 @@
 """ONNX files as other programs write them."""
 
+import re
 import warnings
 
 import numpy as np
@@ -9,10 +10,10 @@ from torch import nn
 from torch.nn import functional
 
 from recognition import InputError, load_model
-from recognition.models import open_trainable
-from recognition.models.onnx.runtime import import_onnxruntime
+from recognition.models import open_model, open_trainable
+from recognition.models.onnx.runtime import import_onnx, import_onnxruntime
 from tests.cli.commands import refusal, succeed
-from tests.drawn_faces import smooth_images
+from tests.drawn_faces import smooth_images, write_people
 
 SIZE = 20
 MEAN, STD = torch.tensor([[123.675, 116.28, 103.53], [58.395, 57.12, 57.375]]).view(2, 3, 1, 1)
@@ -109,7 +110,11 @@ def test_the_embedding_is_found_among_other_outputs(tmp_path, after, names):
     [
         (Network(after=lambda e: (e, e[:, :9])), (1, 3, SIZE, SIZE), "Several outputs"),
         (Network(after=lambda e: e.view(-1, 4, 2, 2)), (1, 3, SIZE, SIZE), "not one vector"),
-        (nn.Flatten(), (1, 1, SIZE, SIZE), "must take one input of shape"),
+        (nn.Flatten(), (1, 1, SIZE, SIZE), "only models of one square colour image"),
+        (nn.Flatten(), (1, 3, 112, 96), "only models of one square colour image"),
+        (Network(after=lambda e: e[:, :3]), (1, 3, SIZE, SIZE), "too few for an embedding"),
+        (Network(after=lambda e: e.softmax(1)), (1, 3, SIZE, SIZE), "probabilities"),
+        (Network(after=lambda e: e.repeat(1, 14)[:, :212]), (1, 3, SIZE, SIZE), "landmarks"),
     ],
 )
 def test_other_graphs_are_refused(tmp_path, network, shape, message):
@@ -136,3 +141,42 @@ def test_an_assumption_is_stated_until_import_records_the_right_pixels(tmp_path,
 def test_onnx_cannot_be_trained(tmp_path):
     with pytest.raises(InputError, match="can be run but not trained"):
         open_trainable(exported(tmp_path / "m.onnx", Network()))
+
+
+def test_a_guess_stays_marked_until_a_set_settles_it(tmp_path, capsys):
+    class Picky(nn.Module):
+        """Only pixels in levels of 255 get past its floor."""
+
+        def forward(self, images):
+            levels = functional.avg_pool2d(images, 4).flatten(1)
+            return (levels - 5).relu() - levels.mean(1, keepdim=True).relu() + 5
+
+    source = exported(tmp_path / "m.onnx", Picky())
+    succeed("import", source, tmp_path / "guessed.onnx")
+    assert open_model(tmp_path / "guessed.onnx").facts.pixels_are_assumed
+    assert "are assumed" in capsys.readouterr().err
+    faces = write_people(tmp_path / "faces", range(12), range(4))
+    printed = succeed("import", source, tmp_path / "settled.onnx", "--calibrate", faces)
+    assert re.search("(0 to 255|std 1 1 1) does best", printed)
+    assert not open_model(tmp_path / "settled.onnx").facts.pixels_are_assumed
+
+
+def test_a_graph_that_claims_any_batch_may_hold_a_1_inside(tmp_path):
+    network = Network(after=lambda embeddings: embeddings.reshape(1, 16))
+    axes = {"input_names": ["x"], "dynamic_axes": {"x": {0: "batch"}}}
+    succeed("import", exported(tmp_path / "m.onnx", network, **axes), tmp_path / "imported.onnx")
+    for name in ("m.onnx", "imported.onnx"):
+        assert_gives(tmp_path / name, Network()(levels() / 127.5 - 1))
+
+
+def test_weights_may_lie_in_a_linked_file_beside_the_graph(tmp_path):
+    graph = import_onnx().load(exported(tmp_path / "m.onnx", Network()))
+    (tmp_path / "blobs").mkdir()
+    import_onnx().save(graph, tmp_path / "blobs/m", save_as_external_data=True, location="w.pb")
+    for link, blob in (("linked.onnx", "m"), ("w.pb", "w.pb")):
+        (tmp_path / link).symlink_to(f"blobs/{blob}")
+    succeed("import", tmp_path / "linked.onnx", tmp_path / "imported.onnx")
+    before = open_model(tmp_path / "linked.onnx").whole_digest()
+    (tmp_path / "w.pb").write_bytes((tmp_path / "w.pb").read_bytes()[4:] + bytes(4))
+    assert open_model(tmp_path / "linked.onnx").whole_digest() != before
+    assert_gives(tmp_path / "imported.onnx", Network()(levels() / 127.5 - 1))

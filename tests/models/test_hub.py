@@ -79,6 +79,7 @@ def test_weights_are_fetched_without_code_and_then_open_offline(hub, tmp_path, c
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     for address in ("hf:makers/faces", f"hf:makers/faces@{COMMIT}/w/faces.pt"):
         assert torch.equal(load_model(address)(images), expected)
+        assert open_model(address).facts.licence == "cc-by-nc-4.0"
     assert not hub.asked
 
 
@@ -121,3 +122,12 @@ def test_a_pinned_file_is_fetched_once_and_checked(hub):
     path.write_bytes(b"changed")
     with pytest.raises(InputError, match="wrong checksum"):
         pinned.fetch("--detector FILE")
+
+
+def test_a_packs_other_files_are_never_offered(hub):
+    hub.files = dict.fromkeys(
+        ["1k3d68.onnx", "2d106det.onnx", "det_10g.onnx", "genderage.onnx"], b""
+    )
+    hub.files |= {"w600k_r50.onnx": b"", "w600k_mbf.onnx": b""}
+    with pytest.raises(InputError, match=r"files: w600k_mbf\.onnx, w600k_r50\.onnx\. Name one"):
+        load_model("hf:makers/faces")

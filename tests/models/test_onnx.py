@@ -1,15 +1,17 @@
 import json
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from recognition.data import open_pair_set
+from recognition.data import open_images, open_pair_set
 from recognition.errors import InputError
 from recognition.models import export, load_model, open_model, save_model
-from recognition.models.onnx.runtime import import_onnxruntime
+from recognition.models.onnx.int8 import sample_faces
+from recognition.models.onnx.runtime import import_onnx, import_onnxruntime
 from tests.cli.commands import refusal, succeed
 from tests.drawn_faces import (
     TINY,
@@ -101,7 +103,35 @@ def test_int8_is_smaller_and_close_and_says_what_it_costs(tmp_path, monkeypatch)
     assert open_model(fp32).facts.thresholds
     assert not open_model(int8).facts.thresholds
     assert "thresholds do not hold for int8" in printed
-    assert "quantised already" in refusal("export", int8, "--out", fp32, "--int8", faces)
+    assert "quantised already" in refusal(
+        "export", int8, "--out", tmp_path / "a.onnx", "--int8", faces
+    )
+    # Two products of 8-bit activations and such weights fit in the 16 bits that AVX2 sums them in.
+    weights = [own for own in import_onnx().load(int8).graph.initializer if own.data_type == 3]
+    assert (
+        2
+        * 255
+        * max(abs(import_onnx().numpy_helper.to_array(w).astype(int)).max() for w in weights)
+        < 2**15
+    )
+
+
+def test_int8_that_has_moved_too_far_is_not_written(tmp_path, monkeypatch):
+    other = export.graph_of(settled_backbone(TINY, seed=1))
+    monkeypatch.setattr(export, "quantized_graphs", lambda *_: [other])
+    faces, out = write_people(tmp_path / "faces", range(4), range(2)), tmp_path / "int8.onnx"
+    assert "mean cosine" in refusal(
+        "export", write_model(tmp_path / "m"), "--out", out, "--int8", faces
+    )
+    assert not out.exists()
+
+
+def test_a_published_model_stays_close_in_int8(shared, tmp_path):
+    model = open_model(shared / "models" / "edgeface_xxs.pt")
+    faces = sample_faces(open_images(shared / "faces" / "masked" / "bare"), 112)
+    report = export.export_onnx(model, tmp_path / "int8.onnx", faces)
+    assert report.int8_cosines.mean() > 0.97
+    assert report.sizes[1] < report.sizes[0] / 3
 
 
 def test_thresholds_hold_for_their_set_and_travel_through_every_format(tmp_path):
@@ -117,10 +147,9 @@ def test_thresholds_hold_for_their_set_and_travel_through_every_format(tmp_path)
     ]
     for own in thresholds:
         rows = unit(naive_features(source, pictures, flip=own.mirror))
-        scores = (rows[pairs.pairs[:, 0]] * rows[pairs.pairs[:, 1]]).sum(1)
-        impostors = scores[~pairs.same]
-        assert own.far - 1 / len(impostors) < (impostors > own.cosine).mean() <= own.far
-        assert (scores[pairs.same] > own.cosine).mean() == pytest.approx(own.tar, abs=0.03)
+        is_above, same = rows @ rows.T > own.cosine, pairs.labels[:, None] == pairs.labels
+        assert is_above[~same].mean() <= own.far / 2
+        assert is_above[np.triu(same, 1)].mean() == pytest.approx(own.tar, abs=0.03)
 
     for name in ("model.pt", "model.onnx"):
         succeed("export", tmp_path / "model", "--out", tmp_path / name)

@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from recognition import InputError, PartialFC
-from recognition.config import flattened, settings_that_must_match
+from recognition.config import as_yaml, flattened, settings_that_must_match
 from recognition.train import compose_config, config_folder, main
+from recognition.train.composition import Composer
 from recognition.training import parts
 from recognition.training.run_folder import default_output_dir
 from tests.drawn_faces import TINY, write_model
@@ -29,7 +30,7 @@ def test_every_option_composes_and_is_checked(option):
 
 
 # Its twin, which differs in one number, takes that slow step.
-@pytest.mark.parametrize("experiment", [own for own in EXPERIMENTS if "vit_b_paper" not in own])
+@pytest.mark.parametrize("experiment", EXPERIMENTS)
 def test_every_experiment_needs_only_its_inputs_and_takes_a_step(experiment, tmp_path):
     with pytest.raises(InputError, match=r"data\.root is not set"):
         compose_config([experiment])
@@ -133,23 +134,6 @@ def test_a_setting_that_misleads_gives_a_warning(faces, tmp_path, capsys, overri
     assert warning in found if warning else not found
 
 
-def test_the_faithful_recipes_differ_from_the_released_as_the_manual_says():
-    def changes(name):
-        old, new = (
-            flattened(asdict(compose_config([f"experiment={own}", "data.root=faces"])))
-            for own in (name, f"{name}_paper")
-        )
-        return {key: new[key] for key in old if old[key] != new[key] and key != "name"}
-
-    assert changes("webface42m_vit_b") == {"train.clip_norm": pytest.approx(5 / 12)}
-    assert changes("ms1mv2_adaface_r50") == {
-        "backbone.name": "ir",
-        "backbone.dropout": 0.4,
-        "optimizer.decay_vectors": False,
-        "train.batch_size": 512,
-    }
-
-
 def test_paths_need_no_quotes():
     config = compose_config(["data.root=/größe/a=b (1)", "eval.sets=[lfw=/x y/顔.bin,b.bin]"])
     assert config.data.root == "/größe/a=b (1)"
@@ -213,3 +197,52 @@ def test_a_gpu_trains_and_its_checkpoint_resumes_on_a_cpu(faces, tmp_path, preci
     assert torch.cuda.max_memory_allocated() > 0
     run(overrides)
     assert metrics(tmp_path)[-1]["train/accuracy"] > 0.8
+
+
+def test_the_published_recipes_have_their_sources_values():
+    vit, adaface = (
+        compose_config([f"experiment={name}", "data.root=faces"])
+        for name in ("webface42m_vit_b", "ms1mv2_adaface_r50")
+    )
+    assert vit.train.clip_norm == pytest.approx(5 / 12)
+    assert (adaface.backbone["name"], adaface.backbone["dropout"]) == ("ir", 0.4)
+    assert (adaface.optimizer.decay_vectors, adaface.train.batch_size) == (False, 512)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "small optimizer=adamw",
+        "small optimizer=adamw optimizer.lr=0.5",
+        "small augmentation=flip",
+        "glint360k_r100 margin=sphereface",
+        "glint360k_r100 margin=combined",
+        "ms1mv2_adaface_r50 schedule=cosine",
+        "distill backbone=iresnet18",
+    ],
+)
+def test_a_recipes_values_do_not_leak_into_an_option_that_replaces_theirs(line):
+    name, *typed = line.split()
+    recipe, group = [f"experiment={name}", "data.root=faces"], typed[0].partition("=")[0]
+    found, plain = (asdict(compose_config(own)) for own in ([*recipe, *typed], typed))
+    assert found == asdict(compose_config(recipe)) | {group: plain[group]}
+
+
+def test_naming_a_recipes_own_option_keeps_its_values():
+    assert (
+        compose_config(["experiment=glint360k_r100", "margin=cosface", "data.root=a"]).margin["m"]
+        == 0.4
+    )
+
+
+def test_a_url_is_no_output_dir():
+    with pytest.raises(InputError, match="output_dir is the URL s3://bucket/run"):
+        compose_config(["output_dir=s3://bucket/run"])
+
+
+@pytest.mark.parametrize("path", ["a${b}", "a\\${b}", "a\\b${", "${oc.env:HOME}"])
+def test_saved_settings_read_back_whatever_their_paths_hold(tmp_path, path):
+    config = compose_config([])
+    config.data.root, config.eval.sets = path, [path]
+    (tmp_path / "config.yaml").write_text(as_yaml(config))
+    assert Composer.find(str(tmp_path / "config.yaml"), None).single_run([])[0] == config

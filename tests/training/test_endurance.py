@@ -298,9 +298,8 @@ def test_one_changed_image_is_noticed_on_resuming(tmp_path):
     run([*overrides, "train.stop_after_steps=2"])
 
 
-@pytest.mark.parametrize("decay", [5, 0])
-def test_a_collapsed_model_does_not_end_in_finished(faces, tmp_path, capsys, decay):
-    extra = [f"optimizer.weight_decay={decay}", "optimizer.lr=0.1", "optimizer.momentum=0"]
-    run(settings(faces, tmp_path, *extra, "train.max_steps=120", "train.batch_size=8"))
-    shown = capsys.readouterr()
-    assert ("has collapsed" in shown.err) == ("Finished" not in shown.out) == bool(decay)
+def test_a_collapsed_model_is_a_failure_however_often_the_command_is_given(faces, tmp_path):
+    extra = ["optimizer.weight_decay=5", "optimizer.lr=0.1", "optimizer.momentum=0"]
+    overrides = settings(faces, tmp_path, *extra, "train.max_steps=120", "train.batch_size=8")
+    assert all("has collapsed" in refusal(overrides) for _ in range(2))
+    assert not (tmp_path / "model").exists()

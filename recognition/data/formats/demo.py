@@ -46,9 +46,6 @@ class DemoDataset(ImageFiles, FaceDataset):
             data = min((data[:i] + b"\r" + data[i:] for i in places), key=_roughness, default=data)
         return data
 
-    def may_be_unaligned(self, index: int, found: tuple[int, int], wanted: int) -> bool:
-        return False
-
     def _layout_digest(self) -> str:
         return self.source
 

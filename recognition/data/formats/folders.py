@@ -22,10 +22,17 @@ from recognition.data.photo import Photo, open_photo
 from recognition.errors import InputError
 from recognition.progress import progress
 
-_STRAY_FOLDERS = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "lost+found", "System Volume Information"}
+# Where operating systems, storage boxes and cameras keep deleted files, snapshots and previews.
+_STRAY_FOLDERS = {
+    *("__macosx", "$recycle.bin", "recycler", "lost+found", "system volume information"),
+    *("#recycle", "#snapshot", "~snapshot", "@eadir", "@tmp", "@sharebin", "@recycle"),
+    *("@recently-snapshot", "@transcode", "@__thumb", "network trash folder", "temporary items"),
+    *("lost.dir", "found.000"),
+}
 # What `recognition data align` leaves beside the faces.
-ALIGN_JOURNAL, ALIGN_SHEET = ".align.sqlite", "review.png"
-_METHOD = "counts every image that it passes over"
+ALIGN_JOURNAL, ALIGN_SHEET, ALIGN_UNFINISHED = ".align.sqlite", "review.png", ".align-unfinished"
+ALIGN_LANDMARKS, ALIGN_REVIEW = "landmarks.txt", "review.csv"
+_METHOD = "passes over storage boxes' folders"
 # These often lie beside each image, and are not worth opening.
 _SIDECARS = (".txt", ".json", ".xml", ".xmp", ".csv", ".npy", ".npz", ".mat", ".pts", ".cls")
 _NOT_PEOPLE = {
@@ -163,6 +170,16 @@ def _no_images(root: Path, notes: list[str]) -> InputError:
     return InputError(f"{root} holds no images ({', '.join(IMAGE_SUFFIXES)}). {advice}")
 
 
+def _check_aligned_whole(folder: Path) -> None:
+    # The lists are written last, and the journal's log stays only if its job was killed.
+    has_stopped = any((folder / own).exists() for own in (ALIGN_UNFINISHED, f"{ALIGN_JOURNAL}-wal"))
+    if has_stopped or not any((folder / own).exists() for own in (ALIGN_LANDMARKS, ALIGN_REVIEW)):
+        raise InputError(
+            f"`recognition data align` has not finished in {folder}, so faces are missing or are "
+            "the wrong person's. Run that command again, and it carries on."
+        )
+
+
 def _is_other_image(entry: os.DirEntry[str]) -> bool:
     if has_image_suffix(entry.name):
         return True
@@ -180,11 +197,12 @@ class _Walk:
     def entries(self, folder: str) -> tuple[list[str], list[str]]:
         """The names of the images and of the folders directly in `folder`, sorted."""
         self._watch.add(folder)
-        images, folders = [], []
+        images, folders, has_journal = [], [], False
         try:
             with os.scandir(folder) as entries:
                 for entry in entries:
-                    if entry.name.startswith(".") or entry.name in _STRAY_FOLDERS:
+                    has_journal |= entry.name == ALIGN_JOURNAL
+                    if entry.name.startswith(".") or entry.name.lower() in _STRAY_FOLDERS:
                         continue
                     if entry.is_dir():
                         folders.append(entry.name)
@@ -195,8 +213,9 @@ class _Walk:
                         self._example = self._example or entry.path
         except OSError as error:
             raise InputError(f"{error.filename} cannot be listed: {error.strerror}.") from error
-        if ALIGN_SHEET in images and Path(folder, ALIGN_JOURNAL).exists():
-            images.remove(ALIGN_SHEET)
+        if has_journal:
+            _check_aligned_whole(Path(folder))
+            images = [name for name in images if name != ALIGN_SHEET]
         return sorted(images), sorted(folders)
 
     def images_below(self, folder: str, prefix: str, above: frozenset[str]) -> Iterator[str]:

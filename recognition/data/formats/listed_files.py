@@ -30,7 +30,7 @@ def open_image_list(path: Path, options: ListOptions) -> LabelledFiles:
         notes = listed.reading.warnings(path) + label_doubt(arrays, path)
         return Index(arrays, notes, reading=listed.reading.report())
 
-    index = cached_index("list", path, build, f"reader 2, {options}")
+    index = cached_index("list", path, build, f"reader 3, {options}")
     root = _images_root(path, options, PackedNames(index.arrays, "images"))
     return LabelledFiles(root, index, path, "list file")
 

@@ -61,8 +61,5 @@ class SyntheticDataset(FaceDataset):
     def encoded(self, index: int) -> bytes:
         return encode_image(self.picture(index), lossless=True)
 
-    def may_be_unaligned(self, index: int, found: tuple[int, int], wanted: int) -> bool:
-        return False
-
     def _layout_digest(self) -> str:
         return f"synthetic/{self._count}/{self.num_classes}/{self._size}/{self._seed}"

@@ -11,8 +11,9 @@ import socket
 import sys
 import time
 from array import array
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
 from tokenize import TokenError
@@ -22,12 +23,13 @@ import numpy as np
 from filelock import FileLock
 
 from recognition.data.index.names import NamePacker, PackedNames
-from recognition.files import atomic_path, cache_home, remove, stamp_of
+from recognition.files import atomic_path, cache_home, remove, remove_abandoned, stamp_of
 
 logger = logging.getLogger(__name__)
 CACHE_VERSION = 1
 _CLOCK_TICK_SECONDS = 0.02
-_KEPT_SECONDS = 7 * 24 * 3600
+_FOREIGN_SECONDS = 30 * 24 * 3600  # longer than another host's job will have its entry open
+_keeps = ContextVar("keeps", default=True)
 
 
 @dataclass
@@ -63,6 +65,17 @@ def cache_folder() -> Path:
     return cache_home() / f"indexes-v{CACHE_VERSION}"
 
 
+@contextmanager
+def uncached(*sources: Path) -> Iterator[None]:
+    """Keep no index of what is opened meanwhile, and none from before of these sources."""
+    _remove_outdated(*sources)
+    token = _keeps.set(False)
+    try:
+        yield
+    finally:
+        _keeps.reset(token)
+
+
 def cached_index(
     kind: str, source: Path, build: Callable[[Watch], Index], method: str = ""
 ) -> Index:
@@ -72,11 +85,10 @@ def cached_index(
     """
     # Stored file names hold only for the locale that decoded them.
     key = f"{sys.getfilesystemencoding()}:{source}" + (f"\0{method!a}" if method else "")
-    family = cache_folder() / f"{kind}-{_digest(key)}"
     # Hosts that share the cache may each have a copy of their own at this path.
-    entry = family.with_name(f"{family.name}-{_digest(str(stamp_of(source)))}")
-    # Earlier releases kept one entry, under the family's name.
-    index = _load_if_fresh(entry) or _load_if_fresh(family)
+    entry = cache_folder() / f"{kind}-{_digest(key)}-{_version_of(source)}"
+    _remove_outdated()
+    index = _load_if_fresh(entry) if _keeps.get() else _with_digest(build(Watch()))
     if index is None:
         with ExitStack() as stack:
             with suppress(OSError):  # Without locks the work is merely done twice.
@@ -91,13 +103,20 @@ def _digest(text: str) -> str:
     return hashlib.sha256(os.fsencode(text)).hexdigest()[:24]
 
 
-def _build_and_store(entry: Path, source: Path, build: Callable[[Watch], Index]) -> Index:
-    watch = Watch()
-    index = build(watch)
+def _version_of(source: Path) -> str:
+    return _digest(str(stamp_of(source)))
+
+
+def _with_digest(index: Index) -> Index:
     digest = hashlib.sha256()
     for _, values in sorted(index.arrays.items()):
         digest.update(np.ascontiguousarray(values).data)
     index.digest = digest.hexdigest()
+    return index
+
+
+def _build_and_store(entry: Path, source: Path, build: Callable[[Watch], Index]) -> Index:
+    index = _with_digest(build(watch := Watch()))
     arrays = index.arrays | watch.arrays()
     manifest = {
         "version": CACHE_VERSION,
@@ -110,32 +129,38 @@ def _build_and_store(entry: Path, source: Path, build: Callable[[Watch], Index])
         "inode": source.stat().st_ino,
     }
     try:
+        remove(entry)
+        entry.parent.chmod(0o700)  # Indexes hold people's names.
         with atomic_path(entry) as partial:
             partial.mkdir()
             for name, values in arrays.items():
                 np.save(partial / f"{name}.npy", values)
             (partial / "index.json").write_text(json.dumps(manifest))
-            remove(entry)
     except OSError as error:
         logger.warning(
             f"The index of {source} cannot be cached in {entry.parent} ({error.strerror}), so "
             "every process builds its own. Set XDG_CACHE_HOME to a folder that can be written."
         )
         return index
-    _remove_earlier(entry, manifest)
     return load_entry(entry) or index
 
 
-def _remove_earlier(entry: Path, manifest: dict[str, Any]) -> None:
-    """This host's entries for the same file, or a week old. Another host's may be in use."""
-    for other in entry.parent.glob(f"{entry.name.rpartition('-')[0]}-*/index.json"):
+def _remove_outdated(*unwanted: Path) -> None:
+    """Names must not outlive their set: remove the entries of what is gone or has changed."""
+    remove(cache_home() / "galleries-v1")
+    remove_abandoned(cache_folder())
+    for file in list(cache_folder().glob("[!.]*/index.json")):
         with suppress(OSError, ValueError, KeyError, TypeError):
-            earlier = json.loads(other.read_bytes())
-            is_old = time.time() - other.stat().st_mtime > _KEPT_SECONDS
-            is_own = earlier["host"] == manifest["host"] and other.parent != entry
-            if is_own and (is_old or earlier["inode"] == manifest["inode"]):
-                remove(other.parent)
-                remove(other.parent.with_suffix(".lock"))
+            manifest, entry = json.loads(file.read_bytes()), file.parent
+            source = Path(manifest["source"])
+            if entry.name.endswith(_version_of(source)) and source not in unwanted:
+                continue
+            is_here = manifest.get("host") in (None, socket.gethostname())
+            # Containers can share a name, and each have a copy of their own.
+            is_twin = source.exists() and manifest.get("inode") not in (None, source.stat().st_ino)
+            if (is_here and not is_twin) or time.time() - file.stat().st_mtime > _FOREIGN_SECONDS:
+                remove(entry)
+                remove(entry.with_suffix(".lock"))
 
 
 def load_entry(entry: Path) -> Index | None:

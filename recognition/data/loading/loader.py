@@ -60,7 +60,6 @@ class Batch:
 class _Picture(NamedTuple):
     place: int
     resized: Image.Image
-    own_size: tuple[int, int]
 
 
 class _Unreadable(NamedTuple):
@@ -74,7 +73,6 @@ class _Loaded:
 
     indices: np.ndarray
     unreadable: list[_Unreadable] = field(default_factory=list)
-    unaligned: tuple[int, tuple[int, int]] | None = None  # index and size of one such image
 
 
 class TrainingBatches:
@@ -152,8 +150,6 @@ class TrainingBatches:
         )
         with closing(results):
             for current, loaded in zip(steps, results, strict=False):
-                if loaded.unaligned is not None and self._rank == 0:
-                    self.dataset.warn_unaligned(*loaded.unaligned, self._image_size)
                 if loaded.unreadable:
                     unreadable.update(loaded.unreadable)
                     self._check_share(unreadable, (current - step + 1) * len(self._shard))
@@ -192,10 +188,8 @@ class TrainingBatches:
         size = self._image_size
         reads = map_overlapping(self._read, loaded.indices.tolist())
         for row, (position, read) in enumerate(zip(positions.tolist(), reads, strict=True)):
-            index, picture, found = self._readable(read, position, loaded)
+            index, picture = self._readable(read, position, loaded)
             loaded.indices[row] = index
-            if found != (size, size) and self.dataset.may_be_unaligned(index, found, size):
-                loaded.unaligned = loaded.unaligned or (index, found)
             if blends and blends[row][0] < self._blend:
                 picture = blend(picture, partial(self._any_face, position, loaded), blends[row][1:])
             if self._own_augmentation:
@@ -216,7 +210,7 @@ class TrainingBatches:
             picture = self.dataset.picture(index)
         except InputError as error:
             return _Unreadable(index, str(error))
-        return _Picture(index, resize(picture, self._image_size), picture.size)
+        return _Picture(index, resize(picture, self._image_size))
 
     def _readable(self, read: _Picture | _Unreadable, position: int, loaded: _Loaded) -> _Picture:
         """The image that was read, or else a replacement drawn from the whole set."""

@@ -19,8 +19,6 @@ def save_drawn_pairs(
     dataset: FaceDataset, destination: Path, *, count: int | None = None, seed: int = 0
 ) -> PairSet:
     """Draw pairs, and write a .bin if `destination` ends so, else `path1 path2 label` lines."""
-    if destination.exists():
-        raise InputError(f"{destination} exists. Delete it, or name a new file.")
     pair_set = drawn_pair_set(dataset, count, seed)
     files = dataset.whole if isinstance(dataset, FilteredDataset) else dataset
     if destination.suffix.lower() == ".bin":

@@ -24,7 +24,9 @@ from recognition.data.text.tables import Row, Table, is_number, whole_number
 from recognition.errors import InputError
 
 _PATH_COLUMNS = ("path", "image_path", "file_path", "filepath", "file_name", "filename", "file")
-_NAME_THE_PATH = "Name its column with --path-column (in training, data.path_column)."
+_NAME_THE_PATH = (
+    "Keep one column of images. Or name it with --path-column (in training, data.path_column)."
+)
 # What pandas, R and spreadsheets write for no value. "Nan" and "Na" are people's names.
 _MISSING_LABEL = re.compile(r"|nan|NaN|-?inf|NA|n/a|N/A|<NA>|None|null|NULL|#N/A|#[A-Z/0]+[!?]")
 

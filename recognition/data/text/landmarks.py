@@ -152,7 +152,7 @@ def landmarks_for(images: ImageSet, path: Path) -> np.ndarray:
         )
     _check_order(points[order[:: max(1, len(order) // 200)]], path)
     _check_sizes(images, points, order[:_SIZED_IMAGES].tolist(), path)
-    _check_shapes(images, points, path)
+    _drop_shapeless(images, points, path)
     return points.reshape(-1, 5, 2)
 
 
@@ -221,19 +221,20 @@ def _check_sizes(images: ImageSet, points: np.ndarray, indices: list[int], path:
             if lies_outside(points[index], size):
                 outside.append(f"{images.describe(index)}, which is {size[0]}×{size[1]}")
     if 2 * len(outside) > len(indices):
-        logger.warning(
+        raise InputError(
             f"The landmarks in {path} lie outside their images, such as {outside[0]}. They may be "
             "those of larger photographs: give those, or no landmarks if the faces are aligned."
         )
 
 
-def _check_shapes(images: ImageSet, points: np.ndarray, path: Path) -> None:
+def _drop_shapeless(images: ImageSet, points: np.ndarray, path: Path) -> None:
     parts = (points[start : start + _AT_ONCE] for start in range(0, len(points), _AT_ONCE))
     is_odd = np.concatenate(
         [(template_distances(own) > _NO_FACE_DISTANCE) & ~np.isnan(own[:, 0]) for own in parts]
     )
     if is_odd.any():
+        points[is_odd] = np.nan
         logger.warning(
             f"The landmarks of {np.count_nonzero(is_odd):,} image(s) in {path}, such as "
-            f"{images.origin(int(is_odd.argmax()))!r}, do not form a face. Mend their lines."
+            f"{images.origin(int(is_odd.argmax()))!r}, do not form a face, and are not used."
         )

@@ -230,7 +230,7 @@ def _two_line_pairs(table: Table, largest_label: float = float("inf")) -> Iterat
 
 
 def _one_line_pairs(table: Table) -> Iterator[ListedPair]:
-    first_row = table.sample[0]
+    first_row = max(table.sample, key=lambda row: min(len(row.fields), 4))  # one with its group
     width = len(first_row.fields)
     images = [i for i, field in enumerate(first_row.fields) if has_image_suffix(field)]
     others = [i for i in range(width) if i not in images]
@@ -258,8 +258,8 @@ def _one_line_pairs(table: Table) -> Iterator[ListedPair]:
     table.reading.columns = {k: column_name(header, i) for k, i in columns.items() if i is not None}
     for row in _rows(table, label):
         fields = row.fields
-        if has_header and max(label, group or 0) < len(fields):
-            fields = fields + [""] * (width - len(fields))  # remarks may be empty
+        if (has_header or group == width - 1) and label < len(fields):
+            fields = fields + [""] * (width - len(fields))  # groups and remarks may be empty
         if len(fields) != width or not all(has_image_suffix(fields[i]) for i in images):
             raise table.error(row, f"expected {width} columns like the lines above it.")
         first, second = (portable_path(fields[i]) for i in images)

@@ -10,7 +10,9 @@ from recognition.errors import InputError
 
 _SEARCHED_FOLDERS = 64
 _REMEMBERED_MISSES = 256
-NAME_THE_FOLDER = "Name their folder with --images (in training, data.images)."
+NAME_THE_FOLDER = (
+    "Put the list in their folder. Or name that with --images (in training, data.images)."
+)
 
 
 class Places:

@@ -18,11 +18,10 @@ class Reading:
     skipped: Counter[str] = field(default_factory=Counter)  # rows, by what they were taken for
     _doubts: int = 0
     _first_doubt: str = ""
-    _first_trimmed: int = 0
 
     def start(self) -> None:
         self.skipped.clear()
-        self._doubts, self._first_doubt, self._first_trimmed = 0, "", 0
+        self._doubts, self._first_doubt = 0, ""
 
     def skip(self, kind: str, line: int, is_doubtful: bool = False) -> None:
         """A doubtful row may have been meant as an entry."""
@@ -31,19 +30,9 @@ class Reading:
             self._doubts += 1
             self._first_doubt = self._first_doubt or f"line {line}, was taken for a {kind}"
 
-    def keep(self, line: int, text: str, fields: list[str]) -> None:
-        """Byte A0 is a space in Windows-1252 and a letter elsewhere: trimming it may join names."""
-        if self.encoding == "cp1252" and text.count("\xa0") > "".join(fields).count("\xa0"):
-            self._first_trimmed = self._first_trimmed or line
-
     def warnings(self, path: Path) -> list[str]:
         lost = f"{self._doubts:,} row(s) of {path} are left out. The first, {self._first_doubt}."
-        trimmed = (
-            f"{path}, line {self._first_trimmed}: byte A0 was dropped as a space of Windows-1252. "
-            "If it is a letter of another encoding, two names may now be one. "
-            "Save the file as UTF-8."
-        )
-        return [lost] * bool(self._doubts) + [trimmed] * bool(self._first_trimmed)
+        return [lost] * bool(self._doubts)
 
     def warn(self, path: Path) -> None:
         for warning in self.warnings(path):

@@ -97,8 +97,12 @@ class Table:
             elif fields in titles:
                 is_header = fields == titles[-1] and not re.search(r"[/\\]|\.\w", text)
                 self.reading.skip("header" if is_header else "title", line, not is_header)
+            elif self.encoding == "cp1252" and text.count("\xa0") > "".join(fields).count("\xa0"):
+                raise InputError(
+                    f"{self.path}, line {line}: byte A0 is a space in Windows-1252 but a letter in "
+                    f"other encodings, and dropping it could make one name of two. {_SAVE}"
+                )
             else:
-                self.reading.keep(line, text, fields)
                 yield Row(line, fields)
         if self._warns:
             self._warns = False

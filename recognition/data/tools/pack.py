@@ -21,17 +21,22 @@ from recognition.data.images import (
     MAX_PIXELS,
     check_image_bytes,
     encode_image,
+    may_be_photograph,
     reads_alike_everywhere,
     resize,
 )
 from recognition.data.loading.scan import FACES_AT_ONCE, PHOTOS_AT_ONCE, scan
 from recognition.errors import InputError
-from recognition.files import atomic_path, check_new_folder
+from recognition.files import atomic_path
 
 logger = logging.getLogger(__name__)
 SKIPPED_FILE = "skipped.txt"
 # Workers run hundreds of images ahead, so larger ones wait on the disk and not in memory.
 _WAITING_BYTES = 2**17
+
+
+class TooManyUnreadable(InputError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -44,8 +49,7 @@ class Packed:
 class _Payload(NamedTuple):
     data: bytes | Path
     size: tuple[int, int]
-    may_be_unaligned: bool
-    misses_landmarks: bool = False
+    may_be_photograph: bool = False
 
 
 def pack(
@@ -57,14 +61,16 @@ def pack(
     lossless: bool = False,
     workers: int | None = None,
     max_unreadable_share: float = 0.01,
+    if_larger: str | None = None,
 ) -> Packed:
     """Write the folder `destination`, whole or not at all.
 
     Images keep their pixels exactly, unless `landmarks` aligns or `size` resizes them. Those are
     stored as JPEG, or as PNG if `lossless`. Labels are the classes, whose names are saved too.
     `landmarks` has (5, 2) points for each image; one whose points are NaN is left out and listed.
+    `if_larger` is the advice to give if images may be whole photographs.
     """
-    _check_request(dataset, destination, size, max_unreadable_share)
+    _check_request(dataset, size, max_unreadable_share)
 
     def waiting(index: int, data: bytes) -> bytes | Path:
         check_image_bytes(RECORD_HEADER.size + len(data), dataset.describe(index))
@@ -76,47 +82,45 @@ def pack(
     def payload_of(index: int) -> _Payload | None:
         if landmarks is not None:
             photo = dataset.photo(index)
-            if np.isnan(landmarks[index]).any():
+            if np.isnan(landmarks[index]).any() or lies_outside(landmarks[index], photo.size):
                 return None
             picture = photo.aligned(as_written(landmarks[index]), size or ALIGNED_SIZE)
             data = encode_image(picture, lossless=lossless)
-            misses = lies_outside(landmarks[index], photo.size)
-            return _Payload(waiting(index, data), picture.size, False, misses)
+            return _Payload(waiting(index, data), picture.size)
         picture = dataset.picture(index)
-        is_doubtful = dataset.may_be_unaligned(index, picture.size, size or ALIGNED_SIZE)
+        is_large = may_be_photograph(picture.size, size or 0)
         if size is not None and picture.size != (size, size):
             picture = resize(picture, size)
             data = encode_image(picture, lossless=lossless)
         elif not reads_alike_everywhere(data := dataset.encoded(index)):
             data = encode_image(picture, lossless=True)
-        return _Payload(waiting(index, data), picture.size, is_doubtful)
+        return _Payload(waiting(index, data), picture.size, is_large)
 
     unreadable: list[str] = []
     faceless: list[str] = []
-    outside = array("q")
     sizes: Counter[tuple[int, int]] = Counter()
-    doubtful, at_once = 0, FACES_AT_ONCE if landmarks is None else PHOTOS_AT_ONCE
+    large, at_once = 0, FACES_AT_ONCE if landmarks is None else PHOTOS_AT_ONCE
     payloads = scan(payload_of, len(dataset), "Packing", workers, at_once)
-    with atomic_path(destination) as folder, closing(payloads):
+    with atomic_path(destination, stale=[SKIPPED_FILE]) as folder, closing(payloads):
         folder.mkdir()
         with (folder / "train.rec").open("wb") as file:
             writer = _Writer(file)
             for index, result in enumerate(payloads):
                 if result is None:
-                    faceless.append(f"{dataset.describe(index)} has no face or no landmarks.")
+                    faceless.append(
+                        f"{dataset.describe(index)} has no face, or no landmarks in it."
+                    )
                 elif isinstance(result, InputError):
                     unreadable.append(str(result))
                     if len(unreadable) > max_unreadable_share * len(dataset):
-                        raise InputError(
+                        raise TooManyUnreadable(
                             f"Nothing was packed: over {max_unreadable_share:.1%} of the images of "
-                            f"{dataset.source} are unreadable. Mend them, or raise "
-                            f"--max-unreadable-share to skip them. The first: {unreadable[0]}"
+                            f"{dataset.source} are unreadable. The first: {unreadable[0]}"
                         )
                 else:
                     writer.add(index, int(dataset.labels[index]), result.data)
                     sizes[result.size] += 1
-                    doubtful += result.may_be_unaligned
-                    outside.extend([index] * result.misses_landmarks)
+                    large += result.may_be_photograph
             if not sizes:
                 raise InputError(f"Nothing was packed. The first: {[*unreadable, *faceless][0]}")
             classes, indices = writer.finish(dataset.num_classes, folder / "train.idx")
@@ -130,12 +134,13 @@ def pack(
             logger.warning(
                 f"{len(skipped):,} {kind} were skipped: see {destination / SKIPPED_FILE}."
             )
-    if outside:
+    if large and if_larger:
+        logger.warning(f"{large:,} image(s) may be whole photographs, and not faces. {if_larger}")
+    if sizes.total() + dataset.num_classes + 1 > MAX_EXACT_LABEL:
         logger.warning(
-            f"The landmarks of {len(outside):,} image(s), such as {dataset.describe(outside[0])}, "
-            "lie outside them. They were packed all the same: mend or delete their lines."
+            f"Past {MAX_EXACT_LABEL:,} records the format rounds the counts in its header, which "
+            "other trainers rely on. Every label is exact, and this trainer reads the set exactly."
         )
-    _warn(doubtful, size or ALIGNED_SIZE, sizes.total() + dataset.num_classes + 1)
     return Packed(sizes.total(), classes, len(unreadable) + len(faceless))
 
 
@@ -177,8 +182,7 @@ class _Writer:
         return int(np.count_nonzero(counts)), np.asarray(self._indices)[order]
 
 
-def _check_request(dataset: FaceDataset, destination: Path, size: int | None, share: float) -> None:
-    check_new_folder(destination)
+def _check_request(dataset: FaceDataset, size: int | None, share: float) -> None:
     if dataset.num_classes - 1 > MAX_EXACT_LABEL:
         raise InputError(
             f"{dataset.source} has {dataset.num_classes:,} identities, but RecordIO rounds labels "
@@ -202,16 +206,3 @@ def _write_descriptions(
     (folder / IDENTITIES_FILE).write_text(json.dumps(identities, indent=0) + "\n")
     if skipped:
         (folder / SKIPPED_FILE).write_text("\n".join(skipped) + "\n", "utf-8", "backslashreplace")
-
-
-def _warn(doubtful: int, wanted: int, records: int) -> None:
-    if doubtful:
-        logger.warning(
-            f"{doubtful:,} image(s) are not {wanted}×{wanted} and may be unaligned. "
-            "--detect or --landmarks aligns them, and --size only resizes them."
-        )
-    if records > MAX_EXACT_LABEL:
-        logger.warning(
-            f"Past {MAX_EXACT_LABEL:,} records the format rounds the counts in its header, which "
-            "other trainers rely on. Every label is exact, and this trainer reads the set exactly."
-        )

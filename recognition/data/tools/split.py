@@ -1,33 +1,34 @@
 """Dividing a set by person into training, validation and test sets."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from recognition.data.dataset import FaceDataset
+from recognition.data.index.names import composed
 from recognition.data.pairs.drawing import draw_pairs
 from recognition.data.tools.copies import copy_groups, linked_groups, thumbnails
 from recognition.data.tools.pack import Packed, pack
 from recognition.data.views import FilteredDataset
 from recognition.errors import InputError
-from recognition.files import atomic_path, check_new_folder
+from recognition.files import atomic_path
 from recognition.seeding import derive_seed
 
 logger = logging.getLogger(__name__)
+_SIDES = ("train", "validation", "test")
 
 
 def split(
     dataset: FaceDataset,
     destination: Path,
-    shares: Mapping[str, float],
+    validation: float,
+    test: float,
     seed: int = 0,
     workers: int | None = None,
 ) -> dict[str, Packed]:
-    """Pack `destination`/NAME for each share of the people above 0, and the rest as train."""
-    check_new_folder(destination)
-    counts = {name: max(2, round(own * dataset.num_classes)) for name, own in shares.items() if own}
+    """Pack a folder in `destination` for each share of the people above 0, and train."""
     rows = thumbnails(dataset, workers)
     if not rows.any():
         raise InputError(f"No image of {dataset.source} is readable. Run `recognition data check`.")
@@ -37,10 +38,23 @@ def split(
             f"as {dataset.describe(int(is_readable.argmin()))}."
         )
         dataset, rows = FilteredDataset(dataset, is_readable), rows[is_readable]
-    sides = _deal(dataset, _linked_people(dataset, copy_groups(rows)), counts, seed)
-    packed = {}
-    with atomic_path(destination) as folder:
-        for number, name in enumerate(["train", *counts]):
+    groups = _linked_people(dataset, copy_groups(rows))
+    wanted = np.flatnonzero([1, validation, test])
+
+    def is_enough(seed: int) -> bool:
+        sides = _deal(dataset.class_names, groups, validation, test, seed)
+        return np.bincount(sides, minlength=len(_SIDES))[wanted].min() >= 2
+
+    if not is_enough(seed):
+        seeds = range(100 if dataset.num_classes < 1000 else 0)
+        other = next((f" With --seed {own} it has." for own in filter(is_enough, seeds)), "")
+        raise InputError(
+            f"{dataset.source} has {dataset.num_classes:,} identities, too few for these shares: "
+            f"not every side has two.{other} Add people, or change --validation or --test."
+        )
+    sides, packed = _deal(dataset.class_names, groups, validation, test, seed), {}
+    with atomic_path(destination, stale=_SIDES) as folder:
+        for number, name in ((own, _SIDES[own]) for own in wanted):
             part = FilteredDataset(dataset, (sides == number)[dataset.labels])
             if number:
                 try:
@@ -67,25 +81,14 @@ def _linked_people(dataset: FaceDataset, copies: np.ndarray) -> np.ndarray:
 
 
 def _deal(
-    dataset: FaceDataset, groups: np.ndarray, counts: Mapping[str, int], seed: int
+    names: Sequence[str], groups: np.ndarray, validation: float, test: float, seed: int
 ) -> np.ndarray:
-    """Each identity's side: 0 for training, and then those of `counts`.
+    """Each identity's side. It goes by a hash of the name alone, so no newcomer can move it.
 
-    The order goes by a hash of the names, so that few people change sides when the set grows.
+    Linked people take the earliest of their sides, so that nobody who was trained on is tested.
     """
-    hashes = [derive_seed(seed, f"split {name!a}") for name in dataset.class_names]
-    sizes, order = np.bincount(groups), np.argsort(hashes, kind="stable")
-    waiting = list(dict.fromkeys(groups[order].tolist()))
-    sides = np.zeros(len(sizes), np.int64)
-    for number, missing in enumerate(counts.values(), start=1):
-        # From opposite ends, so that one's share does not move the other's people.
-        for group in waiting if number == 1 else reversed(waiting):
-            if not sides[group] and sizes[group] <= missing:
-                sides[group], missing = number, missing - sizes[group]
-    if np.bincount(sides[groups], minlength=1 + len(counts)).min() < 2:
-        raise InputError(
-            f"{dataset.source} has {dataset.num_classes:,} identities, in {len(sizes):,} group(s) "
-            "that share no picture. That is too few for these shares, as each side needs two. "
-            "Add people, or lower --validation or --test."
-        )
+    draws = np.array([derive_seed(seed, f"split {composed(name)!a}") for name in names]) / 2**63
+    own = np.select([draws < test, draws >= 1 - validation], [2, 1], 0)
+    sides = np.full(groups.max() + 1, 2)
+    np.minimum.at(sides, groups, own)
     return sides[groups]

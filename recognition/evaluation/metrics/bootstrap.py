@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
+from scipy.special import ndtri, stdtrit
 
 from recognition.evaluation.metrics.outcome import Outcome
 from recognition.evaluation.metrics.people import People
@@ -29,7 +30,6 @@ from recognition.evaluation.metrics.sample import (
 ROUNDS = 1000
 _TRIALS_AT_ONCE = 2**21
 _TABLE_BITS = 20
-_Z = 1.959964
 _Weighing = Callable[["_Trials"], np.ndarray]
 
 
@@ -42,17 +42,26 @@ class Draws:
     over_couples: np.ndarray
     people: int  # those with a genuine trial
     lowest: float = 0.0
+    is_blind: bool = False  # there is no error to resample, or nothing but errors
 
     def __sub__(self, other: "Draws") -> "Draws":
         moves = self.over_people - other.over_people, self.over_couples - other.over_couples
-        return Draws(self.value - other.value, *moves, self.people, lowest=-1.0)
+        is_blind = self.is_blind and other.is_blind
+        return Draws(self.value - other.value, *moves, self.people, -1.0, is_blind)
 
     def interval(self) -> tuple[float, float]:
-        """The central 95% of the rounds, stretched about the figure."""
+        """The central 95% of the rounds, stretched about the figure.
+
+        Resampling cannot show an error that the set lacks. A blind figure gets Clopper and
+        Pearson's bound: a share of the people that so small a set can miss may all differ.
+        """
         variance, stretch = self.over_people.var(), _stretch_for_few(self.people)
         if variance > 0:
             stretch *= math.sqrt(max(1 - 2 * self.over_couples.var() / variance, 1 / 3))
         ends = self.value + stretch * np.quantile(self.over_people, [0.025, 0.975])
+        if self.is_blind:
+            unseen = 1 - 0.025 ** (1 / max(1, self.people))
+            ends = np.array([min(ends[0], self.value - unseen), max(ends[1], self.value + unseen)])
         low, high = ends.clip(self.lowest, 1).tolist()
         return low, high
 
@@ -84,7 +93,9 @@ def bootstrap(
                 np.array([found[index][key] for found in kind]) - center
                 for kind in (over_people, over_couples)
             )
-            draws[index][key] = Draws(outcome.figures[key] or 0.0, one, other, mated)
+            value = outcome.figures[key] or 0.0
+            is_blind = min(value, 1 - value) < 1e-12
+            draws[index][key] = Draws(value, one, other, mated, is_blind=is_blind)
     return draws, {"unit": people.resampled, "count": count}
 
 
@@ -110,10 +121,9 @@ def _people_of(outcome: Outcome) -> People:
 
 
 def _stretch_for_few(people: int) -> float:
-    """Student's t over the normal quantile, by its series, and a variance's n / (n - 1)."""
+    """Student's t over the normal quantile, and a variance's n / (n - 1)."""
     free = max(1, people - 1)
-    t_ratio = 1 + (_Z**2 + 1) / (4 * free) + (5 * _Z**4 + 16 * _Z**2 + 3) / (96 * free**2)
-    return t_ratio * math.sqrt(1 + 1 / free)
+    return float(stdtrit(free, 0.975) / ndtri(0.975)) * math.sqrt(1 + 1 / free)
 
 
 def _samples(outcome: Outcome, people: People) -> tuple[Sample, Sample]:

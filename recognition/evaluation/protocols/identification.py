@@ -104,13 +104,14 @@ class Identification:
             torch.cat(gather_rows(scores.cpu(), group)).numpy()
             for scores in (search.own, search.others)
         )
-        if (repeated := np.count_nonzero(own_scores > _SAME_IMAGE)) and rank(group) == 0:
-            logger.warning(
-                f"{repeated:,} of the {len(own_scores):,} probes in {self.probes.source} have the "
-                "embedding of a gallery image, which inflates every figure. Keep each image in "
-                "only one of the two sets."
+        outcome = self._outcome(own_scores, other_scores)
+        if repeated := int(np.count_nonzero(own_scores > _SAME_IMAGE)):
+            outcome.details["probes_in_the_gallery"] = repeated
+            outcome.protocol += (
+                f" {repeated:,} probe(s) have the embedding of a gallery image, which inflates "
+                "every figure: keep each image in only one of the two sets."
             )
-        return self._outcome(own_scores, other_scores)
+        return outcome
 
     def _outcome(self, own: np.ndarray, others: np.ndarray) -> Outcome:
         mated, undetected = self.probe_labels >= 0, len(self.probe_labels) - len(own)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 import numpy as np
 import torch
@@ -20,6 +20,7 @@ from recognition.evaluation.metrics.verification import (
     verification_metrics,
 )
 from recognition.evaluation.naming import name_sets
+from recognition.evaluation.protocols.ijb import is_ijb
 from recognition.inference.detection.sets import FaceFinder
 from recognition.inference.embedder import Embedder
 
@@ -33,6 +34,11 @@ def open_verification_sets(specs: Iterable[str]) -> dict[str, PairSet]:
 
 
 def open_checked_pairs(path: str, images: str | None = None) -> PairSet:
+    if is_ijb(Path(path).expanduser().absolute()):
+        raise InputError(
+            f"{path} is an IJB set, whose templates only `recognition evaluate` scores. Name a "
+            ".bin, a pair list or folders of identities here."
+        )
     pair_set = open_pair_set(path, images=images)
     try:
         check_pair_labels(np.asarray(pair_set.same, dtype=bool))
@@ -124,7 +130,7 @@ def pair_outcome(metrics: VerificationMetrics, groups: Iterable[str] | None = No
     )
     outcome.add_pair_operating_points()
     if groups is not None:
-        labels = np.array([str(group) for group in groups])
+        labels = np.array([group or "(none)" for group in map(str, groups)])
         outcome.details["groups"] = {
             key: _error_rates_by_group(metrics, labels, threshold)
             for key, threshold in outcome.thresholds.items()
@@ -134,8 +140,11 @@ def pair_outcome(metrics: VerificationMetrics, groups: Iterable[str] | None = No
 
 
 def score_pairs(embedder: Embedder, pair_set: PairSet, title: str = "Embedding") -> np.ndarray:
-    """Each pair's cosine. It is -1, which no threshold accepts, where a face was not found."""
-    embeddings = embedder.unit_embeddings(pair_set.images, title)
+    return pair_cosines(embedder.unit_embeddings(pair_set.images, title), pair_set)
+
+
+def pair_cosines(embeddings: torch.Tensor, pair_set: PairSet) -> np.ndarray:
+    """It is -1, which no threshold accepts, where a face was not found."""
     parts = torch.tensor(pair_set.pairs, dtype=torch.int64).split(_PAIRS_AT_ONCE)
     cosines = [(embeddings[part[:, 0]].double() * embeddings[part[:, 1]]).sum(1) for part in parts]
     return np.where((pair_set.pairs < 0).any(axis=1), -1, torch.cat(cosines).clamp(-1, 1).numpy())

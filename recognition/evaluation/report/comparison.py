@@ -5,6 +5,7 @@ from typing import Any
 
 from recognition.evaluation.metrics.bootstrap import bootstrap
 from recognition.evaluation.metrics.outcome import Outcome
+from recognition.evaluation.seen import MARK, SEEN_KEY
 from recognition.printing import ResultTable
 
 FORMAT_VERSION = 1
@@ -51,7 +52,10 @@ def compare(outcomes: Mapping[str, Outcome]) -> dict[str, Any]:
 
 def tables(comparison: Mapping[str, Any]) -> list[ResultTable]:
     """The result of `compare`, for people."""
-    models = comparison["models"]
+    models = {
+        f"{name} ({MARK})" if model.get(SEEN_KEY) else name: model
+        for name, model in comparison["models"].items()
+    }
     found = [
         _figure_table(comparison["figures"], models),
         ResultTable(

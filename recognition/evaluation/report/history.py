@@ -4,12 +4,13 @@ import json
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from recognition.evaluation.seen import MARK, SEEN_KEY
 from recognition.run_layout import RunLayout
 
 Curve = list[tuple[float, float]]
@@ -30,7 +31,8 @@ def training_curves(model_path: Path) -> dict[str, Curve]:
     for record in records(metrics):
         for key, value in record.items():
             if _is_plotted(key) and isinstance(value, int | float) and math.isfinite(value):
-                curves[key].append((record["step"], value))
+                marked = key.replace("/accuracy", f" ({MARK})/accuracy")
+                curves[marked if is_seen(key, record) else key].append((record["step"], value))
     in_order = sorted(curves, key=lambda key: (not key.startswith("train/"), key != "train/loss"))
     return {key: _thinned(curves[key]) for key in in_order}
 
@@ -53,6 +55,11 @@ def records(path: Path) -> Iterator[dict[str, Any]]:
             f"{path}: the curves leave out {len(skipped):,} line(s), such as line {skipped[0]}, "
             "that are not a JSON object with a step."
         )
+
+
+def is_seen(key: str, record: Mapping[str, Any]) -> bool:
+    """Whether a figure is that of a set with training people in it."""
+    return f"{key.rpartition('/')[0]}/{SEEN_KEY}" in record
 
 
 def _is_plotted(key: str) -> bool:

@@ -26,7 +26,7 @@ def report_page(
     comparisons: Mapping[str, Mapping[str, Any]],
     curves: Mapping[str, Mapping[str, Curve]],
     *,
-    faces: bool = True,
+    faces: bool = False,
     warnings: Sequence[str] = (),
 ) -> str:
     """The first three are by set (`outcomes` then by model), and `curves` by model."""

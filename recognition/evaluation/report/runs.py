@@ -12,7 +12,8 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from recognition.errors import InputError
-from recognition.evaluation.report.history import records
+from recognition.evaluation.report.history import is_seen, records
+from recognition.evaluation.seen import SEEN_KEY
 from recognition.run_layout import RunLayout
 
 
@@ -27,7 +28,8 @@ class Best:
 
     def see(self, step: int, values: Mapping[str, Any]) -> None:
         figures = {key: own for key, own in _numbers(values).items() if key.startswith("eval/")}
-        self.metric = self.metric or next((key for key in figures if is_accuracy(key)), None)
+        accuracies = sorted(filter(is_accuracy, figures), key=lambda key: is_seen(key, figures))
+        self.metric = self.metric or next(iter(accuracies), None)
         if self.metric is None or self.metric not in figures:
             return
         sign = -1 if self.metric.endswith("/eer") else 1
@@ -121,7 +123,7 @@ def results(runs: Sequence[Run], every_figure: bool) -> dict[str, list[Any]]:
     return columns | {
         key: [run.best.figures.get(key) for run in runs]
         for key in keys
-        if every_figure or is_accuracy(key) or key in deciding
+        if every_figure or is_accuracy(key) or key in deciding or key.endswith(SEEN_KEY)
     }
 
 

@@ -4,7 +4,7 @@ import json
 import os
 import sqlite3
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from recognition.errors import InputError
+from recognition.inference.album.survey import Sighting
 from recognition.inference.detection.face import Face
 
 JOURNAL_VERSION = 1
@@ -23,9 +24,7 @@ class Entry:
     """One photograph."""
 
     stamp: list[int]  # its size and time of change
-    size: tuple[int, int]
-    faces: list[Face]  # the most prominent first
-    embeddings: np.ndarray  # float16 unit rows, of no length if there is no model
+    found: Sighting
     written: int = 0  # the face that is in the aligned tree
     written_bytes: int = 0
 
@@ -41,22 +40,38 @@ class Journal:
     def set(self, key: str, value: str) -> None:
         self._database.execute("REPLACE INTO settings VALUES (?, ?)", [key, json.dumps(value)])
 
-    def clear(self) -> None:
-        self._database.execute("DELETE FROM photos")
+    def names(self) -> Iterator[str]:
+        return (os.fsdecode(row[0]) for row in self._database.execute("SELECT name FROM photos"))
+
+    def expect(self, names: Iterable[str]) -> None:
+        """These photographs have no entry, though they may have a face in the tree."""
+        rows = ([os.fsencode(name)] for name in names)
+        self._database.executemany("REPLACE INTO photos VALUES (?, NULL, NULL)", rows)
+        self._database.commit()
+
+    def outdate(self) -> None:
+        self._database.execute("UPDATE photos SET facts = NULL, embeddings = NULL")
+
+    def forget(self, names: Iterable[str]) -> None:
+        """Also whatever the file's free pages still hold."""
+        rows = ([os.fsencode(name)] for name in names)
+        self._database.executemany("DELETE FROM photos WHERE name = ?", rows)
+        self._database.executescript("VACUUM; PRAGMA wal_checkpoint(TRUNCATE);")
 
     def get(self, name: str) -> Entry | None:
-        query = "SELECT facts, embeddings FROM photos WHERE name = ?"
+        query = "SELECT facts, embeddings FROM photos WHERE name = ? AND facts IS NOT NULL"
         if not (row := self._database.execute(query, [os.fsencode(name)]).fetchone()):
             return None
         stamp, size, listed, *written = json.loads(row[0])
         faces = [Face(tuple(box), np.array(points), score) for box, points, score in listed]
         embeddings = np.frombuffer(row[1], "<f2").reshape(len(faces), -1 if row[1] else 0)
-        return Entry(stamp, tuple(size), faces, embeddings, *written)
+        return Entry(stamp, Sighting(tuple(size), faces, embeddings), *written)
 
     def put(self, name: str, entry: Entry) -> None:
-        faces = [(face.box, face.landmarks.tolist(), face.score) for face in entry.faces]
-        facts = json.dumps([entry.stamp, entry.size, faces, entry.written, entry.written_bytes])
-        row = [os.fsencode(name), facts, entry.embeddings.astype("<f2").tobytes()]
+        found = entry.found
+        faces = [(face.box, face.landmarks.tolist(), face.score) for face in found.faces]
+        facts = json.dumps([entry.stamp, found.size, faces, entry.written, entry.written_bytes])
+        row = [os.fsencode(name), facts, found.embeddings.astype("<f2").tobytes()]
         self._database.execute("REPLACE INTO photos VALUES (?, ?, ?)", row)
         if time.monotonic() > self._committed + _SECONDS_BETWEEN_COMMITS:
             self._database.commit()
@@ -76,6 +91,7 @@ def open_journal(path: Path) -> Iterator[Journal]:
                 # With a log, a commit need not wait for the disk while the workers stand idle.
                 f"""PRAGMA journal_mode = WAL;
                 PRAGMA synchronous = NORMAL;
+                PRAGMA secure_delete = ON;
                 PRAGMA user_version = {JOURNAL_VERSION};
                 CREATE TABLE IF NOT EXISTS settings (key PRIMARY KEY, value);
                 CREATE TABLE IF NOT EXISTS photos (name PRIMARY KEY, facts, embeddings);"""
@@ -85,7 +101,9 @@ def open_journal(path: Path) -> Iterator[Journal]:
             finally:
                 database.commit()
     except sqlite3.DatabaseError as error:
-        advice = "Free some space, or if the file is damaged, name a new folder."
-        if "locked" in str(error):
-            advice = "Another `recognition data align` is writing there. Wait for it."
+        advice = {
+            "BUSY": "Another `recognition data align` is writing there. Wait for it.",
+            "FULL": "Free some space.",
+            "READONLY": "Make it writable, or name a new folder.",
+        }.get(error.sqlite_errorname.split("_")[1], "Check the disk, or name a new folder.")
         raise InputError(f"{path} cannot be used: {error}. {advice}") from error

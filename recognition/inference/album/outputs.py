@@ -3,22 +3,21 @@
 import csv
 import io
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import TextIO
 
 from PIL import Image
 
-from recognition.data.formats.folders import ALIGN_SHEET, ImageFiles
+from recognition.data.formats.folders import ALIGN_LANDMARKS, ALIGN_REVIEW, ALIGN_SHEET, ImageFiles
 from recognition.data.photo import open_photo
 from recognition.data.text.fields import format_rows, listed_path, spreadsheet_text
 from recognition.data.tools.contact_sheet import Tile, save_tiles
 from recognition.files import atomic_path
 from recognition.inference.detection.face import Face
 
-LANDMARKS_FILE, REVIEW_FILE = "landmarks.txt", "review.csv"
 _HEIF_SUFFIXES = (".heic", ".heif")
 _SHEET_COLUMNS, _SHEET_TILES = 12, 360
 
@@ -27,7 +26,7 @@ class AlignedTree:
     """A face has its photograph's name and type. Few programs read HEIC, so that becomes JPEG."""
 
     def __init__(self, photos: ImageFiles, folder: Path) -> None:
-        self._photos, self.folder = photos, folder
+        self._photos, self.folder, self._unfinished = photos, folder, folder / ".partial-face"
         names = partial(map, photos.image_name, range(len(photos)))
         heif = {_stem(name) for name in names() if name.lower().endswith(_HEIF_SUFFIXES)}
         self._uses = Counter(stem for stem in map(_stem, names()) if stem in heif)
@@ -48,9 +47,29 @@ class AlignedTree:
         path = self.path(index)
         path.parent.mkdir(parents=True, exist_ok=True)
         # Not `atomic_path`: waiting for the disk would take longer than finding the face.
-        unfinished = self.folder / ".partial-face"
-        unfinished.write_bytes(encoded)
-        unfinished.replace(path)
+        self._unfinished.write_bytes(encoded)
+        self._unfinished.replace(path)
+
+    def remove(self, face: Path) -> None:
+        """With the folders that it leaves empty, as their names are people's."""
+        with suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            face.unlink()
+        with suppress(OSError):
+            for folder in face.relative_to(self.folder).parents[:-1]:
+                (self.folder / folder).rmdir()
+
+    def remove_all_but_current(self, earlier: Iterable[str]) -> None:
+        """Whatever was written for the photographs of these names, unless one has its place now."""
+        current = set(map(self.path, range(len(self._photos))))
+        self._unfinished.unlink(missing_ok=True)
+        for name in earlier:
+            spellings = [f"{name}.png" if name == ALIGN_SHEET else name]
+            if name.lower().endswith(_HEIF_SUFFIXES):
+                spellings = [f"{name}.jpg", f"{name.rpartition('.')[0]}.jpg"]
+            for face in {self.folder / own for own in spellings} - current:
+                # A journal from elsewhere must not reach outside its folder.
+                if face.resolve().is_relative_to(self.folder):
+                    self.remove(face)
 
 
 class Lists:
@@ -87,8 +106,8 @@ class Lists:
 @contextmanager
 def writing_lists(photos: ImageFiles, tree: AlignedTree) -> Iterator[Lists]:
     with (
-        atomic_path(tree.folder / LANDMARKS_FILE) as points_path,
-        atomic_path(tree.folder / REVIEW_FILE) as review_path,
+        atomic_path(tree.folder / ALIGN_LANDMARKS) as points_path,
+        atomic_path(tree.folder / ALIGN_REVIEW) as review_path,
         points_path.open("w", encoding="utf-8") as points,
         # Excel reads UTF-8 only after a byte order mark.
         review_path.open("w", encoding="utf-8-sig", errors="replace", newline="") as review,

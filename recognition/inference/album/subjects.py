@@ -4,22 +4,21 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from recognition.inference.album.journal import Entry
-from recognition.inference.detection.face import prominence, side_of
+from recognition.inference.album.survey import Sighting
+from recognition.inference.detection.face import side_of
 
 _REFERENCE_PHOTOS = 64
 # Added to a cosine. It decides between a person and someone who is always beside them.
 _PROMINENCE_WEIGHT = 0.1
-_CLEAR_SCORE, _SMALLEST_SIDE, _RIVAL_SHARE, _UNLIKE_SHARE = 0.8, 32, 0.75, 0.5
+_CLEAR_SCORE, _SMALLEST_SIDE, RIVAL_SHARE, _UNLIKE_SHARE = 0.8, 32, 0.75, 0.5
 
 
-def choose_subjects(entries: Sequence[Entry]) -> list[tuple[int, list[str]]]:
+def choose_subjects(entries: Sequence[Sighting]) -> list[tuple[int, list[str]]]:
     """For one person's photographs with a face: the subject's number, and any reasons for doubt."""
-    shares = [np.array([prominence(face, own.size) for face in own.faces]) for own in entries]
-    shares = [own / max(own.max(), 1e-9) for own in shares]
+    shares = [own.prominences() for own in entries]
     likeness = None
     if len(entries) > 1 and entries[0].embeddings.size:
-        chosen, likeness = _most_alike([own.embeddings.astype("f4") for own in entries], shares)
+        chosen, likeness = most_alike([own.embeddings.astype("f4") for own in entries], shares)
         usual = np.median(likeness)
     else:
         chosen = [0] * len(entries)
@@ -28,7 +27,7 @@ def choose_subjects(entries: Sequence[Entry]) -> list[tuple[int, list[str]]]:
         face = entry.faces[number]
         doubts = {
             "unlike the others": likeness is not None and likeness[index] < _UNLIKE_SHARE * usual,
-            "several faces": likeness is None and np.sum(shares[index] >= _RIVAL_SHARE) > 1,
+            "several faces": likeness is None and np.sum(shares[index] >= RIVAL_SHARE) > 1,
             "unclear": face.score < _CLEAR_SCORE,
             "small": side_of(face) < _SMALLEST_SIDE,
         }
@@ -36,9 +35,7 @@ def choose_subjects(entries: Sequence[Entry]) -> list[tuple[int, list[str]]]:
     return subjects
 
 
-def _most_alike(
-    photos: list[np.ndarray], shares: list[np.ndarray]
-) -> tuple[list[int], list[float]]:
+def most_alike(photos: list[np.ndarray], shares: list[np.ndarray]) -> tuple[list[int], list[float]]:
     """Each photograph's chosen face, and its mean cosine to the other chosen ones."""
     references = range(0, len(photos), -(-len(photos) // _REFERENCE_PHOTOS))
     faces = np.concatenate([photos[index] for index in references])

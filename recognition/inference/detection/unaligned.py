@@ -21,25 +21,28 @@ _SAMPLED_IMAGES = 24
 _FAR_OFF = 12.0
 
 
-def warn_if_unaligned(sets: Iterable[ImageSet], detector: FaceDetector | None = None) -> None:
+def warn_if_unaligned(sets: Iterable[ImageSet], detector: FaceDetector | None = None) -> bool:
     """Without `detector`, one is used only if it is at hand. Nothing is fetched.
 
-    Only the first rank looks.
+    Only the first rank looks. Returns whether it warned.
     """
     sets = [images for images in sets if rank() == 0 and not is_demo(images.source)]
     if sets and detector is None and find_spec("cv2") and (path := file_at_hand()):
         with suppress(InputError):
             detector = FaceDetector(path)
     if detector is None:
-        return
+        return False
+    has_warned = False
     for images in sets:
         offsets = _offsets(images, detector)
         if (count := sum(offset > _FAR_OFF for offset in offsets)) > len(offsets) / 4:
             logger.warning(
                 f"The faces in {images.source} are not aligned: in {count} of {len(offsets)} "
                 "sampled images they lie far from the template. That costs much accuracy. "
-                "`recognition data align` or --detect aligns them."
+                "`recognition data align` aligns them."
             )
+            has_warned = True
+    return has_warned
 
 
 def _offsets(images: ImageSet, detector: FaceDetector) -> list[float]:

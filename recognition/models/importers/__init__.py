@@ -58,15 +58,17 @@ def import_weights(path: Path) -> StoredModel:
         spec, is_certain = found[prefix].detect_spec(weights, prefix)
     except (LookupError, ValueError, TypeError) as error:
         raise _unknown(path, weights) from error
-    return StoredModel(spec, weights, _exported_facts(content, path), not is_certain)
+    return StoredModel(
+        spec, weights, _exported_facts(content, path) or Facts(pixels_are_assumed=not is_certain)
+    )
 
 
-def _exported_facts(content: object, path: Path) -> Facts:
+def _exported_facts(content: object, path: Path) -> Facts | None:
     """What `recognition export` wrote beside the weights."""
     try:
         text = vars(content)["_metadata"][METADATA_KEY]["description"]
     except (LookupError, TypeError):
-        return Facts()
+        return None
     return parse_description(text, path).facts
 
 

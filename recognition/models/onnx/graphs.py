@@ -14,7 +14,7 @@ from recognition.backbones import Backbone
 from recognition.errors import InputError, import_extra
 from recognition.models.description import METADATA_KEY, Description
 from recognition.models.onnx.model import OnnxModel
-from recognition.models.onnx.runtime import import_onnx
+from recognition.models.onnx.runtime import import_onnx, load_graph
 
 _OPSET = 18
 
@@ -74,7 +74,7 @@ def _traced(backbone: Backbone) -> Any:
 def _with_our_ports(network: OnnxModel) -> Any:
     """A foreign graph, between the steps that `OnnxModel` takes before and after it."""
     onnx, port, pixels = import_onnx(), network.input, network.pixels
-    model = onnx.load(network.path)
+    model = load_graph(network.path)
     if network.description is not None:
         return model
     graph = onnx.compose.add_prefix_graph(model.graph, "source/", inplace=True)

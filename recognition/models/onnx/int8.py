@@ -1,18 +1,26 @@
-"""onnxruntime's static quantisation: int8 weights by channel, and 8-bit activations."""
+"""onnxruntime's static quantisation: the convolutions and products, with weights by channel.
+
+Norms, activation functions and sums stay in fp32, as a face model bears no rounding there.
+"""
 
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
-from recognition.data import normalize_images
+from recognition.data import ImageSet, normalize_images
 from recognition.errors import InputError, import_extra
 from recognition.models.onnx.graphs import quietly
 from recognition.models.onnx.model import OnnxModel
 from recognition.models.onnx.runtime import import_onnx
 
 _FIRST_OPSET_WITH_CHANNEL_SCALES = 13
+_SAMPLED_FACES = 512
+_PRODUCTS = ["Conv", "Gemm", "MatMul"]
 
 
 class _Batches:
@@ -28,13 +36,27 @@ class _Batches:
         return {self._port.name: self._port.arrange(normalize_images(part).numpy())}
 
 
-def quantized_graph(model: OnnxModel, images: Tensor) -> Any:
-    """`images` are uint8. Each activation's range is the one that it takes on them."""
+def sample_faces(images: ImageSet, size: int, if_larger: str | None = None) -> Tensor:
+    indices = np.linspace(0, len(images) - 1, min(len(images), _SAMPLED_FACES)).astype(np.int64)
+    return torch.stack([images.image(index, size, if_larger) for index in indices.tolist()])
+
+
+def quantized_graphs(model: OnnxModel, images: Tensor) -> Iterator[Any]:
+    """Ever more of the graph stays in fp32: first the layers' outputs, then depthwise layers too.
+
+    `images` are uint8. Each activation's range is the one that it takes on them.
+    """
+    for rounds_outputs, rounds_depthwise in ((True, True), (False, True), (False, False)):
+        yield _quantized(model, images, rounds_outputs, rounds_depthwise)
+
+
+def _quantized(
+    model: OnnxModel, images: Tensor, rounds_outputs: bool, rounds_depthwise: bool
+) -> Any:
     onnx, tools = import_onnx(), import_extra("onnxruntime.quantization", "onnx")
     graph = onnx.load(model.path)
     if any(node.op_type == "DequantizeLinear" for node in graph.graph.node):
         raise InputError("This model is quantised already. Give the one that it was made from.")
-    _count_no_padding(graph)
     (opset,) = {own.version for own in graph.opset_import if own.domain in ("", "ai.onnx")}
     with tempfile.TemporaryDirectory() as folder, quietly("root"):
         prepared, quantized = Path(folder, "prepared.onnx"), Path(folder, "int8.onnx")
@@ -45,11 +67,23 @@ def quantized_graph(model: OnnxModel, images: Tensor) -> Any:
                 )
             onnx.save(graph, prepared)  # It fails on a graph that is not in a file.
             tools.quant_pre_process(prepared, prepared, skip_symbolic_shape=True)
+            grouped = [
+                node.name
+                for node in onnx.load(prepared).graph.node
+                if any(own.name == "group" and own.i > 1 for own in node.attribute)
+            ]
             tools.quantize_static(
                 prepared,
                 quantized,
                 _Batches(model, images),
+                op_types_to_quantize=_PRODUCTS,
+                nodes_to_exclude=[] if rounds_depthwise else grouped,
+                extra_options={
+                    "OpTypesToExcludeOutputQuantization": [] if rounds_outputs else _PRODUCTS
+                },
                 per_channel=True,
+                # With 8-bit weights, sums of products saturate on x86 CPUs without VNNI.
+                reduce_range=True,
                 activation_type=tools.QuantType.QUInt8,
                 weight_type=tools.QuantType.QInt8,
             )
@@ -60,16 +94,3 @@ def quantized_graph(model: OnnxModel, images: Tensor) -> Any:
                 f"onnxruntime cannot quantise this model: {str(error)[:500]}\nLeave out --int8."
             ) from error
         return onnx.load(quantized)
-
-
-def _count_no_padding(graph: Any) -> None:
-    """onnxruntime's int8 pooling takes a window's overhang for padding, and its fp32 does not.
-
-    Where there is no real padding, saying not to count it makes the two agree.
-    """
-    for node in graph.graph.node:
-        settings = {own.name: own for own in node.attribute}
-        is_padded = "pads" in settings and any(settings["pads"].ints)
-        is_padded |= "auto_pad" in settings and settings["auto_pad"].s.startswith(b"SAME")
-        if node.op_type == "AveragePool" and "count_include_pad" in settings and not is_padded:
-            settings["count_include_pad"].i = 0

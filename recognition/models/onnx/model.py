@@ -1,6 +1,7 @@
 """An ONNX file behind the interface of a backbone, run by onnxruntime."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,13 @@ from torch import Tensor
 from recognition.backbones import Backbone
 from recognition.errors import InputError
 from recognition.models.description import METADATA_KEY, Facts, parse_description
-from recognition.models.onnx.ports import find_embedding, find_input, guess_pixels
+from recognition.models.onnx.ports import (
+    are_parallel,
+    check_embedding,
+    find_embedding,
+    find_input,
+    guess_pixels,
+)
 from recognition.models.onnx.runtime import open_session
 
 
@@ -29,8 +36,7 @@ class OnnxModel(Backbone):
         description = None if text is None else parse_description(text, path)
         super().__init__(0, port.size or (description.image_size if description else 112))
         self.path, self.input, self.description = path, port, description
-        self.facts = description.facts if description else Facts()
-        self.pixels_are_assumed = description is None
+        self.facts = description.facts if description else Facts(pixels_are_assumed=True)
         self._sessions = {torch.device("cpu"): session}
         if description and pixels:
             raise InputError(
@@ -45,7 +51,19 @@ class OnnxModel(Backbone):
         self.output = find_embedding(path, outputs, len(trial))
         self.embedding_dim = outputs[self.output][0].size
         if description is None:
+            check_embedding(path, outputs[self.output][0])
+            if not (port.batch or self._takes_batches(trial, outputs[self.output])):
+                self.input = replace(port, batch=1)
             self.pixels = replace(guess_pixels(path, port, self.image_size), **(pixels or {}))
+
+    def _takes_batches(self, image: np.ndarray, expected: np.ndarray) -> bool:
+        """A graph that was traced on one image may claim any batch, and hold a 1 inside."""
+        batch = np.concatenate([image, np.zeros_like(image)])
+        with suppress(InputError):
+            (found,) = self._run(self._sessions[torch.device("cpu")], [self.output], batch)
+            rows = (own.reshape(len(own), -1)[:1].astype(float) for own in (found, expected))
+            return len(found) == 2 and are_parallel(*rows)
+        return False
 
     def forward(self, images: Tensor) -> Tensor:
         if images.device not in self._sessions:

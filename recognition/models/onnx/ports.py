@@ -8,11 +8,14 @@ import numpy as np
 
 from recognition.backbones import Pixels
 from recognition.errors import InputError
-from recognition.models.onnx.runtime import import_onnx, inner_values
+from recognition.models.onnx.runtime import import_onnx, inner_values, load_graph
 
 _DTYPES = {"float": "float32", "float16": "float16", "double": "float64", "uint8": "uint8"}
 _LEVELS = Pixels(mean=(0,) * 3, std=(1,) * 3)
 _SHARES = Pixels(mean=(0,) * 3, std=(255,) * 3)
+_SHORTEST_EMBEDDING = 16
+# 68, 98 and 106 points in a plane, MediaPipe's meshes, and InsightFace's 1k3d68.
+_LANDMARK_LENGTHS = (136, 196, 212, 1404, 1434, 3309)
 # What a graph may do to its images before the network proper begins.
 _PREPARING = {
     *("Add", "Sub", "Mul", "Div", "Neg", "BatchNormalization", "Cast", "CastLike", "Identity"),
@@ -47,9 +50,9 @@ def find_input(path: Path, ports: list[Any]) -> Input:
         if dtype and channels == 3 and shape[0] == shape[1]:
             return Input(ports[0].name, dtype, channels_last, shape[0], batch)
     raise InputError(
-        f"{path} is not a face embedding model: it must take one input of shape (batch, 3, size, "
-        f"size) or (batch, size, size, 3), but takes "
-        f"{', '.join(f'{port.type} {port.shape}' for port in ports[:4])}."
+        f"{path} takes {', '.join(f'{port.type} {port.shape}' for port in ports[:4])}, and only "
+        "models of one square colour image can be run: (batch, 3, size, size) or (batch, size, "
+        "size, 3). If it is a face model, export it with a crop or a conversion in front."
     )
 
 
@@ -64,9 +67,7 @@ def find_embedding(path: Path, outputs: dict[str, Any], batch: int) -> str:
     for word in ("embed", "feat"):
         vectors = {name: own for name, own in vectors.items() if word in name.lower()} or vectors
     # An embedding often comes twice: as it is, and with length 1.
-    if vectors and all(
-        _are_parallel(own, next(iter(vectors.values()))) for own in vectors.values()
-    ):
+    if vectors and all(are_parallel(own, next(iter(vectors.values()))) for own in vectors.values()):
         return next(iter(vectors))
     shapes = ", ".join(f"{name!r} {getattr(own, 'shape', '')}" for name, own in outputs.items())
     if vectors:
@@ -80,7 +81,22 @@ def find_embedding(path: Path, outputs: dict[str, Any], batch: int) -> str:
     )
 
 
-def _are_parallel(first: np.ndarray, second: np.ndarray) -> bool:
+def check_embedding(path: Path, vector: np.ndarray) -> None:
+    """The other files of a face pack give a vector for each image too."""
+    kinds = {
+        "too few for an embedding": vector.size < _SHORTEST_EMBEDDING,
+        "as a model of landmarks does, and no embedding": vector.size in _LANDMARK_LENGTHS,
+        "which are probabilities, and no embedding": vector.min() >= 0
+        and abs(vector.sum(dtype=float) - 1) < 1e-3,
+    }
+    if kind := next((words for words, applies in kinds.items() if applies), None):
+        raise InputError(
+            f"{path} gives {vector.size} numbers for a face, {kind}. Give the model that "
+            "recognises faces: in a pack, that is usually the largest file."
+        )
+
+
+def are_parallel(first: np.ndarray, second: np.ndarray) -> bool:
     lengths = np.linalg.norm(first[0]) * np.linalg.norm(second[0])
     return first.shape == second.shape and not first[0] @ second[0] < 0.9999 * lengths
 
@@ -94,7 +110,7 @@ def guess_pixels(path: Path, port: Input, size: int) -> Pixels:
     if prepared == port.name:
         return Pixels()
     probes = [port.arrange(np.full((port.batch or 1, 3, size, size), value)) for value in (0, 1)]
-    (of_zero,), (of_one,) = inner_values(onnx.load(path), [prepared], *probes)
+    (of_zero,), (of_one,) = inner_values(load_graph(path), [prepared], *probes)
     slopes = of_one.astype(np.float64) - of_zero
     moved = slopes != 0  # Padding does not move.
     if not moved.any():

@@ -1,7 +1,6 @@
 """onnxruntime's sessions, and a look at the values inside a graph."""
 
-import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -14,7 +13,6 @@ from recognition.errors import InputError, import_extra
 
 def import_onnxruntime() -> ModuleType:
     """onnxruntime, with its telemetry off."""
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     runtime = import_extra("onnxruntime", "onnx")
     runtime.disable_telemetry_events()
     return runtime
@@ -22,6 +20,34 @@ def import_onnxruntime() -> ModuleType:
 
 def import_onnx() -> ModuleType:
     return import_extra("onnx", "onnx")
+
+
+def load_graph(path: Path) -> Any:
+    """With its weights. onnx itself refuses those in linked files, as in the Hub's cache."""
+    onnx = import_onnx()
+    model = onnx.load(path, load_external_data=False)
+    for tensor, place in _outside_tensors(model, path):
+        with (path.parent / place.location).open("rb") as file:
+            file.seek(place.offset or 0)
+            tensor.raw_data = file.read(place.length or -1)
+        tensor.data_location = onnx.TensorProto.DEFAULT
+        del tensor.external_data[:]
+    return model
+
+
+def weight_files(path: Path) -> list[str]:
+    """Those that a graph names, relative to its folder."""
+    model = import_onnx().load(path, load_external_data=False)
+    return sorted({place.location for _, place in _outside_tensors(model, path)})
+
+
+def _outside_tensors(model: Any, path: Path) -> Iterator[tuple[Any, Any]]:
+    helper = import_onnx().external_data_helper
+    for tensor in filter(helper.uses_external_data, helper._get_all_tensors(model)):
+        name = Path((place := helper.ExternalDataInfo(tensor)).location)
+        if name.is_absolute() or ".." in name.parts:
+            raise InputError(f"{path} names weights outside its folder: {name}. Export it again.")
+        yield tensor, place
 
 
 def open_session(path: Path, device: torch.device | None = None, timed: bool = False) -> Any:
@@ -35,7 +61,8 @@ def open_session(path: Path, device: torch.device | None = None, timed: bool = F
         return runtime.InferenceSession(str(path), _options(timed), providers=providers)
     except Exception as error:  # onnxruntime's errors have no base class of their own.
         raise InputError(
-            f"onnxruntime cannot open {path}: {error}\nCopy or export the file again."
+            f"onnxruntime cannot open {path}: {error}\nCopy or export it again, with any "
+            "files of weights that lay beside it."
         ) from error
 
 
@@ -55,6 +82,6 @@ def _options(timed: bool) -> Any:
     options.log_severity_level = 4  # Its errors reach the user as exceptions.
     # A waiting thread that spins takes a core from PyTorch, which decodes or trains meanwhile.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    # On x86 without VNNI, sums of int8 products would saturate. This takes a slower, exact path.
+    # Without VNNI, other programs' int8 files can saturate. This takes a slower, exact path.
     options.add_session_config_entry("session.x64quantprecision", "0" if timed else "1")
     return options

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from recognition.errors import InputError
 from recognition.files import partial_path, remove
+from recognition.models.folder import THRESHOLDS_FILE
 from recognition.run_layout import RunLayout
 from recognition.training.checkpoint.format import MANIFEST, CheckpointReader
 
@@ -39,6 +40,7 @@ def _copied_step(folder: Path, settings: object) -> int | None:
     with suppress(InputError, OSError):
         manifest = CheckpointReader(folder).manifest
         names = {path.name for path in folder.iterdir()}
-        if manifest["settings"] == settings and names <= {MANIFEST, *manifest["files"]}:
+        is_whole = names <= {MANIFEST, THRESHOLDS_FILE, *manifest["files"]}
+        if manifest["settings"] == settings and is_whole:
             return manifest["step"]
     return None

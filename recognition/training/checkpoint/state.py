@@ -1,6 +1,7 @@
 """A run's state to and from a checkpoint's files. None of it holds a collective."""
 
 import copy
+import json
 import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from recognition.distributed import rank
 from recognition.errors import InputError
 from recognition.head.centers import large_zeros
+from recognition.models.description import Facts, joined_licences
 from recognition.models.folder import DESCRIPTION_FILE, WEIGHTS_FILE, plain_weights, save_weights
 from recognition.training.checkpoint.format import (
     CLASSES_FILE,
@@ -47,6 +49,7 @@ class RunState:
         self, trainer: Trainer, backbone_spec: Mapping[str, Any], **more: Stateful
     ) -> None:
         self.trainer, self._backbone_spec = trainer, backbone_spec
+        self.licence: str | None = None  # those of the models that this one is made from
         self._first_row, self._rows = 0, {}
         self._copies: dict[str, Tensor] = {}
         self._objects: dict[str, Stateful] = {
@@ -89,6 +92,7 @@ class RunState:
             found.model = (
                 plain_weights(without_adapters(self.trainer.backbone)),
                 self._backbone_spec,
+                Facts(licence=self.licence),
             )
             for name, owner in self._objects.items():
                 for key, value in owner.state_dict().items():
@@ -102,7 +106,8 @@ class RunState:
         """Overwrites the whole state, so a failed attempt can be followed by another."""
         if rank() == 0:
             reader.verify(CLASSES_FILE)
-            reader.verify(DESCRIPTION_FILE)
+            described = json.loads(reader.verify(DESCRIPTION_FILE).read_bytes())
+            self.licence = joined_licences(described.get("licence"), self.licence)
         weights = reader.tensors(WEIGHTS_FILE)
         if "adapted" not in self._objects:
             self.trainer.backbone.load_state_dict(weights)
@@ -122,7 +127,7 @@ class Snapshot:
     first_row: int
     rows: Mapping[str, Tensor]
     values: dict[str, Any]  # for the manifest
-    model: tuple[dict[str, Tensor], Mapping[str, Any]] | None = None  # weights and spec
+    model: tuple[dict[str, Tensor], Mapping[str, Any], Facts] | None = None  # with its spec
     tensors: dict[str, Tensor] = field(default_factory=dict)
 
     def write(self, folder: Path, class_names: Path) -> FileRecords:

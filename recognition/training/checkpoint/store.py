@@ -13,7 +13,9 @@ from typing import Any
 from recognition.config import KEYS_ADDED_LATER
 from recognition.distributed import Group, failing_together, gather_json, rank, world_size
 from recognition.errors import InputError
-from recognition.files import flush_to_disk, naming_a_full_disk, remove, write_text_atomically
+from recognition.files import flush_to_disk, naming_failures, remove, write_text_atomically
+from recognition.models import Threshold
+from recognition.models.folder import add_thresholds
 from recognition.run_layout import RunLayout
 from recognition.training.checkpoint.background import BackgroundWriter
 from recognition.training.checkpoint.best import point_best_at
@@ -63,6 +65,7 @@ class Checkpoints:
         self._settings = json.loads(json.dumps(settings))
         self._saved_step: int | None = None  # or being saved
         self._best_step: int | None = None
+        self._thresholds: tuple[Threshold, ...] = ()  # the best's, until they are written
         self._is_writing = self._has_warned = False
         self._pruning = threading.Lock()
         names = [path.name for path in run.saved_checkpoints().values()]
@@ -126,10 +129,10 @@ class Checkpoints:
         if self._writer is not None:
             self._writer.wait()
 
-    def keep_best(self, step: int | None) -> None:
+    def keep_best(self, step: int | None, thresholds: tuple[Threshold, ...] = ()) -> None:
         """Never prune this step, and point the run's `best` at it once it is written."""
         with self._pruning:
-            self._best_step = step
+            self._best_step, self._thresholds = step, thresholds
             if not self._is_writing:
                 self._prune()
 
@@ -140,7 +143,7 @@ class Checkpoints:
         try:
             with failing_together(group):
                 unfinished.mkdir(parents=True, exist_ok=True)
-                with naming_a_full_disk(unfinished):
+                with naming_failures(final):
                     own_files = snapshot.write(unfinished, self._run.class_names)
             files = {
                 name: file for own in gather_json(own_files, group) for name, file in own.items()
@@ -152,7 +155,7 @@ class Checkpoints:
                         "content": self._content,
                         "ranks": world_size(),
                     }
-                    with naming_a_full_disk(unfinished):
+                    with naming_failures(final):
                         write_manifest(unfinished, {**snapshot.values, **run, "files": files})
                     unfinished.rename(final)
                     flush_to_disk(final.parent)
@@ -173,6 +176,9 @@ class Checkpoints:
         if rank() != 0:
             return
         found, best = self._run.saved_checkpoints(), self._best_step
+        if best in found and self._thresholds:
+            add_thresholds(found[best], self._thresholds)
+            self._thresholds = ()
         problem = point_best_at(self._run, found[best], self._settings) if best in found else None
         if problem and not self._has_warned:
             self._has_warned = True

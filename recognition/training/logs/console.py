@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 from tqdm import tqdm
 
+from recognition.evaluation.seen import MARK, SEEN_KEY
 from recognition.printing import printable_lines
 
 logger = logging.getLogger(__name__)
@@ -75,9 +76,10 @@ class Console:
             if key.startswith("eval/") and key.endswith("/accuracy"):
                 name = key.removeprefix("eval/").removesuffix("/accuracy")
                 deviation, auc = values[f"{key}_std"], values[f"eval/{name}/auc"]
+                mark = f" ({MARK})" if f"eval/{name}/{SEEN_KEY}" in values else ""
                 logger.info(
                     f"{position}: {name} verification accuracy {accuracy:.2%} ± {deviation:.2%}, "
-                    f"AUC {auc:.4f}"
+                    f"AUC {auc:.4f}{mark}"
                 )
 
     def close(self) -> None:

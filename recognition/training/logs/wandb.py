@@ -59,8 +59,6 @@ class Tracker:
         self._added_variables: list[str] = []
         if not self.is_active:
             return
-        if mode != "online":
-            os.environ["WANDB_ERROR_REPORTING"] = "false"
         project = project or os.environ.get("WANDB_PROJECT") or "recognition"
         options = {"project": project, "entity": entity, "config": dict(config)}
         try:

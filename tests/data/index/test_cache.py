@@ -1,7 +1,5 @@
 import json
 import shutil
-import sys
-from hashlib import sha256
 
 import numpy as np
 import pytest
@@ -101,12 +99,3 @@ def test_hosts_with_their_own_copies_keep_their_own_entries(tmp_path, builds, mo
             (tmp_path / "set" / name).symlink_to(copy / name)
         assert identities(open_dataset(tmp_path / "set")) == ["3", "4"]
     assert len(builds) == len(list(cache.cache_folder().glob("*/index.json"))) == 2
-
-
-def test_an_entry_under_the_first_releases_name_is_used(tmp_path, builds):
-    open_dataset(write_rec(tmp_path / "set", [3, 4]))
-    (manifest,) = cache.cache_folder().glob("*/index.json")
-    key = f"{sys.getfilesystemencoding()}:{tmp_path / 'set' / 'train.rec'}".encode()
-    manifest.parent.rename(cache.cache_folder() / f"recordio-{sha256(key).hexdigest()[:24]}")
-    assert identities(open_dataset(tmp_path / "set")) == ["3", "4"]
-    assert len(builds) == 1

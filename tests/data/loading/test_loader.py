@@ -123,11 +123,6 @@ def test_a_badly_damaged_large_set_stops_early(tmp_path):
         take(10, with_broken(tmp_path, 10_000, range(0, 10_000, 2)))
 
 
-def test_workers_report_other_sizes_once(tmp_path, caplog):
-    assert take(4, with_broken(tmp_path, 9, ()), image_size=8, workers=2)[0].images.shape[2] == 8
-    assert caplog.text.count("may be unaligned") == 1
-
-
 def test_workers_ignore_signals_and_end_when_closed():
     results = map_in_workers(lambda _: os.getpid(), range(100), 2)
     pids = {next(results), next(results)}

@@ -3,6 +3,7 @@
 import json
 import os
 import unicodedata
+from contextlib import nullcontext
 
 import pytest
 from hypothesis import given, settings
@@ -67,10 +68,10 @@ def test_one_accent_is_enough_to_tell_the_encoding(tmp_path, encoding, rows_befo
     ],
 )
 def test_a_space_that_may_be_a_letter_is_not_dropped_in_silence(
-    folder, caplog, label, encoding, is_doubtful
+    folder, label, encoding, is_doubtful
 ):
-    listed(folder, f"ann/1.jpg,Tom\nbob/1.jpg,{label}\n".encode(encoding))
-    assert ("line 2: byte A0" in caplog.text) == is_doubtful
+    with pytest.raises(InputError, match="line 2: byte A0") if is_doubtful else nullcontext():
+        listed(folder, f"ann/1.jpg,Tom\nbob/1.jpg,{label}\n".encode(encoding))
 
 
 def test_a_code_that_we_never_write_is_part_of_the_name(folder):

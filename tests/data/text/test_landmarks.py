@@ -109,20 +109,21 @@ def test_embed_refuses_five_x_and_then_five_y(folder, tmp_path):
 )
 def test_landmarks_that_cannot_be_right_are_named(folder, tmp_path, caplog, points, message):
     images, path = open_dataset(folder), write(folder, POINTS | {"Zoë/1.jpg": points})
-    for use in (
-        lambda found: pack(images, tmp_path / "packed", landmarks=found),
-        lambda found: FacesInPhotos(images, found).image(2),
-    ):
-        caplog.clear()
-        use(landmarks_for(images, path))
-        assert [message in own and "Zoë/1.jpg" in own for own in caplog.messages] == [True] * bool(
-            message
-        )
+    found = landmarks_for(images, path)
+    assert pack(images, tmp_path / "packed", landmarks=found).skipped == bool(message)
+    assert not message or "Zoë/1.jpg" in (tmp_path / "packed/skipped.txt").read_text()
+    if message == "lie outside":
+        with pytest.raises(InputError, match=r"Zoë/1\.jpg lie outside"):
+            FacesInPhotos(images, found).image(2)
+    else:
+        assert message in caplog.text
+        assert len(FacesInPhotos(images, found)) == len(images) - bool(message)
 
 
-def test_the_landmarks_of_larger_photographs_are_reported_before_the_work(folder, caplog):
-    landmarks_for(open_dataset(folder), write(folder, {k: own * 4 for k, own in POINTS.items()}))
-    assert "which is 130×130" in caplog.text
+def test_the_landmarks_of_larger_photographs_are_reported_before_the_work(folder):
+    path = write(folder, {name: own * 4 for name, own in POINTS.items()})
+    with pytest.raises(InputError, match="which is 130×130"):
+        landmarks_for(open_dataset(folder), path)
 
 
 @pytest.mark.parametrize("above", [None, "", "/a/long/way/down/"])

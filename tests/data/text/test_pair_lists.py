@@ -62,3 +62,11 @@ def test_a_pair_that_starts_with_a_hash_is_kept_if_its_image_exists(tmp_path, ro
     write_files(tmp_path / "far" / "away", {f"{who}/{who}_0001.jpg": b"" for who in ("#1", "a")})
     write_files(tmp_path, {"p.txt": "".join(map(row.format, ["#1", "#a", "a"]))})
     assert len(open_pair_set(tmp_path / "p.txt", images=tmp_path / "far" / "away")) == 2
+
+
+@pytest.mark.parametrize("header", ["path1,path2,same,group\n", ""])
+@pytest.mark.parametrize("groups", [("", "old"), ("young", "")])
+def test_a_group_may_be_blank(tmp_path, header, groups):
+    text = header + "a/1.jpg,a/2.jpg,1,{}\na/1.jpg,b/1.jpg,0,{}\n".format(*groups)
+    pairs = read_pair_list(write_files(tmp_path, {"p.csv": text}) / "p.csv")
+    assert [(pair.same, pair.group) for pair in pairs] == [(True, groups[0]), (False, groups[1])]

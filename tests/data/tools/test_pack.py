@@ -128,8 +128,9 @@ def test_unreadable_images_are_listed_or_leave_nothing_behind(tmp_path):
     assert (packed.images, packed.classes, packed.skipped) == (7, 3, 1)
     assert identities(open_dataset(tmp_path / "packed")) == OWNERS
     assert "al/1.jpg" in (tmp_path / "packed/skipped.txt").read_text()
-    with pytest.raises(InputError, match="not an empty folder"):
-        pack(source, tmp_path / "packed")
+    (tmp_path / "source/al/1.jpg").unlink()
+    pack(open_dataset(tmp_path / "source"), tmp_path / "packed")
+    assert not (tmp_path / "packed/skipped.txt").exists()
 
 
 def test_aligning_reproduces_the_reference_faces(shared, tmp_path):
@@ -162,7 +163,7 @@ def test_aligning_reproduces_the_reference_faces(shared, tmp_path):
         (dict.fromkeys(FILES, ALIGNMENT_TEMPLATE.T.reshape(5, 2)), "all x before all y"),
         (dict.fromkeys(FILES, ALIGNMENT_TEMPLATE[:, ::-1]), "y before x"),
         (dict.fromkeys(FILES, ALIGNMENT_TEMPLATE[[1, 0, 2, 4, 3]]), "right before left"),
-        (dict.fromkeys(FILES, np.zeros((5, 2))), r"1\.jpg: The five landmarks coincide"),
+        (dict.fromkeys(FILES, np.zeros((5, 2))), r"1\.jpg has no face"),
     ],
 )
 def test_wrong_landmarks_are_refused(tmp_path, landmarks, message):
@@ -179,7 +180,7 @@ def pack_with_landmarks(folder, landmarks):
 
 def test_an_image_without_landmarks_is_left_out_and_listed(tmp_path):
     missing, *others = FILES
-    assert pack_with_landmarks(tmp_path, dict.fromkeys(others, ALIGNMENT_TEMPLATE)).skipped == 1
+    assert pack_with_landmarks(tmp_path, dict.fromkeys(others, ALIGNMENT_TEMPLATE / 7)).skipped == 1
     assert missing in (tmp_path / "b" / "skipped.txt").read_text()
     packed = open_dataset(tmp_path / "b")
     assert sorted(map(packed.origin, range(len(packed)))) == sorted(others)
@@ -209,8 +210,8 @@ def test_sources_of_version_1_still_open(fixtures):
 
 def test_resizing_does_not_hide_that_images_may_be_unaligned(tmp_path, caplog):
     source = open_dataset(write_files(tmp_path / "a", people({"ann": 2, "bob": 1}, (250, 250))))
-    pack(source, tmp_path / "b", size=112)
-    assert "3 image(s) are not 112×112 and may be unaligned" in caplog.text
+    pack(source, tmp_path / "b", size=112, if_larger="Align them.")
+    assert "3 image(s) may be whole photographs, and not faces. Align them." in caplog.text
 
 
 @pytest.mark.parametrize("kept", [0, 700, 1536, 1600, 2560])

@@ -2,13 +2,16 @@ from functools import partial
 
 import numpy as np
 import pytest
+import torch
+from scipy import stats
 from sklearn.metrics import roc_auc_score
 
 from recognition.evaluation import verification_metrics
 from recognition.evaluation.metrics import bootstrap as module
-from recognition.evaluation.metrics.bootstrap import bootstrap
+from recognition.evaluation.metrics.bootstrap import Draws, bootstrap
 from recognition.evaluation.metrics.people import People
 from recognition.evaluation.metrics.sample import Sampler
+from recognition.evaluation.protocols.all_pairs import all_pairs_outcome
 from recognition.evaluation.protocols.pair_verification import pair_outcome
 from recognition.evaluation.report.comparison import compare
 from scripts.studies.measure_intervals import coverage
@@ -116,3 +119,22 @@ def test_differences_are_paired():
     assert models["better"]["intervals"]["auc"][0] < models["a"]["intervals"]["auc"][1]
     gain = models["better"]["differences"]["auc"]
     assert 0 < gain["interval"][0] < gain["value"] < gain["interval"][1]
+
+
+@pytest.mark.parametrize("people", [2, 3, 30])
+def test_few_people_widen_an_interval_as_students_t_does(people):
+    moves = np.random.default_rng(0).normal(0, 0.001, 10**5)
+    low, high = Draws(0.5, moves, np.zeros(2), people).interval()
+    deviation = 0.001 * (people / (people - 1)) ** 0.5
+    assert (low, high) == pytest.approx(
+        stats.t.interval(0.95, people - 1, 0.5, deviation), abs=3e-4
+    )
+
+
+@pytest.mark.parametrize("people", [4, 100])
+def test_a_figure_without_errors_gets_the_exact_binomial_bound(people):
+    labels = np.arange(people).repeat(3)
+    outcome = all_pairs_outcome(torch.eye(people)[labels], labels)
+    draws, exact = bootstrap([outcome], 20)[0][0], stats.binomtest(people, people).proportion_ci()
+    assert draws["auc"].interval() == pytest.approx(exact)
+    assert draws["eer"].interval() == pytest.approx((0, 1 - exact.low))

@@ -68,12 +68,11 @@ def test_figures_agree_with_a_full_score_matrix_on_any_number_of_ranks(ranks, fo
         assert low <= expected[key] <= high
 
 
-def test_a_closed_set_has_no_open_set_figure_and_shared_images_are_noticed(folder, caplog):
-    identify(folder)
-    assert "inflates" not in caplog.text
+def test_a_closed_set_has_no_open_set_figure_and_shared_images_are_noticed(folder):
+    assert "inflates" not in identify(folder).protocol
     result = compare({"model": identify(folder, probes="gallery.txt")})
     assert (result["rank_1"], result["tpir_at_fpir_1e-1"]) == (1, None)
-    assert "90 of the 90 probes" in caplog.text
+    assert "90 probe(s) have the embedding of a gallery image" in result["protocol"]
 
 
 def test_a_model_that_gives_one_embedding_identifies_nobody(folder):

@@ -48,7 +48,7 @@ def write_report(folder, out, *options):
 
 @needs_chromium
 def test_a_browser_shows_every_picture_and_names_as_text(folder, tmp_path):
-    write_report(folder, tmp_path / "report.html", "--json", tmp_path / "figures.json")
+    write_report(folder, tmp_path / "report.html", "--json", tmp_path / "figures.json", "--faces")
     page = in_chromium(tmp_path / "report.html", PROBE)
     assert page["title"] == f"Evaluation of {MODEL}"
     assert page["headings"] == [SET, "Training", f"Hardest pairs of {SET}"]

@@ -132,21 +132,6 @@ def test_a_missing_package_line_is_named(tmp_path, refused, monkeypatch, start, 
     assert f'{file} does not start with the line "# @package _global_"' in message
 
 
-@pytest.mark.parametrize(
-    ("overrides", "kept"),
-    [
-        ("experiment=small optimizer=adamw", "optimizer.lr=0.1 (not 0.002)"),
-        ("experiment=ms1mv3_r50 margin=sphereface", "margin.m=0.5 (not 1.35)"),
-        ("experiment=small optimizer=adamw optimizer.lr=0.1 optimizer.weight_decay=0", None),
-        ("experiment=small optimizer=muon margin=cosface", None),
-    ],
-)
-def test_a_recipes_value_for_another_option_is_pointed_out(capsys, overrides, kept):
-    assert main([*overrides.split(), "data.root=faces", "--cfg"]) == 0
-    warnings = capsys.readouterr().err
-    assert kept in warnings if kept else not warnings
-
-
 def test_an_agents_arguments_are_overrides(shown, monkeypatch):
     monkeypatch.setenv("WANDB_SWEEP_ID", "sweep")
     found = shown("--optimizer=lamb", "--optimizer.lr=1e-05", "--head.fused=False", "--cfg=job")

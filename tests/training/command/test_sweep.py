@@ -8,10 +8,11 @@ from pathlib import Path
 
 import psutil
 import pytest
+from omegaconf import OmegaConf
 
 from recognition.train import main
 from recognition.train.composition import Composer
-from recognition.train.sweep import run_sweep
+from recognition.train.sweep import _direction, run_sweep
 from recognition.training.step.trainer import Trainer
 from tests.cli.commands import succeed
 from tests.training.runs import (
@@ -117,3 +118,11 @@ def test_a_job_runs_on_several_processes_in_both_ways(ranks, faces, unseen, tmp_
     found, expected = (checkpoint(tmp_path / own / "seed-1", 3) for own in "ab")
     assert json.loads((found / "manifest.json").read_text())["ranks"] == 2
     assert_identical(saved_tensors(found), saved_tensors(expected))
+
+
+@pytest.mark.parametrize(("metric", "way"), [(None, "maximize"), ("eval/a/eer", "minimize")])
+def test_a_searching_sweeper_is_told_which_way_is_better(metric, way):
+    optuna = {"sweeper": {"direction": "minimize"}}
+    common = OmegaConf.create({"hydra": optuna, "checkpoint": {"best_metric": metric}})
+    assert _direction(common, frozenset()) == [f"hydra.sweeper.direction={way}"]
+    assert not _direction(common, frozenset(["hydra.sweeper.direction"]))

@@ -1,4 +1,3 @@
-import json
 import shutil
 
 import pytest
@@ -8,12 +7,20 @@ from torch.nn import functional
 
 from recognition import load_model
 from recognition.distributed import gather_rows
-from recognition.models import open_model
+from recognition.models import Facts, open_model, save_model
 from recognition.train import compose_config
 from recognition.training.build import build_trainer
 from recognition.training.parts import build_dataset
 from tests.cli.commands import succeed
-from tests.drawn_faces import TINY, draw, naive_features, unit, write_model, write_people
+from tests.drawn_faces import (
+    TINY,
+    draw,
+    naive_features,
+    settled_backbone,
+    unit,
+    write_model,
+    write_people,
+)
 from tests.training.runs import (
     assert_identical,
     checkpoint,
@@ -148,7 +155,7 @@ def test_a_run_that_only_harms_keeps_step_0_as_best_and_says_so(
     ruin = ["optimizer.lr=1000", "train.clip_norm=null", "train.max_steps=4", "checkpoint.keep=1"]
     overrides = settings(faces, tmp_path, f"init_from={trained}", f"eval.sets=[{unseen}]", *ruin)
     run([*overrides, "train.stop_after_steps=2"])
-    run(overrides)
+    assert "has collapsed" in refusal(overrides)
     first, last = (metrics(tmp_path)[at]["eval/unseen/accuracy"] for at in (0, -1))
     assert last < first
     printed = "".join(capsys.readouterr())
@@ -156,13 +163,37 @@ def test_a_run_that_only_harms_keeps_step_0_as_best_and_says_so(
     assert_identical(load_model(tmp_path / "best").state_dict(), load_model(trained).state_dict())
 
 
-def test_a_finished_model_has_the_thresholds_of_its_last_verification(faces, unseen, tmp_path):
-    run(settings(faces, tmp_path, f"eval.sets=[{unseen}]"))
-    succeed("evaluate", tmp_path, unseen, "--json", tmp_path / "out.json")
-    measured = json.loads((tmp_path / "out.json").read_text())["unseen"]
-    (threshold,) = (own for own in open_model(tmp_path).facts.thresholds if own.far == 0.1)
-    assert (threshold.set, threshold.mirror) == ("unseen", True)
-    assert threshold.cosine == pytest.approx(measured["thresholds"]["tar_at_far_1e-1"], abs=1e-5)
+def test_the_final_and_the_best_model_have_the_thresholds_of_their_weights(faces, unseen, tmp_path):
+    steps = ["eval.every_steps=4", "checkpoint.every_steps=4"]
+    run(settings(faces, tmp_path, f"eval.sets=[{unseen}]", *steps))
+    for name in ("model", "best"):
+        succeed("import", tmp_path / name, tmp_path / f"{name}.again", "--calibrate", unseen)
+        stored, again = (
+            open_model(tmp_path / own).facts.thresholds for own in (name, f"{name}.again")
+        )
+        expected = {own.far: own.cosine for own in again if own.mirror}
+        assert {own.far: own.cosine for own in stored} == pytest.approx(expected, abs=2e-3)
+
+
+def test_a_licence_binds_whatever_is_made_from_its_model(faces, tmp_path):
+    for name, licence in (("start", "cc-by-nc-4.0"), ("teacher", "apache-2.0")):
+        (tmp_path / name).mkdir()
+        save_model(tmp_path / name, settled_backbone(TINY), TINY, Facts(licence=licence))
+    overrides = settings(faces, tmp_path / "run", "backbone.embedding_dim=48", "train.max_steps=2")
+    overrides += [f"init_from={tmp_path}/start", f"teacher.model={tmp_path}/teacher"]
+    run([*overrides, "train.stop_after_steps=1"])
+    shutil.rmtree(tmp_path / "start")
+    for _ in ("the checkpoint", "the final model"):
+        assert open_model(tmp_path / "run").facts.licence == "cc-by-nc-4.0; apache-2.0"
+        run(overrides)
+
+
+def test_fine_tuning_refuses_whole_photographs(trained, tmp_path):
+    people = write_people(tmp_path / "people", range(3), range(6))
+    draw(0, 0, size=250).save(people / "p000" / "0.png")
+    overrides = settings(people, tmp_path / "run", f"init_from={trained}", "train.max_steps=1")
+    assert "p000/0.png is 250×250" in refusal(overrides)
+    run([*overrides, "data.aligned=true"])
 
 
 @pytest.mark.parametrize(

@@ -106,7 +106,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(ranks, faces, tmp_path):
     ranks(2, run, [*overrides, "train.stop_after_steps=2"])
     before = saved_tensors(checkpoint(tmp_path, 2))
     for message in ranks(2, refusal_with_a_full_disk, overrides):
-        assert ".partial-step-00000004 could not be written" in message
+        assert "/step-00000004 could not be written" in message
         assert "Free some space" in message
     assert list((tmp_path / "checkpoints").iterdir()) == [checkpoint(tmp_path, 2)]
     assert_identical(saved_tensors(checkpoint(tmp_path, 2)), before)

@@ -1,0 +1,105 @@
+"""Whether a set would test a model on people whom it was trained on."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import yaml  # type: ignore[import-untyped]
+
+from recognition.data import ImageSet, open_dataset
+from recognition.data.index.names import composed
+from recognition.data.tools.copies import copy_groups, thumbnails
+from recognition.data.views import ChosenImages
+from recognition.errors import InputError
+from recognition.models import find_model_folder
+from recognition.run_layout import RunLayout
+
+MOST_COMPARED_IMAGES = 20_000
+# A set of more people is slow to open, and a sample of its images would show little.
+_MOST_REOPENED_PEOPLE = 100_000
+MARK, SEEN_KEY = "trained on these people", "trained_on_these_people"
+ADVICE = "`recognition data split` divides a set by person."
+
+
+@dataclass
+class TrainingPeople:
+    names: Sequence[str]
+    images: ImageSet | None
+
+    def found_in(self, name: str, people: Iterable[str], sets: Iterable[ImageSet]) -> str | None:
+        """How the set called `name` is known to hold some of them, if it is."""
+        # A number means a person only within its own set.
+        named = {_plain(own): own for own in people if any(map(str.isalpha, own))}
+        if named and (shared := named.keys() & map(_plain, self.names)):
+            return (
+                f"{len(shared):,} of the {len(named):,} people in {name}, such as "
+                f"{named[min(shared)]!r}, have the name of a training identity."
+            )
+        for images in map(sample_of, sets if self.images else ()):
+            groups = copy_groups(np.concatenate([self._thumbnails, thumbnails(images)]))
+            trained, tested = np.split(groups, [len(self._thumbnails)])
+            if len(copies := np.flatnonzero(np.isin(tested, trained))):
+                return (
+                    f"At least {len(copies):,} image(s) in {name}, such as "
+                    f"{images.origin(int(copies[0]))!r}, are in the training set too."
+                )
+        return None
+
+    @cached_property
+    def _thumbnails(self) -> np.ndarray:
+        assert self.images is not None
+        return thumbnails(sample_of(self.images))
+
+
+@dataclass
+class Lineage:
+    """The run or checkpoint that a model is, and the runs that it was fine-tuned from."""
+
+    model: str
+
+    def found_in(self, name: str, people: Sequence[str], sets: Sequence[ImageSet]) -> str | None:
+        return next(filter(None, (own.found_in(name, people, sets) for own in self._runs)), None)
+
+    @cached_property
+    def _runs(self) -> list[TrainingPeople]:
+        return list(_ancestors(self.model, set()))
+
+
+def _ancestors(model: str, visited: set[Path]) -> Iterator[TrainingPeople]:
+    if (folder := find_model_folder(model)) is None or (folder := folder.resolve()) in visited:
+        return
+    run = RunLayout.around(folder)
+    files = [own for own in (folder / run.class_names.name, run.class_names) if own.is_file()]
+    if not files:
+        return
+    with files[0].open(encoding="ascii") as lines:
+        names = list(map(json.loads, lines))
+    settings: Any = {}
+    images = None
+    # Where the set has moved or changed since, its names remain.
+    with suppress(InputError, OSError, yaml.YAMLError, LookupError, TypeError):
+        settings = yaml.safe_load(run.config.read_bytes())
+        data, labelled = settings["data"], names != [""]
+        if data["root"] and len(names) <= _MOST_REOPENED_PEOPLE:
+            keys = ("exclude", "images", "path_column", "label_column")
+            found = open_dataset(data["root"], labelled=labelled, **{k: data.get(k) for k in keys})
+            if set(map(_plain, found.class_names)) == set(map(_plain, names)):
+                images = found
+    yield TrainingPeople(names, images)
+    if isinstance(settings, dict) and settings.get("init_from"):
+        yield from _ancestors(settings["init_from"], visited | {folder})
+
+
+def sample_of(images: ImageSet) -> ImageSet:
+    return ChosenImages(images, range(0, len(images), -(-len(images) // MOST_COMPARED_IMAGES)))
+
+
+def _plain(name: str) -> str:
+    """Without a mix's prefix, and whatever the case and the marks between words."""
+    return re.sub(r"^[0-9]+:|[ _-]", "", composed(name).casefold())
