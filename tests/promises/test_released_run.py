@@ -1,4 +1,4 @@
-"""A run that release 0d1e592 stopped goes on by the same command, whatever keys are added."""
+"""A run that a release stopped goes on by the same command, whatever keys are added."""
 
 import shutil
 from dataclasses import dataclass, field
@@ -75,3 +75,29 @@ def test_it_goes_on_without_the_tiff_files_that_it_passed_over(stopped, capsys):
     assert "Resuming from step 3." in capsys.readouterr().out
     assert main([*COMMAND, "seed=1"]) == 0
     assert "on 11 images" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("kind", "extra", "tolerance"),
+    [
+        ("adapter", "init_from=start adapter=lora adapter.rank=1", 1e-5),
+        (
+            "teacher",
+            "experiment=finetune init_from=start teacher.data=faces teacher.batch_size=4",
+            1e-5,
+        ),
+        ("jitter", "augmentation=jitter", 0.02),  # Its pixels were rounded after each operation.
+    ],
+)
+def test_the_runs_of_3ec713f_end_as_they_would_have(
+    stopped, fixtures, capsys, kind, extra, tolerance
+):
+    shutil.copytree(stopped / "checkpoints" / "step-00000003", "start")
+    shutil.rmtree("runs")
+    stored = fixtures / "run_3ec713f" / kind
+    (folder,) = shutil.copytree(stored / "stopped", stopped.parent).iterdir()
+    assert main([f"--config-name={folder}/config.yaml", "--cfg"]) == 0
+    assert main([*COMMAND, *extra.split()]) == 0
+    assert "Resuming from step 3." in capsys.readouterr().out
+    found, expected = dict(load_model(folder).state_dict()), load_file(stored / "final.safetensors")
+    torch.testing.assert_close(found, expected, rtol=max(1e-3, tolerance), atol=tolerance)
