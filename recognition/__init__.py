@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from recognition.head import margin_cross_entropy as margin_cross_entropy
     from recognition.head import shard_index as shard_index
     from recognition.head import sharded_one_hot as sharded_one_hot
-    from recognition.inference.detection.detector import FaceDetector as FaceDetector
+    from recognition.inference.detector import FaceDetector as FaceDetector
     from recognition.inference.recognizer import Recognizer as Recognizer
     from recognition.models import load_model as load_model
     from recognition.optim import Lamb as Lamb
@@ -44,7 +44,7 @@ _NAMES = {
     "head": """PartialFC CenterAdamW CenterLamb CenterSGD Margin AdaFace ArcFace CombinedMargin
         CosFace CurricularFace ElasticFace MagFace SphereFace class_center_sample
         margin_cross_entropy shard_index sharded_one_hot""",
-    "inference.detection.detector": "FaceDetector",
+    "inference.detector": "FaceDetector",
     "inference.recognizer": "Recognizer",
     "models": "load_model",
     "optim": "Lamb",

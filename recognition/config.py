@@ -374,15 +374,6 @@ _FREE_ON_EACH_HOST = (
     *("backbone.activation_checkpointing", "head.logit_budget_mb", "head.fused"),
     *("train.device", "train.compile", "train.max_skipped_steps", "train.timeout_seconds"),
 )
-# Must-match keys that the first release lacked, each with the value that its runs in effect had.
-KEYS_ADDED_LATER: dict[str, Any] = {
-    "head.weight": 1.0,
-    "train.frozen": [],
-    **{"augmentation.batched": False, "augmentation.type": None},
-    **{"loss.type": None, "loss.weight": 1.0},
-    **{"teacher.weight": 40.0, "teacher.batch_size": 32, "teacher.blend": 0.0},
-    **{"adapter.name": "none", "adapter.rank": 8, "adapter.alpha": 16.0},
-}
 
 
 def built_in_augmentation(section: Mapping[str, Any]) -> Augmentation:
@@ -392,10 +383,7 @@ def built_in_augmentation(section: Mapping[str, Any]) -> Augmentation:
         try:
             typed[key] = section[key]
         except ValidationError as error:
-            wanted = "true or false" if key == "batched" else "a number"
-            raise InputError(
-                f"augmentation.{key} is {section[key]!r}, but must be {wanted}."
-            ) from error
+            raise InputError(f"augmentation.{key} is {section[key]!r}, not a number.") from error
     return Augmentation(**typed)
 
 
@@ -404,15 +392,9 @@ def class_arguments(name: str, section: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in section.items() if key not in RESERVED_KEYS[name]}
 
 
-def settings_that_must_match(config: Config) -> dict[str, Any]:
-    """By dotted key: what a resumed run must share with its checkpoint."""
-    return must_match(flattened(asdict(config)))
-
-
 def must_match(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """A later key at its old value is left out, so that older runs keep their default folder."""
-    kept = _without(settings, _FREE_TO_CHANGE)
-    return {key: own for key, own in kept.items() if (key, own) not in KEYS_ADDED_LATER.items()}
+    """By dotted key: what a resumed run must share with its checkpoint."""
+    return _without(flattened(settings), _FREE_TO_CHANGE)
 
 
 def settings_that_ranks_share(config: Config) -> dict[str, Any]:
@@ -443,7 +425,7 @@ def as_yaml(config: Config) -> str:
 def _literally(value: Any) -> Any:
     """Escaped, so that a ${ in a path is not read back as an interpolation."""
     if isinstance(value, dict):
-        return {key: _literally(own) for key, own in value.items()}
+        return {key: _literally(item) for key, item in value.items()}
     if isinstance(value, list):
         return list(map(_literally, value))
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value

@@ -1,9 +1,10 @@
-"""Process groups, shard ranges and collectives that also work in a single process.
+"""Ranks and devices: process groups, shards, seeds, and collectives that work in one process too.
 
 Everywhere, `group=None` means the default process group, or one process where there is none.
 """
 
 import errno
+import hashlib
 import json
 import logging
 import os
@@ -21,7 +22,6 @@ from torch import Tensor
 from recognition.errors import InputError, PassingError, explanation
 
 logger = logging.getLogger(__name__)
-
 _OLDEST_DRIVERS = {"11": 450, "12": 525, "13": 580}  # by CUDA's major version
 _PASSING_ERRNOS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT)  # as a network file system gives
 Group: TypeAlias = dist.ProcessGroup | None
@@ -82,9 +82,9 @@ def all_gather(tensor: Tensor, group: Group = None) -> Tensor:
 
 def reduce_scatter(tensor: Tensor, group: Group = None) -> Tensor:
     """Sum over the ranks, and give each its equal share of the rows."""
-    own = tensor.new_empty((len(tensor) // world_size(group), *tensor.shape[1:]))
-    _reduce_scatter(own, tensor.contiguous(), group=group)
-    return own
+    share = tensor.new_empty((len(tensor) // world_size(group), *tensor.shape[1:]))
+    _reduce_scatter(share, tensor.contiguous(), group=group)
+    return share
 
 
 def broadcast_from_first(tensors: Iterable[Tensor]) -> None:
@@ -205,21 +205,21 @@ def _name_this_attempt(store: dist.Store, own_rank: int, size: int, timeout: tim
 
     torchrun's count of restarts will not do: a host that was replaced counts from 0 again.
     """
-    own = os.urandom(8).hex()
+    token = os.urandom(8).hex()
     if own_rank > 0:
-        store.set(f"asking/{own_rank}", own)
-        name = store.get(f"answer/{own}").decode()
+        store.set(f"asking/{own_rank}", token)
+        name = store.get(f"answer/{token}").decode()
         store.set(f"{name}/joined/{own_rank}", "yes")
         return name
     absent, deadline = list(range(1, size)), time.monotonic() + timeout.total_seconds()
-    while absent := [other for other in absent if not store.check([f"{own}/joined/{other}"])]:
+    while absent := [other for other in absent if not store.check([f"{token}/joined/{other}"])]:
         if time.monotonic() > deadline:
             raise PassingError(f"Rank {absent[0]} did not join in {timeout}. Check its host's log.")
         for other in absent:
             if store.check([f"asking/{other}"]):
-                store.set(f"answer/{store.get(f'asking/{other}').decode()}", own)
+                store.set(f"answer/{store.get(f'asking/{other}').decode()}", token)
         time.sleep(0.02)
-    return own
+    return token
 
 
 def is_first_to(action: str) -> bool:
@@ -228,3 +228,24 @@ def is_first_to(action: str) -> bool:
         return not _stores or _stores[0].add(action, 1) == 1
     except RuntimeError:
         return True
+
+
+def derive_seed(seed: int, purpose: str, *indices: int) -> int:
+    """A 63-bit seed that is the same on every machine and unrelated for other arguments."""
+    text = "/".join([str(int(seed)), purpose, *(str(int(index)) for index in indices)])
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little") >> 1
+
+
+class Readback:
+    """A small tensor on its way to the host."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._copy, self._arrived = tensor.to("cpu", non_blocking=True), None
+        if not tensor.is_cpu:
+            self._arrived = torch.cuda.Event()
+            self._arrived.record(torch.cuda.current_stream(tensor.device))
+
+    def tolist(self) -> list[Any]:
+        if self._arrived is not None:
+            self._arrived.synchronize()
+        return self._copy.tolist()

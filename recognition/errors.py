@@ -29,7 +29,7 @@ class PassingError(InputError):
 def is_out_of_memory(error: Exception) -> bool:
     """PyTorch raises a plain RuntimeError on a CPU."""
     words = ("out of memory", "allocate memory", "not enough memory", "bad_alloc")
-    is_told = isinstance(error, RuntimeError) and any(own in str(error) for own in words)
+    is_told = isinstance(error, RuntimeError) and any(word in str(error) for word in words)
     return is_told or isinstance(error, MemoryError)
 
 

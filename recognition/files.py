@@ -71,7 +71,7 @@ def remove_abandoned(folder: Path, name: str | None = None) -> None:
     """
     for path in folder.glob(f"{_PARTIAL}{'[0-9a-f]' * 8}-*"):
         with suppress(OSError), ExitStack() as stack:
-            if path.is_dir() and {own.name for own in path.iterdir()} <= {_LOCK}:
+            if path.is_dir() and {entry.name for entry in path.iterdir()} <= {_LOCK}:
                 continue  # It holds nothing, and its job may be about to lock it.
             if (path / _LOCK).exists():
                 lock = stack.enter_context((path / _LOCK).open("a"))

@@ -9,7 +9,9 @@ os.environ.pop("WANDB_API_KEY", None)
 os.environ.pop("WANDB_MODE", None)
 os.environ["HF_HUB_OFFLINE"] = "1"
 
+from tests.drawn_faces import write_people
 from tests.ranks import RankPool
+from tests.training.runs import run, settings
 
 
 def pytest_runtest_setup(item):
@@ -55,7 +57,7 @@ def marks(monkeypatch):
     from tests.marked_faces import MarkFinder
 
     finder = MarkFinder()
-    monkeypatch.setattr("recognition.inference.detection.yunet.YuNet", lambda path: finder)
+    monkeypatch.setattr("recognition.cli.options.YuNet", lambda path: finder)
     return finder
 
 
@@ -64,3 +66,21 @@ def yunet(shared, tmp_path, monkeypatch):
     """The real detector's file. The copy that commands keep at hand stays within the test."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     return shared / "models" / "face_detection_yunet_2023mar.onnx"
+
+
+@pytest.fixture(scope="session")
+def faces(tmp_path_factory):
+    """23 people, which no number of ranks here divides, with 4 images each."""
+    return write_people(tmp_path_factory.mktemp("faces"), range(23), range(4))
+
+
+@pytest.fixture(scope="session")
+def unseen(tmp_path_factory):
+    return write_people(tmp_path_factory.mktemp("sets") / "unseen", range(50, 60), range(4), 1.5)
+
+
+@pytest.fixture(scope="session")
+def trained(faces, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trained")
+    run(settings(faces, folder))
+    return folder

@@ -6,7 +6,7 @@ from PIL import Image, ImageDraw
 from scipy import ndimage
 
 from recognition.data import ALIGNMENT_TEMPLATE, align_face, normalize_images
-from recognition.inference.detection.face import Face
+from recognition.inference.yunet import Face
 from recognition.models import save_model
 from tests.drawn_faces import SIZE, TINY, draw, settled_backbone
 

@@ -13,7 +13,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
-from recognition.benchmark.head.counting import makes_host_wait, tensors_in
+from recognition.benchmark.head.launches import makes_host_wait, tensors_in
 
 DEVICE, CPU = torch.device("meta"), torch.device("cpu")
 
@@ -142,7 +142,7 @@ def pretending():
         "torch.optim.sgd._device_dtype_check_for_fused": lambda tensor: None,
         "torch.optim.adam._device_dtype_check_for_fused": lambda tensor: None,
         "recognition.head.partial_fc.choose_kernels": choose_kernels,
-        "recognition.head.kernels.products.has_fp32_output": lambda on: on == DEVICE,
+        "recognition.head.kernels.records.has_fp32_output": lambda on: on == DEVICE,
         "recognition.training.memory.backbone_needs": lambda *_: [],
     }
     with ExitStack() as stack:

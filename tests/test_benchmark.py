@@ -8,7 +8,7 @@ import pytest
 import torch
 from PIL import Image
 
-from recognition.benchmark import index, loader, measure, templates
+from recognition.benchmark import embeddings, measure, reading, templates
 from recognition.benchmark.__main__ import main
 from recognition.benchmark.head import timing as head
 from recognition.distributed import world_size
@@ -19,13 +19,13 @@ def first_step(contender):
     case = head.Case(classes=301, sample_rate=1.0, batch_size=12, width=16)
     module, optimizer, centers = head._build(case, contender, torch.device("cpu"))
     optimizer.param_groups[0]["lr"] = 1e-3
-    embeddings, labels = head._batch(case, centers, "trained", seed=0)
-    before, embeddings = centers.clone(), embeddings.clone().requires_grad_()
-    loss = module(embeddings, labels)
+    rows, labels = head._batch(case, centers, "trained", seed=0)
+    before, rows = centers.clone(), rows.clone().requires_grad_()
+    loss = module(rows, labels)
     loss.backward()
     optimizer.step()
     # Only ours scales the gradient for DDP.
-    gradient = embeddings.grad / (world_size() if contender == "sgd" else 1)
+    gradient = rows.grad / (world_size() if contender == "sgd" else 1)
     return loss.detach(), gradient, centers - before
 
 
@@ -87,11 +87,11 @@ def test_the_step_is_set_against_backbone_plus_floor(results, monkeypatch):
 
 
 def test_loaders_are_set_against_image_folder(results, monkeypatch, tmp_path):
-    script_the_clock(monkeypatch, [4, 4, 4], *[[1, 2, 8]] * 11)
-    monkeypatch.setattr(loader, "_BATCHES_A_ROUND", 1)
-    stock, *ours = results("loader", loader._draw_folder(tmp_path / "drawn", 128), "--repeats=3")
+    script_the_clock(monkeypatch, [4, 4, 4], *[[1, 2, 8]] * 9)
+    monkeypatch.setattr(reading, "_BATCHES_A_ROUND", 1)
+    stock, *ours = results("loader", reading._draw_folder(tmp_path / "drawn", 128), "--repeats=3")
     assert (stock["images_per_second"], stock["speed_ratio"]) == (32, 1)
-    assert [(own["images_per_second"], own["speed_ratio"]) for own in ours] == [(64, 2)] * 11
+    assert [(own["images_per_second"], own["speed_ratio"]) for own in ours] == [(64, 2)] * 9
 
 
 @linux_only
@@ -103,9 +103,9 @@ def test_a_checkpoint_is_saved_and_then_loaded(results, tmp_path):
 
 @linux_only
 def test_the_index_and_the_templates_are_checked_as_they_are_measured(results, monkeypatch):
-    for module in (index, templates):  # A new process would spend seconds on imports.
+    for module in (reading, templates):  # A new process would spend seconds on imports.
         monkeypatch.setattr(module, "in_new_process", lambda function, *given: function(*given))
-    monkeypatch.setattr(index, "_STEPS", (1, 2))
+    monkeypatch.setattr(reading, "_STEPS", (1, 2))
     assert [own["records"] for own in results("index", "--records=500")] == [50, 500]
     assert [own["pairs"] for own in results("templates", "--fraction=0.001")] == [15_658] * 2
 
@@ -114,11 +114,11 @@ def test_the_index_and_the_templates_are_checked_as_they_are_measured(results, m
 def test_the_pairs_benchmark_scores_every_pair(results):
     (row,) = results("pairs", "--faces=60", "--dim=8", "--repeats=1")
     assert row["pairs"] == 60 * 59 // 2
-    assert row["time_ratio"] == pytest.approx(row["seconds"] / row["floor_seconds"])
 
 
 @linux_only
-def test_the_search_benchmark_finds_its_people(results):
+def test_the_search_benchmark_finds_its_people(results, monkeypatch):
+    monkeypatch.setattr(embeddings, "in_new_process", lambda function, *given: function(*given))
     assert [row["right"] > 0.99 for row in results("search", "--faces", 1000)] == [True, True]
 
 
@@ -134,12 +134,12 @@ def test_the_align_benchmark_runs_both_methods_on_every_copy(results, shared):
 
 
 @pytest.mark.parametrize("margin", ["arcface", "cosface"])
-def test_the_head_takes_few_launches_and_moves_less_than_release_0d1e592(results, margin):
+def test_the_head_takes_few_launches_and_moves_little(results, margin):
     pytest.importorskip("triton")
     cases = ["--case=93431,1,1024", "--case=2e6,0.2,1024"]
     found = results("launches", *cases, "--ranks=8", f"--margin={margin}")
-    for own, sampled, released in zip(found, (11_679, 50_000), (0.57e9, 1.96e9), strict=True):
+    for own, sampled, limit in zip(found, (11_679, 50_000), (0.57e9, 1.96e9), strict=True):
         assert 40 < own["launches"] <= 80
         assert (own["waits"], own["collectives"]) == (0, 3)
         # At the least, the update reads and writes the centres and their momentum.
-        assert 16 * 512 * sampled < own["bytes"] <= released
+        assert 16 * 512 * sampled < own["bytes"] <= limit

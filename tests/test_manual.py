@@ -7,8 +7,8 @@ import sys
 import pytest
 
 import recognition
-from recognition.train import compose_config
-from recognition.training.run import train
+from recognition.jobs.composition import compose_config
+from recognition.jobs.job import run_job as train
 from tests.training.runs import ROOT, TINY_NET, metrics, torchrun
 
 LIBRARY = (ROOT / "docs" / "library.md").read_text()

@@ -2,8 +2,7 @@ import itertools
 
 import tqdm
 
-from recognition.printing import ResultTable, print_table
-from recognition.progress import progress
+from recognition.terminal import ResultTable, print_table, progress
 
 
 def test_a_table_lines_up_and_keeps_names_as_text(capsys):

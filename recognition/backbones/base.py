@@ -1,14 +1,55 @@
-"""What all backbones share: their attributes, the fp32 ending and activation checkpointing."""
+"""What all backbones share: their pixels, the fp32 ending and activation checkpointing."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from typing import Self
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from recognition.backbones.pixels import Pixels
+_HALF_RANGE = 127.5
+
+
+@dataclass(frozen=True)
+class Pixels:
+    """The input is (pixel - mean) / std, for pixels from 0 to 255.
+
+    `mean` and `std` are given for red, green and blue, whatever the `color_order`.
+    """
+
+    color_order: str = "RGB"
+    mean: Sequence[float] = (_HALF_RANGE,) * 3
+    std: Sequence[float] = (_HALF_RANGE,) * 3
+
+    @property
+    def scales(self) -> list[float]:
+        return [_HALF_RANGE / std for std in self.std]
+
+    @property
+    def shifts(self) -> list[float]:
+        return [(_HALF_RANGE - mean) / std for mean, std in zip(self.mean, self.std, strict=True)]
+
+    @property
+    def is_rescaled(self) -> bool:
+        return any(value != _HALF_RANGE for value in (*self.mean, *self.std))
+
+    def convert(self, images: Tensor) -> Tensor:
+        if self.is_rescaled:
+            # With plain numbers, nothing has to be copied to the device or saved with the weights.
+            channels = zip(images.split(1, dim=1), self.scales, self.shifts, strict=True)
+            images = torch.cat(
+                [channel * scale + shift for channel, scale, shift in channels], dim=1
+            )
+        return images.flip(1) if self.color_order == "BGR" else images
+
+    def __str__(self) -> str:
+        if len(set(self.mean)) == len(set(self.std)) == 1:
+            low, high = ((level - self.mean[0]) / self.std[0] for level in (0, 255))
+            return f"{self.color_order} from {low:.3g} to {high:.3g}"
+        mean, std = (" ".join(f"{value:g}" for value in levels) for levels in (self.mean, self.std))
+        return f"{self.color_order} with mean {mean} and std {std}"
 
 
 class Backbone(nn.Module):

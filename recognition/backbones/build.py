@@ -6,16 +6,14 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from recognition.backbones.base import Backbone
+from recognition.backbones.base import Backbone, Pixels
 from recognition.backbones.edgeface import ARCHITECTURES, EdgeFace
 from recognition.backbones.ir import IRNet
 from recognition.backbones.iresnet import BLOCKS_PER_STAGE, IResNet
 from recognition.backbones.mobilefacenet import MobileFaceNet
-from recognition.backbones.own import OwnBackbone
-from recognition.backbones.pixels import Pixels
 from recognition.backbones.small import ShallowNet, SmallNet
 from recognition.backbones.timm_adapter import TimmBackbone
-from recognition.backbones.user_code import check_class_name
+from recognition.backbones.user_code import OwnBackbone, check_class_name
 from recognition.backbones.vit import WIDTH_AND_DEPTH, VisionTransformer
 from recognition.errors import InputError
 
@@ -57,7 +55,10 @@ def _channel_levels(above: float, wanted: str) -> _Rule:
     def is_level(value: Any) -> bool:
         return type(value) in (int, float) and above < value < math.inf
 
-    return lambda own: isinstance(own, list) and len(own) == 3 and all(map(is_level, own)), wanted
+    return (
+        lambda levels: isinstance(levels, list) and len(levels) == 3 and all(map(is_level, levels)),
+        wanted,
+    )
 
 
 def _is_plain(value: Any) -> bool:

@@ -1,5 +1,6 @@
-"""Users' classes, as MODULE.CLASS. Settings may name any, and a stored model only allowed ones."""
+"""Users' classes: importing those that are allowed, and making a backbone of one."""
 
+import copy
 import importlib
 import inspect
 from collections.abc import Iterable, Iterator, Mapping
@@ -7,6 +8,10 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+import torch
+from torch import Tensor, nn
+
+from recognition.backbones.base import Backbone
 from recognition.errors import InputError
 
 _allowed: ContextVar[frozenset[str]] = ContextVar("allowed classes", default=frozenset())
@@ -55,7 +60,9 @@ def import_class(section: str, name: str, base: type = object, base_name: str = 
 
 def takes(kind: type, key: str) -> bool:
     parameters = inspect.signature(kind).parameters
-    return key in parameters or any(own.kind is own.VAR_KEYWORD for own in parameters.values())
+    return key in parameters or any(
+        parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()
+    )
 
 
 def instantiate(section: str, kind: type[Any], arguments: Mapping[str, Any]) -> Any:
@@ -74,3 +81,61 @@ def instantiate(section: str, kind: type[Any], arguments: Mapping[str, Any]) -> 
         return kind(**arguments)
     except (ValueError, TypeError) as error:
         raise InputError(f"{section}: {error}") from error
+
+
+class OwnBackbone(Backbone):
+    """The class gets `arguments`, and `embedding_dim` and `image_size` if it takes them."""
+
+    def __init__(
+        self, name: str, embedding_dim: int, image_size: int, arguments: Mapping[str, Any]
+    ) -> None:
+        super().__init__(embedding_dim, image_size)
+        kind = import_class("backbone", name, nn.Module, "torch.nn.Module")
+        sizes = {"embedding_dim": embedding_dim, "image_size": image_size}
+        wanted = {key: value for key, value in sizes.items() if takes(kind, key)}
+        self.network = instantiate("backbone", kind, {**wanted, **arguments})
+        if not list(self.network.parameters()):
+            raise InputError(f"backbone: {name} has no parameters. Name a network that can train.")
+        images = torch.zeros(2, 3, image_size, image_size)
+        self._check_output(name, images)
+        self.takes_channels_last = _runs_channels_last(self.network, images)
+
+    def extract(self, images: Tensor) -> Tensor:
+        return self.network(images if self.takes_channels_last else images.contiguous())
+
+    def project(self, features: Tensor) -> Tensor:
+        return features
+
+    @torch.no_grad()
+    def _check_output(self, name: str, images: Tensor) -> None:
+        """This pass also gives lazy layers their shapes."""
+        try:
+            found = self.network.eval()(images)
+        except (RuntimeError, TypeError, ValueError) as error:
+            raise InputError(
+                f"backbone: {name} fails on images of shape {tuple(images.shape)}: {error}. Mend "
+                "its forward method, or set backbone.image_size."
+            ) from error
+        self.network.train()
+        if not isinstance(found, Tensor) or found.dim() != 2 or len(found) != len(images):
+            shown = tuple(found.shape) if isinstance(found, Tensor) else f"a {type(found).__name__}"
+            raise InputError(
+                f"backbone: {name} gives {shown} for 2 images. Return one tensor, with a row for "
+                "each image."
+            )
+        if found.shape[1] != self.embedding_dim:
+            raise InputError(
+                f"backbone.embedding_dim is {self.embedding_dim}, but {name} gives embeddings of "
+                f"{found.shape[1]} numbers. Set backbone.embedding_dim={found.shape[1]}."
+            )
+
+
+@torch.no_grad()
+def _runs_channels_last(network: nn.Module, images: Tensor) -> bool:
+    """The common `features.view(len(features), -1)` does not."""
+    layout: dict[str, Any] = {"memory_format": torch.channels_last}
+    try:
+        copy.deepcopy(network).eval().to(**layout)(images.contiguous(**layout))
+    except RuntimeError:
+        return False
+    return True

@@ -11,9 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from recognition.errors import check_range
-from recognition.printing import ResultTable, print_table
+from recognition.terminal import ResultTable, print_table
 
-_MODULES = {"head": "head.timing", "growth": "head.timing", "launches": "head.launches"}
+_MODULES = {
+    **{"head": "head.timing", "growth": "head.timing", "launches": "head.launches"},
+    **{"step": "training", "checkpoint": "training", "loader": "reading", "index": "reading"},
+    **{"pairs": "embeddings", "search": "embeddings"},
+}
 _CONTENDERS = {
     "sgd": "ours with CenterSGD",
     "lamb": "ours with CenterLamb",
@@ -29,7 +33,7 @@ def main(argv: list[str] | None = None) -> None:
     import torch
 
     from recognition.distributed import choose_device, process_group, rank, world_size
-    from recognition.training.failure import reporting_once
+    from recognition.jobs.endings import reporting_once
     from recognition.training.memory import keep_freed_memory
 
     name, module, threads, out = map(options.pop, ("command", "module", "threads", "json"))
@@ -76,9 +80,9 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND", dest="command")
 
     def command(name: str, summary: str, *, repeats: int = 7, on_devices: bool = False) -> Any:
-        own = commands.add_parser(name, help=summary, description=summary)
-        own.set_defaults(module=_MODULES.get(name, name))
-        add = own.add_argument
+        subparser = commands.add_parser(name, help=summary, description=summary)
+        subparser.set_defaults(module=_MODULES.get(name, name))
+        add = subparser.add_argument
         if on_devices:
             add("--device", choices=["auto", "cpu", "cuda"], default="auto")
         if repeats:

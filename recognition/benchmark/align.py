@@ -14,12 +14,12 @@ from pathlib import Path
 import torch
 
 from recognition.benchmark.measure import median_ratio, process_peak_bytes, seconds_of
+from recognition.curation.align import align_album
 from recognition.data import ALIGNMENT_TEMPLATE, open_images
 from recognition.errors import check_range, import_extra
-from recognition.inference.album.align import align_album
-from recognition.inference.detection.detector import FaceDetector
-from recognition.inference.detection.sets import scan_photos
-from recognition.inference.detection.yunet import YuNet
+from recognition.inference.detector import FaceDetector
+from recognition.inference.finder import scan_photos
+from recognition.inference.yunet import YuNet
 
 
 @dataclass(frozen=True)
@@ -76,10 +76,10 @@ def measure_align(
             name,
             workers,
             len(paths),
-            1000 * statistics.median(own) / len(paths),
-            median_ratio(own, times["OpenCV", workers]),
-            median_ratio(times[name, 1], own),
+            1000 * statistics.median(seconds) / len(paths),
+            median_ratio(seconds, times["OpenCV", workers]),
+            median_ratio(times[name, 1], seconds),
             peak / 1e9,
         )
-        for (name, workers), own in times.items()
+        for (name, workers), seconds in times.items()
     ]

@@ -51,7 +51,7 @@ def median_milliseconds(times: list[float]) -> float:
 
 
 def median_ratio(times: list[float], baselines: list[float]) -> float:
-    return statistics.median(own / base for own, base in zip(times, baselines, strict=True))
+    return statistics.median(seconds / base for seconds, base in zip(times, baselines, strict=True))
 
 
 class PeakMemory:

@@ -1,65 +1,43 @@
-"""`recognition compare` and `recognition identify`."""
+"""`recognition compare`, `identify` and `embed`."""
 
 import argparse
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from recognition.cli.faces import add_aligned_option, open_detector
+import torch
+
 from recognition.cli.options import (
-    MODEL_HELP,
-    add_command,
-    add_inference_options,
-    add_list_options,
     embedder_for,
     list_options,
-    number_within,
-    user_path,
+    on_all_ranks,
+    open_detector,
+    open_finder,
 )
 from recognition.cli.outputs import check_outputs
+from recognition.data import open_dataset, open_photo
+from recognition.data.index.cache import uncached
+from recognition.data.sources import open_several
+from recognition.distributed import failing_together, rank
 from recognition.errors import InputError
+from recognition.evaluation.seen import Lineage
 from recognition.files import write_text_atomically
-from recognition.printing import remark, say
-
-if TYPE_CHECKING:
-    from recognition.inference.gallery import Gallery
-    from recognition.inference.thresholds import Thresholds
-    from recognition.models import OpenedModel, Threshold
+from recognition.inference.embedder import write_embeddings
+from recognition.inference.finder import warn_if_unaligned
+from recognition.inference.gallery import Gallery, enrol
+from recognition.inference.recognizer import cosine_of, face_pixels, no_face
+from recognition.inference.thresholds import Thresholds, how_to_calibrate, thresholds_of_all_pairs
+from recognition.models import OpenedModel, Threshold, open_model
+from recognition.terminal import remark, say
 
 # Without --far, thin evidence may raise the rate this far. Beyond it, there is no answer.
 _HIGHEST_RATE = 0.25
-
-
-def register(commands: Any) -> None:
-    add = add_command(commands, "compare", _compare, "say whether two photographs show one person")
-    add("model", metavar="MODEL", help=MODEL_HELP)
-    add("photos", nargs=2, metavar="PHOTO")
-    _add_shared_options(add, "the share of pairs of two people that may pass; default: 0.001")
-
-    summary = "name each face in some photographs"
-    add = add_command(commands, "identify", _identify, summary, json=".json")
-    add("model", metavar="MODEL", help=MODEL_HELP)
-    add("sets", nargs="+", metavar="PHOTO")
-    add("--gallery", required=True, metavar="PEOPLE", help="a folder for each person, or a list")
-    add("--json", type=user_path, metavar="FILE", help="write the answers")
-    add_list_options(add)
-    _add_shared_options(add, "the share of strangers who may get a name; default: 0.01")
-
-
-def _add_shared_options(add: Any, meaning: str) -> None:
-    add("--threshold", type=number_within(-1, 1), metavar="COSINE", help="default: the model's")
-    meaning += ", or the lowest that the evidence supports"
-    add("--far", type=number_within(1e-9, 0.5), metavar="RATE", help=meaning)
-    add_aligned_option(add)
-    add_inference_options(add)
 
 
 def _threshold(
     thresholds: "Thresholds", asked: float | None, usual: float, chances: float, promise: str
 ) -> tuple["Threshold | None", str]:
     """The one for a question on which a stranger has `chances`, and what to say of it."""
-    from recognition.inference.thresholds import how_to_calibrate
-
     far = (asked or usual) / chances
     advice = f"{how_to_calibrate(far)} Or give --threshold COSINE."
     if not thresholds:
@@ -76,14 +54,7 @@ def _threshold(
     return found, f"{words} They are {lack}. {how_to_calibrate(far)}" if found.far > far else words
 
 
-def _compare(arguments: argparse.Namespace) -> None:
-    import torch
-
-    from recognition.data import open_photo
-    from recognition.inference.recognizer import cosine_of, face_pixels, no_face
-    from recognition.inference.thresholds import Thresholds
-    from recognition.models import open_model
-
+def compare(arguments: argparse.Namespace) -> None:
     model, detector, pixels = open_model(arguments.model), open_detector(arguments), []
     for photo in map(open_photo, arguments.photos):
         faces = detector.search(photo) if detector else [None]
@@ -107,12 +78,7 @@ def _compare(arguments: argparse.Namespace) -> None:
         say(basis)
 
 
-def _identify(arguments: argparse.Namespace) -> int:
-    from recognition.data import open_dataset
-    from recognition.data.index.cache import uncached
-    from recognition.inference.gallery import enrol
-    from recognition.models import open_model
-
+def identify(arguments: argparse.Namespace) -> int:
     check_outputs(arguments)
     model = open_model(arguments.model)
     with uncached(Path(arguments.gallery).expanduser().resolve()):
@@ -162,17 +128,15 @@ def _thresholds_for(
     gallery: "Gallery", model: "OpenedModel", arguments: argparse.Namespace
 ) -> "Thresholds":
     """The model's, unless they fall short and the gallery's own people are more evidence."""
-    from recognition.evaluation.seen import Lineage
-    from recognition.inference.thresholds import Thresholds, thresholds_of_all_pairs
-
     mirror, people = not arguments.no_flip, gallery.people
     stored = Thresholds(model.facts.thresholds, mirror)
-    lowest = min((far for far, own in stored.items() if own.people), default=1)
+    lowest = min((far for far, threshold in stored.items() if threshold.people), default=1)
     if lowest * gallery.chances <= (arguments.far or 0.01):
         return stored
     measured = thresholds_of_all_pairs(gallery.embeddings, gallery.labels, "the gallery", mirror)
     is_better = any(
-        own.far < lowest and own.far * gallery.chances <= _HIGHEST_RATE for own in measured
+        threshold.far < lowest and threshold.far * gallery.chances <= _HIGHEST_RATE
+        for threshold in measured
     )
     if is_better and not Lineage(arguments.model).found_in("", people.class_names, [people]):
         return Thresholds(measured, mirror)
@@ -182,8 +146,24 @@ def _thresholds_for(
 def _print_answers(photo: str, answers: list[dict[str, Any]]) -> None:
     if not answers:
         say(f"{photo}: no face")
-    for own in answers:
-        name = own["identity"] or "nobody"
-        name = f"most like {own['nearest']}" if own["threshold"] is None else name
-        left, top, right, bottom = map(round, own["box"])
-        say(f"{photo}: {name} (cosine {own['cosine']:.4f}, at {left},{top} to {right},{bottom})")
+    for answer in answers:
+        name = answer["identity"] or "nobody"
+        name = f"most like {answer['nearest']}" if answer["threshold"] is None else name
+        left, top, right, bottom = map(round, answer["box"])
+        say(f"{photo}: {name} (cosine {answer['cosine']:.4f}, at {left},{top} to {right},{bottom})")
+
+
+def embed(arguments: argparse.Namespace) -> None:
+    with on_all_ranks(arguments):
+        with failing_together():
+            embedder = embedder_for(open_model(arguments.model), arguments)
+            images = open_several(arguments.sets, **list_options(arguments))
+            finder = open_finder(arguments)
+        if finder:
+            images = finder.faces(images)
+        else:
+            warn_if_unaligned([images])
+        write_embeddings(embedder, images, arguments.out)
+        if rank() == 0:
+            count = f"{len(images):,} embeddings of {embedder.embedding_dim} numbers"
+            say(f"Wrote {count} to {arguments.out}")

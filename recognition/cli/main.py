@@ -10,11 +10,12 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
 
-from recognition.cli import align, answers, audit, cluster, data, embed, evaluate, export, runs
+from recognition.cli.arguments import make_parser
 from recognition.errors import explanation
-from recognition.printing import PrintableFormatter, printable_lines
+from recognition.terminal import PrintableFormatter, printable_lines
 
 _SECONDS_FOR_FIRST_RANK = 10
 
@@ -25,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         logging.lastResort.setFormatter(PrintableFormatter())
     try:
         with _exiting_on_signals():
-            return arguments.run(arguments) or 0
+            return _run(arguments) or 0
     except BrokenPipeError:
         # The reader, such as `head`, has left. Python would complain again as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -42,6 +43,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
 
 
+def _run(arguments: argparse.Namespace) -> int | None:
+    from recognition.backbones import allowing_code  # Only now, as it brings PyTorch.
+
+    with allowing_code(getattr(arguments, "allow_code", ())):
+        module, function = arguments.run.split(".")
+        return getattr(import_module(f"recognition.cli.{module}"), function)(arguments)
+
+
 def _for_command(message: str, arguments: argparse.Namespace) -> str:
     """Readers of lists offer options that not every command has."""
 
@@ -56,11 +65,13 @@ def _for_command(message: str, arguments: argparse.Namespace) -> str:
 def _exiting_on_signals() -> Iterator[None]:
     """By default they end Python at once, and its unfinished files stay."""
     numbers = [
-        own for own in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(own) == signal.SIG_DFL
+        number
+        for number in (signal.SIGTERM, signal.SIGHUP)
+        if signal.getsignal(number) == signal.SIG_DFL
     ]
     numbers = numbers if threading.current_thread() is threading.main_thread() else []
     for number in numbers:
-        signal.signal(number, lambda own, _: sys.exit(128 + own))
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
     try:
         yield
     finally:
@@ -69,7 +80,7 @@ def _exiting_on_signals() -> Iterator[None]:
 
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = _parser()
+    parser = make_parser()
     arguments, left_over = parser.parse_known_args(argv)
     # argparse ends a list of positional arguments at the first option.
     if "sets" in arguments and not any(word.startswith("-") for word in left_over):
@@ -79,20 +90,3 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     elif left_over:
         parser.error(f"unrecognized arguments: {' '.join(left_over)}")
     return arguments
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="recognition",
-        description="Evaluate, use and export face embedding models, and prepare their data.",
-        epilog="To train, run train.py or python -m recognition.train.",
-    )
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (answers, evaluate, embed, export, runs):
-        module.register(commands)
-    summary = "align, split, check, pack, cluster and audit data sets"
-    data_parser = commands.add_parser("data", help=summary, description=summary)
-    data_commands = data_parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (align, data, cluster, audit):
-        module.register(data_commands)
-    return parser

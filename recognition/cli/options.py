@@ -1,84 +1,19 @@
-"""Arguments and set-up that the commands which run a model share."""
+"""From the options that commands share to what they describe."""
 
 import argparse
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from recognition.cli.outputs import check_outputs
-
-if TYPE_CHECKING:
-    from recognition.inference.embedder import Embedder
-    from recognition.models import OpenedModel
-
-MODEL_HELP = "a run's folder, a checkpoint, published weights, an .onnx file or hf:OWNER/REPO"
-DEVICES = ("auto", "cpu", "cuda")
-
-
-def add_command(
-    commands: Any, name: str, run: Any, summary: str, epilog: str = "", **outputs: str
-) -> Any:
-    """Returns the new command's `add_argument`. `outputs` has the kind of each that it writes."""
-    parser = commands.add_parser(name, help=summary, description=summary, epilog=epilog)
-    parser.set_defaults(run=partial(_run_allowing_code, run), outputs=outputs)
-    if outputs:
-        parser.add_argument("--overwrite", action="store_true", help="replace outputs that exist")
-    return parser.add_argument
-
-
-def _run_allowing_code(run: Any, arguments: argparse.Namespace) -> Any:
-    if not getattr(arguments, "allow_code", None):
-        return run(arguments)
-    from recognition.backbones import allowing_code
-
-    with allowing_code(arguments.allow_code):
-        return run(arguments)
-
-
-def positive_integer(text: str) -> int:
-    if not text.isdecimal() or not 1 <= int(text) <= 10**9:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to a billion")
-    return int(text)
-
-
-def number_within(low: float, high: float) -> Callable[[str], float]:
-    def number(text: str) -> float:
-        if not low <= float(text) <= high:
-            raise argparse.ArgumentTypeError(f"{text} is not between {low:g} and {high:g}")
-        return float(text)
-
-    return number
-
-
-def user_path(text: str) -> Path:
-    if not text:
-        raise argparse.ArgumentTypeError("the path is empty")
-    if "://" in text and not text.startswith("hf:"):
-        raise argparse.ArgumentTypeError(f"{text} is a URL. Give a path on this machine")
-    return Path(text).expanduser()
-
-
-def add_inference_options(add: Any) -> None:
-    add("--device", choices=DEVICES, default="auto")
-    # Abbreviations that --detect would make ambiguous.
-    add("--d", "--de", dest="device", choices=DEVICES, default="auto", help=argparse.SUPPRESS)
-    add("--batch-size", type=positive_integer, default=64, metavar="N", help="default: 64")
-    add("--no-flip", action="store_true", help="do not add the mirror image's embedding")
-    add_allow_code(add)
-
-
-def add_allow_code(add: Any) -> None:
-    meaning = "load a model that is built by this class of yours; may be repeated"
-    add("--allow-code", action="append", default=[], metavar="MODULE.CLASS", help=meaning)
-
-
-def add_list_options(add: Any, labels: bool = True) -> None:
-    add("--images", dest="folder", metavar="FOLDER", help="the folder that a list's paths start in")
-    add("--path-column", metavar="COLUMN", help="a list's paths, by header or by number from 1")
-    if labels:
-        add("--label-column", metavar="COLUMN", help="likewise, its identities")
+from recognition.data.sources import resolve_source
+from recognition.distributed import choose_device, failing_together, process_group, rank
+from recognition.errors import InputError
+from recognition.inference.detector import FaceDetector
+from recognition.inference.embedder import Embedder
+from recognition.inference.finder import FaceFinder
+from recognition.inference.yunet import YuNet
+from recognition.models import OpenedModel
 
 
 def list_options(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -98,9 +33,6 @@ def if_larger(arguments: argparse.Namespace) -> str | None:
 
 
 def embedder_for(model: "OpenedModel", arguments: argparse.Namespace) -> "Embedder":
-    from recognition.distributed import choose_device
-    from recognition.inference.embedder import Embedder
-
     device, flip = choose_device(arguments.device), not arguments.no_flip
     network = model.network.to(device)
     advice = if_larger(arguments)
@@ -111,10 +43,35 @@ def embedder_for(model: "OpenedModel", arguments: argparse.Namespace) -> "Embedd
 @contextmanager
 def on_all_ranks(arguments: argparse.Namespace) -> Iterator[None]:
     """Join torchrun's processes, if any. Only the first writes, and all hear if it cannot."""
-    from recognition.distributed import choose_device, failing_together, process_group, rank
-
     with process_group(choose_device(arguments.device)):
         with failing_together():
             if rank() == 0:
                 check_outputs(arguments)
         yield
+
+
+def open_detector(arguments: argparse.Namespace) -> "FaceDetector | None":
+    """None if the command was told --aligned."""
+    if getattr(arguments, "aligned", False):
+        if arguments.detector:
+            raise InputError("--aligned says not to detect, and --detector says to. Give one.")
+        return None
+    network = YuNet(arguments.detector)
+    network.keep_at_hand()
+    return FaceDetector(find=network)
+
+
+def open_finder(
+    arguments: argparse.Namespace, skips_unreadable: bool = False
+) -> "FaceFinder | None":
+    """None if the images are aligned already."""
+    if arguments.aligned and (arguments.detect or arguments.detector or arguments.landmarks):
+        raise InputError("--aligned says that there is no face to find or align. Leave it out.")
+    if arguments.detect or arguments.detector:
+        if arguments.landmarks:
+            raise InputError(
+                "--landmarks gives the faces, so there is nothing to detect. Give one."
+            )
+        workers = getattr(arguments, "workers", None)
+        return FaceFinder(open_detector(arguments), None, workers, skips_unreadable)
+    return FaceFinder(file=resolve_source(arguments.landmarks)) if arguments.landmarks else None

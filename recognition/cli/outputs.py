@@ -9,19 +9,16 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from recognition.cli.arguments import FILE_OR_FOLDER, FOLDER, RESUMED_FOLDER
+from recognition.data import ImageSet
+from recognition.data.images import has_image_suffix, is_image_name, starts_like_image
 from recognition.errors import InputError
 from recognition.files import is_partial
-from recognition.run_layout import RunLayout
+from recognition.models.folder import DESCRIPTION_FILE, WEIGHTS_FILE
+from recognition.runs.folder import RunLayout
 
-if TYPE_CHECKING:
-    from recognition.data import ImageSet
-
-# The kinds of output. A report's kind is its suffix.
-FILE, FOLDER, FILE_OR_FOLDER, RESUMED_FOLDER = "file", "folder", "file or folder", "resumed folder"
-# Spelled here, as the modules that write them would make every command wait for PyTorch.
-_MODEL_FILES = ("model.json", "model.safetensors")
+_MODEL_FILES = (DESCRIPTION_FILE, WEIGHTS_FILE)
 _BESIDE_RECORDS = ("property", "identities.json", "sources.jsonl")
 _SET_SUFFIXES = (".rec", ".idx", ".lst", ".parquet", ".tar")
 
@@ -52,7 +49,7 @@ def check_output(path: Path, kind: str, arguments: argparse.Namespace) -> None:
         if not (is_free or arguments.overwrite):
             raise InputError(f"{path} exists. Write elsewhere, or replace it with --overwrite.")
     places = [path] if is_folder else path.absolute().parents
-    folder = next(own for own in places if own.exists())
+    folder = next(place for place in places if place.exists())
     if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
         raise InputError(
             f"Cannot write {path}: {folder} is read-only, or is not a folder. Write elsewhere."
@@ -61,8 +58,6 @@ def check_output(path: Path, kind: str, arguments: argparse.Namespace) -> None:
 
 def check_not_among(path: Path, images: "ImageSet") -> None:
     """Only the opened set can tell whether a file is one of its images."""
-    from recognition.data.images import starts_like_image
-
     for index in range(len(images)) if starts_like_image(path) else ():
         with suppress(OSError):
             if path.samefile(images.describe(index)):
@@ -74,17 +69,21 @@ def check_not_among(path: Path, images: "ImageSet") -> None:
 def _inputs(arguments: argparse.Namespace) -> Iterator[Path]:
     """Whatever exists of what the other arguments might name, also as name=path."""
     for key, value in vars(arguments).items():
-        values = [] if key in arguments.outputs else value if isinstance(value, list) else [value]
-        for text in (str(own) for own in values if isinstance(own, str | Path)):
+        values = (
+            []
+            if key in (*arguments.outputs, "run")
+            else value
+            if isinstance(value, list)
+            else [value]
+        )
+        for text in (str(item) for item in values if isinstance(item, str | Path)):
             for spelling in filter(None, {text, text.partition("=")[2]}):
                 with suppress(OSError, ValueError, RuntimeError):
                     yield Path(spelling).expanduser().resolve(strict=True)
 
 
 def _owner(path: Path, kind: str, inputs: list[Path]) -> str | None:
-    from recognition.data.images import has_image_suffix, is_image_name
-
-    if any(path.samefile(own) or own.is_relative_to(path.resolve()) for own in inputs):
+    if any(path.samefile(source) or source.is_relative_to(path.resolve()) for source in inputs):
         return "is or holds an input of this command"
     # A link, and the file that it leads to.
     for own in (path.parent.resolve() / path.name, path.resolve()):
@@ -101,7 +100,9 @@ def _owner(path: Path, kind: str, inputs: list[Path]) -> str | None:
     if kind == path.suffix.lower() == ".csv":
         with path.open(encoding="latin-1") as file:
             cells = file.read(2**16).replace("\0", "").translate(str.maketrans(',;|"', "    "))
-        if any(has_image_suffix(own) or own in ("path", "label") for own in cells.lower().split()):
+        if any(
+            has_image_suffix(cell) or cell in ("path", "label") for cell in cells.lower().split()
+        ):
             return "lists the images of a set"
     return None
 

@@ -5,9 +5,14 @@ from pathlib import Path
 from typing import TypeAlias
 
 from recognition.data.dataset import FaceDataset, ImageSet
-from recognition.data.formats.demo import DemoDataset, is_demo
-from recognition.data.formats.folders import ImageFiles, open_identity_folders, open_image_folder
-from recognition.data.formats.listed_files import open_image_list, open_path_list
+from recognition.data.formats.built_in import DemoDataset, is_demo
+from recognition.data.formats.files import (
+    ImageFiles,
+    open_identity_folders,
+    open_image_folder,
+    open_image_list,
+    open_path_list,
+)
 from recognition.data.formats.parquet import ParquetShards
 from recognition.data.formats.recordio import RecordImages, RecordIODataset, find_rec
 from recognition.data.formats.shards import find_shards, splits_of
@@ -62,10 +67,10 @@ def open_dataset(
         raise InputError("No data set is named. Name a folder, a .rec file or a list file.")
     options = _list_options(listed, images, path_column, label_column)
     parts = [
-        _open_one(source, sequential, later_types, own)
+        _open_one(source, sequential, later_types, listing)
         if labelled
-        else UnlabelledDataset(_open_images(source, own))
-        for source, own in zip(listed, options, strict=True)
+        else UnlabelledDataset(_open_images(source, listing))
+        for source, listing in zip(listed, options, strict=True)
     ]
     if len({part.source for part in parts}) < len(parts):
         raise InputError(
@@ -109,11 +114,13 @@ def _list_options(
                 raise _not_a_list(source, "folder of images")
     path, label = (None if column is None else str(column) for column in columns)
     if (path, label) != (None, None) and not any(
-        _is_list(own) or (not is_demo(own) and find_shards(resolve_source(own))) for own in sources
+        _is_list(source) or (not is_demo(source) and find_shards(resolve_source(source)))
+        for source in sources
     ):
         raise _not_a_list(sources[0], "column")
     return [
-        ListOptions(None if own is None else resolve_source(own), path, label) for own in folders
+        ListOptions(None if folder is None else resolve_source(folder), path, label)
+        for folder in folders
     ]
 
 

@@ -12,11 +12,10 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from recognition.data.alignment import align_picture, as_written, check_within
 from recognition.data.dataset import FaceDataset, ImageSet
 from recognition.data.images import ALIGNED_SIZE, to_tensor
 from recognition.data.index.names import LazyNames, composed
-from recognition.data.photo import Photo
+from recognition.data.photo import Photo, align_picture, as_written, check_within
 from recognition.errors import InputError
 
 
@@ -165,8 +164,8 @@ class MixedDataset(JoinedImages, FaceDataset):
         found = {}
         for number, part in enumerate(self.parts):
             prefix = f"{number + 1}:"
-            own = {name.removeprefix(prefix) for name in names if name.startswith(prefix)}
-            for name, positions in part.find_images(own).items():
+            unprefixed = {name.removeprefix(prefix) for name in names if name.startswith(prefix)}
+            for name, positions in part.find_images(unprefixed).items():
                 found[prefix + name] = [self._starts[number] + i for i in positions]
         return found
 

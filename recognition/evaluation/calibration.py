@@ -59,13 +59,15 @@ def calibrate(name: str, pairs: PairSet, model: Backbone, if_larger: str | None)
 def best_pixels(model: Backbone, pairs: PairSet, if_larger: str | None) -> Pixels:
     """The convention under which genuine and impostor cosines lie the most deviations apart."""
     kinds = [np.flatnonzero(pairs.same), np.flatnonzero(~pairs.same)]
-    chosen = np.concatenate([own[:: -(-len(own) // _TRIED_PAIRS)] for own in kinds])
+    chosen = np.concatenate([kind[:: -(-len(kind) // _TRIED_PAIRS)] for kind in kinds])
     used, places = np.unique(pairs.pairs[chosen], return_inverse=True)
     images, same = ChosenImages(pairs.images, used.tolist()), pairs.same[chosen]
     sample = PairSet(images, places.reshape(-1, 2), same)
     embedder = Embedder(model, torch.device("cpu"), 64, flip=False, if_larger=if_larger)
     guess, gaps = model.pixels, {}
-    usual = [replace(own, color_order=order) for own in _CONVENTIONS for order in ("RGB", "BGR")]
+    usual = [
+        replace(pixels, color_order=order) for pixels in _CONVENTIONS for order in ("RGB", "BGR")
+    ]
     for pixels in usual:
         model.pixels = pixels
         with suppress(InputError):  # Pixels of a wrong range can overflow.

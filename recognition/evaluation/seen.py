@@ -13,17 +13,16 @@ import numpy as np
 import yaml  # type: ignore[import-untyped]
 
 from recognition.data import ImageSet, open_dataset
+from recognition.data.copies import copy_groups, thumbnails
 from recognition.data.index.names import composed
-from recognition.data.tools.copies import copy_groups, thumbnails
 from recognition.data.views import ChosenImages
 from recognition.errors import InputError
 from recognition.models import find_model_folder
-from recognition.run_layout import RunLayout
+from recognition.runs.folder import RunLayout
 
 MOST_COMPARED_IMAGES = 20_000
 # A set of more people is slow to open, and a sample of its images would show little.
 _MOST_REOPENED_PEOPLE = 100_000
-MARK, SEEN_KEY = "trained on these people", "trained_on_these_people"
 ADVICE = "`recognition data split` divides a set by person."
 
 
@@ -35,7 +34,7 @@ class TrainingPeople:
     def found_in(self, name: str, people: Iterable[str], sets: Iterable[ImageSet]) -> str | None:
         """How the set called `name` is known to hold some of them, if it is."""
         # A number means a person only within its own set.
-        named = {_plain(own): own for own in people if any(map(str.isalpha, own))}
+        named = {_plain(person): person for person in people if any(map(str.isalpha, person))}
         if named and (shared := named.keys() & map(_plain, self.names)):
             return (
                 f"{len(shared):,} of the {len(named):,} people in {name}, such as "
@@ -64,7 +63,7 @@ class Lineage:
     model: str
 
     def found_in(self, name: str, people: Sequence[str], sets: Sequence[ImageSet]) -> str | None:
-        return next(filter(None, (own.found_in(name, people, sets) for own in self._runs)), None)
+        return next(filter(None, (run.found_in(name, people, sets) for run in self._runs)), None)
 
     @cached_property
     def _runs(self) -> list[TrainingPeople]:
@@ -75,7 +74,7 @@ def _ancestors(model: str, visited: set[Path]) -> Iterator[TrainingPeople]:
     if (folder := find_model_folder(model)) is None or (folder := folder.resolve()) in visited:
         return
     run = RunLayout.around(folder)
-    files = [own for own in (folder / run.class_names.name, run.class_names) if own.is_file()]
+    files = [file for file in (folder / run.class_names.name, run.class_names) if file.is_file()]
     if not files:
         return
     with files[0].open(encoding="ascii") as lines:

@@ -6,8 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from recognition.distributed import Shard
-from recognition.seeding import derive_seed
+from recognition.distributed import Shard, derive_seed
 
 _ROWS_PER_SEED = 1024
 _CACHE_LINE = 64

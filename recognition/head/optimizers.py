@@ -6,12 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from recognition.distributed import all_reduce, rank
+from recognition.distributed import all_reduce, derive_seed, rank
 from recognition.errors import InputError, check_choice, check_range
 from recognition.head.centers import large_zeros
 from recognition.head.kernels import AdamRule, Kernels, SgdRule, without_autocast
 from recognition.head.partial_fc import PartialFC
-from recognition.seeding import derive_seed
 
 
 class CenterOptimizer(torch.optim.Optimizer):

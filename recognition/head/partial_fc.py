@@ -15,6 +15,7 @@ from recognition.distributed import (
     all_gather,
     all_reduce,
     balanced_shard,
+    derive_seed,
     rank,
     world_size,
 )
@@ -22,12 +23,10 @@ from recognition.errors import InputError, check_choice, check_range
 from recognition.head.centers import initial_centers
 from recognition.head.exchange import Exchange, GlobalBatch
 from recognition.head.kernels import Kernels, LossRule, choose_kernels, without_autocast
-from recognition.head.margins import ArcFace, Margin
-from recognition.head.negatives import NegativeRules
+from recognition.head.margins import ArcFace, Margin, NegativeRules
 from recognition.head.pending import PendingGradient, RecordedWalk
 from recognition.head.sampling import ascending, sample_classes, seeded_generator
 from recognition.head.walk import Walk
-from recognition.seeding import derive_seed
 
 _STATISTICS = ("accuracy", "target_cosine", "embedding_norm")
 

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from recognition.distributed import Readback
 from recognition.head.centers import large_zeros
 from recognition.head.walk import Walk, WalkGradient
-from recognition.readback import Readback
 
 
 class PendingGradient:

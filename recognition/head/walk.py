@@ -20,7 +20,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from recognition.head.kernels import Kernels, Targets
-from recognition.head.negatives import NegativeRules
+from recognition.head.margins import NegativeRules
 from recognition.head.softmax import NO_PEAK
 
 # Exponentials are at most 1. Multiplied by this "headroom", even 4e-12 survives in fp16.

@@ -8,6 +8,7 @@ import logging
 import os
 import zipfile
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,17 +19,15 @@ import torch
 from torch import Tensor
 
 from recognition.data import FaceDataset
-from recognition.data.formats.demo import is_demo
-from recognition.data.formats.folders import ImageFiles
+from recognition.data.formats.built_in import is_demo
+from recognition.data.formats.files import ImageFiles
 from recognition.data.photo import AnyPhoto, open_photo
 from recognition.errors import InputError
 from recognition.files import atomic_path, stamp_of
-from recognition.inference.album.subjects import RIVAL_SHARE, most_alike
-from recognition.inference.album.survey import survey
-from recognition.inference.detection.detector import FaceDetector
+from recognition.inference.detector import FaceDetector
 from recognition.inference.embedder import Embedder
 from recognition.inference.recognizer import face_pixels
-from recognition.inference.search import nearest
+from recognition.inference.subjects import RIVAL_SHARE, most_alike, readable, survey
 from recognition.inference.thresholds import MARGIN, Thresholds, evenly_by_person
 
 logger = logging.getLogger(__name__)
@@ -38,6 +37,7 @@ _CHANCES_POWER = 0.75
 # A face's crowd is the nearest twentieth of the others, and more people than most families have.
 _CROWD_SHARE, _SMALLEST_CROWD, _MOST_OTHERS = 0.05, 5, 4000
 _CROWD_WEIGHT = 2.0
+_COLUMNS_AT_ONCE = 16384
 
 
 class Match(NamedTuple):
@@ -106,7 +106,7 @@ def enrol(
         raise InputError(f"No face was found in {people.source}. Check the photographs.")
     subjects, labels = [], []
     for label, photos in by_person.items():
-        embeddings, shares = [own[:, 1:] for own in photos], [own[:, 0] for own in photos]
+        embeddings, shares = [photo[:, 1:] for photo in photos], [photo[:, 0] for photo in photos]
         chosen = most_alike(embeddings, shares)[0] if len(photos) > 1 else [0]
         if len(photos) == 1 and np.sum(shares[0] >= RIVAL_SHARE) > 1:
             logger.warning(
@@ -114,7 +114,7 @@ def enrol(
                 "nobody is enrolled under that name. Crop it, or add another."
             )
             continue
-        subjects += [own[number] for own, number in zip(embeddings, chosen, strict=True)]
+        subjects += [photo[number] for photo, number in zip(embeddings, chosen, strict=True)]
         labels += [label] * len(photos)
     if not subjects:
         raise InputError(f"Nobody in {people.source} could be enrolled. Check the photographs.")
@@ -133,19 +133,14 @@ def _faces_in(
             keys[path.parent / KEPT_FILE][index] = hashlib.sha256(content).hexdigest()[:32]
     faces: dict[int, np.ndarray] = {}
     outdated = []
-    for file, own in keys.items():
+    for file, by_index in keys.items():
         kept = _read_kept(file)
-        faces |= {index: kept[key] for index, key in own.items() if key in kept}
-        outdated += [file] * (kept.keys() != set(own.values()))
-    new, unreadable = [index for index in range(len(people)) if index not in faces], []
-    for index, found in survey(people, new, detector, embedder, "Enrolling"):
-        if isinstance(found, InputError):
-            unreadable.append(found)
-        else:
-            rows = found.embeddings.reshape(len(found.faces), embedder.embedding_dim)
-            faces[index] = np.column_stack([found.prominences(), rows]).astype(np.float32)
-    if unreadable:
-        logger.warning(f"{len(unreadable):,} image(s) are unreadable. The first: {unreadable[0]}")
+        faces |= {index: kept[key] for index, key in by_index.items() if key in kept}
+        outdated += [file] * (kept.keys() != set(by_index.values()))
+    new = [index for index in range(len(people)) if index not in faces]
+    for index, found in readable(survey(people, new, detector, embedder, "Enrolling")):
+        rows = found.embeddings.reshape(len(found.faces), embedder.embedding_dim)
+        faces[index] = np.column_stack([found.prominences(), rows]).astype(np.float32)
     for file in set(Path(people.source).rglob(KEPT_FILE)) - keys.keys():
         with suppress(OSError):  # Its folder has lost all its photographs.
             file.unlink()
@@ -162,3 +157,20 @@ def _read_kept(file: Path) -> dict[str, np.ndarray]:
     with suppress(OSError, ValueError, EOFError, zipfile.BadZipFile), np.load(file) as content:
         return dict(content)
     return {}
+
+
+def nearest(
+    queries: Tensor, candidates: Tensor, barred: Callable[[slice], Tensor] | None = None
+) -> tuple[Tensor, Tensor]:
+    """Each query's highest product and its candidate. `barred` masks some of a tile's columns."""
+    best = queries.new_full((len(queries),), -torch.inf)
+    index = torch.zeros_like(best, dtype=torch.int64)
+    for start in range(0, len(candidates), _COLUMNS_AT_ONCE):
+        columns = slice(start, start + _COLUMNS_AT_ONCE)
+        cosines = queries @ candidates[columns].T
+        if barred is not None:
+            cosines.masked_fill_(barred(columns), -torch.inf)
+        tile_best, tile_index = cosines.max(dim=1)
+        index = torch.where(tile_best > best, tile_index + start, index)
+        best = torch.maximum(best, tile_best)
+    return best, index

@@ -14,11 +14,11 @@ from recognition.backbones import allowing_code
 from recognition.data.images import check_aligned, resize, to_tensor
 from recognition.data.photo import AnyPhoto, Photo, open_photo
 from recognition.errors import InputError
-from recognition.inference.detection.detector import FaceDetector
-from recognition.inference.detection.face import Face, prominence
-from recognition.inference.detection.sets import RUNNERS_UP
+from recognition.inference.detector import FaceDetector
 from recognition.inference.embedder import Embedder
+from recognition.inference.finder import RUNNERS_UP
 from recognition.inference.thresholds import Thresholds
+from recognition.inference.yunet import Face, prominence
 from recognition.models import open_model
 
 _PHOTOS_AT_ONCE = 64
@@ -94,4 +94,4 @@ def _main_face(photo: Photo, detector: _Detector, size: int) -> Tensor:
         faces = detector(photo.picture())
     if not faces:
         raise no_face(photo)
-    return face_pixels(photo, max(faces, key=lambda own: prominence(own, photo.size)), size)
+    return face_pixels(photo, max(faces, key=lambda face: prominence(face, photo.size)), size)

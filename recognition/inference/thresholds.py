@@ -33,8 +33,8 @@ class Thresholds(dict[float, Threshold]):
     """
 
     def __init__(self, stored: Iterable[Threshold], mirror: bool) -> None:
-        fitting = [own for own in stored if own.mirror == mirror]
-        super().__init__({own.far: own for own in fitting if own.set == fitting[0].set})
+        fitting = [entry for entry in stored if entry.mirror == mirror]
+        super().__init__({entry.far: entry for entry in fitting if entry.set == fitting[0].set})
 
     def __missing__(self, far: float) -> Threshold:
         if not self:
@@ -48,16 +48,16 @@ class Thresholds(dict[float, Threshold]):
 
     def at(self, far: float) -> Threshold:
         known = [self[rate] for rate in sorted(self)]
-        far, logs = max(far, known[0].far), np.log([own.far for own in known])
+        far, logs = max(far, known[0].far), np.log([entry.far for entry in known])
         cosine, tar = (
-            float(np.interp(math.log(far), logs, [getattr(own, key) for own in known]))
+            float(np.interp(math.log(far), logs, [getattr(entry, key) for entry in known]))
             for key in ("cosine", "tar")
         )
         return self.get(far) or replace(known[0], far=far, cosine=cosine, tar=tar)
 
 
 def how_to_calibrate(far: float) -> str:
-    rate = next((own for own in RATES if own <= far), far)
+    rate = next((rate for rate in RATES if rate <= far), far)
     people = math.ceil(0.5 + math.sqrt(0.25 + 2 * gammaincinv(1, _CONFIDENCE) / rate))
     return (
         f"It takes labelled faces like yours, of {people:,} or more people whom the model has not "

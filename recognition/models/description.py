@@ -100,7 +100,7 @@ def parse_description(text: str | bytes, source: Path) -> Description:
         for key, value in _PIXELS.items():
             if content["input"][key] != value:
                 raise InputError(f"input.{key} must be {value}. Restore the file as it was saved.")
-        thresholds = tuple(Threshold(**own) for own in content.get("thresholds", []))
+        thresholds = tuple(Threshold(**entry) for entry in content.get("thresholds", []))
         facts = Facts(thresholds, content.get("licence"), bool(content.get("pixels_are_assumed")))
         spec = content["backbone"]
         spec = None if spec is None else Description.of(spec, facts).spec
@@ -119,5 +119,5 @@ def parse_description(text: str | bytes, source: Path) -> Description:
 
 def joined_licences(*licences: str | None) -> str | None:
     """A model that is made from others is bound by each one's."""
-    parts = (part for own in licences if own for part in str(own).split("; "))
+    parts = (part for licence in licences if licence for part in str(licence).split("; "))
     return "; ".join(dict.fromkeys(parts)) or None

@@ -18,9 +18,9 @@ from recognition.errors import InputError
 from recognition.files import atomic_path
 from recognition.models.description import METADATA_KEY, Description, Facts, Threshold
 from recognition.models.folder import THRESHOLDS_FILE, plain_weights, save_model
-from recognition.models.importers.arcface_torch import NETWORKS
+from recognition.models.importers.families import NETWORKS
 from recognition.models.load import OpenedModel
-from recognition.models.onnx import costs
+from recognition.models.onnx.costs import count_multiply_adds, count_parameters, latencies
 from recognition.models.onnx.graphs import graph_of, write_graph
 from recognition.models.onnx.int8 import quantized_graphs
 from recognition.models.onnx.model import OnnxModel
@@ -132,14 +132,14 @@ def export_onnx(
                 )
             facts = replace(facts, thresholds=())
         facts = _facts_for(forms[-1], facts, calibrate)
-        parameters = sum(own.numel() for own in network.parameters())
+        parameters = sum(weights.numel() for weights in network.parameters())
         report = OnnxExport(
             facts,
             error,
-            parameters or costs.count_parameters(forms[0]),
-            costs.count_multiply_adds(forms[0]),
+            parameters or count_parameters(forms[0]),
+            count_multiply_adds(forms[0]),
             [form.path.stat().st_size for form in forms],
-            costs.latencies(forms),
+            latencies(forms),
             cosines,
         )
     with atomic_path(out) as partial:

@@ -1,6 +1,8 @@
 """Our own format: a folder with model.safetensors and model.json."""
 
+import errno
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -20,12 +22,12 @@ from recognition.models.description import (
     Threshold,
     parse_description,
 )
-from recognition.run_layout import RunLayout
 
 WEIGHTS_FILE = "model.safetensors"
 DESCRIPTION_FILE = "model.json"
 # A checkpoint is written before it is verified. This is its description with what that found.
 THRESHOLDS_FILE = "thresholds.json"
+FINAL_MODEL, CHECKPOINTS = "model", "checkpoints"  # in a run's folder
 
 
 def plain_weights(backbone: nn.Module) -> dict[str, Tensor]:
@@ -58,10 +60,20 @@ def save_weights(
     """`save_model`, from a backbone's `plain_weights`."""
     description = Description.of(spec, facts)
     weights = Path(folder, WEIGHTS_FILE)
-    # Not save_file: it hides a full disk in an error of its own, and ignores the umask.
-    weights.write_bytes(safetensors.torch.save(tensors))
+    save_tensors(weights, tensors)
     text = replace(description, weights_sha256=sha256_of(weights)).as_json(indent=2)
     Path(folder, DESCRIPTION_FILE).write_text(text + "\n", "utf-8")
+
+
+def save_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    path.touch()  # The library ignores the umask, and hides a full disk in an error of its own.
+    mode, plain = path.stat().st_mode, {key: rows.contiguous() for key, rows in tensors.items()}
+    try:
+        safetensors.torch.save_file(plain, path)
+    except safetensors.SafetensorError as error:
+        number = int(str(error).partition("os error ")[2].partition(")")[0] or errno.EIO)
+        raise OSError(number, os.strerror(number), str(path)) from error
+    path.chmod(mode)
 
 
 def add_thresholds(folder: Path, thresholds: tuple[Threshold, ...]) -> None:
@@ -75,6 +87,14 @@ def read_description(folder: Path) -> Description:
     return parse_description((folder / DESCRIPTION_FILE).read_bytes(), folder / DESCRIPTION_FILE)
 
 
+def checkpoints_in(run: Path) -> dict[int, Path]:
+    """By step, the newest first."""
+    paths = (
+        path for path in run.glob(f"{CHECKPOINTS}/*") if re.fullmatch("step-[0-9]+", path.name)
+    )
+    return dict(sorted(((int(path.name[5:]), path) for path in paths), reverse=True))
+
+
 def find_model_folder(path: str | os.PathLike[str]) -> Path | None:
     """The folder with the model that `path` stands for, or None if it is not one of ours.
 
@@ -83,8 +103,7 @@ def find_model_folder(path: str | os.PathLike[str]) -> Path | None:
     path = Path(path).expanduser()
     if path.name in (WEIGHTS_FILE, DESCRIPTION_FILE) and path.is_file():
         path = path.parent
-    run = RunLayout(path)
-    candidates = [path, run.model, *run.saved_checkpoints().values()]
+    candidates = [path, path / FINAL_MODEL, *checkpoints_in(path).values()]
     return next((folder for folder in candidates if (folder / DESCRIPTION_FILE).is_file()), None)
 
 

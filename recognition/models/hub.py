@@ -14,7 +14,7 @@ from recognition.errors import InputError
 from recognition.files import sha256_of
 from recognition.models.folder import DESCRIPTION_FILE, WEIGHTS_FILE
 from recognition.models.onnx.runtime import weight_files
-from recognition.printing import remark
+from recognition.terminal import remark
 
 _ADDRESS = re.compile(r"hf:(?://)?([\w.-]+/[\w.-]+)(?:@([^/]+))?(?:/(.*))?")
 # Where a repository has one model in several forms, the earliest of these is taken.

@@ -34,7 +34,7 @@ from recognition.models.hub import fetch, is_hub_address
 from recognition.models.importers import import_weights
 from recognition.models.onnx.model import OnnxModel
 from recognition.models.onnx.runtime import weight_files
-from recognition.printing import remark
+from recognition.terminal import remark
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class OpenedModel:
     def whole_digest(self) -> str:
         """Also of the files beside an ONNX graph that hold its weights."""
         names = [] if self.spec else weight_files(self.path)
-        return ", ".join([self.digest(), *(sha256_of(self.path.parent / own) for own in names)])
+        return ", ".join([self.digest(), *(sha256_of(self.path.parent / name) for name in names)])
 
     @property
     def takes_other_pixels(self) -> bool:

@@ -46,8 +46,8 @@ class Lamb(torch.optim.Optimizer):
         super().__init__(params, {**defaults, "always_adapt": always_adapt})
 
     def __getstate__(self) -> dict[str, Any]:
-        own: dict[str, Any] = {"_exclude_from_decay": self._exclude_from_decay, "_scratch": {}}
-        return {**super().__getstate__(), **own}
+        extra: dict[str, Any] = {"_exclude_from_decay": self._exclude_from_decay, "_scratch": {}}
+        return {**super().__getstate__(), **extra}
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         settings = self.defaults | param_group
@@ -80,17 +80,20 @@ class Lamb(torch.optim.Optimizer):
         return loss
 
     def _weights(self, parameters: list[Tensor]) -> list[Tensor]:
-        return [self._state_of(own).get("master", own) for own in parameters]
+        return [self._state_of(weight).get("master", weight) for weight in parameters]
 
     def _step_alike(
         self, parameters: list[Any], updates: Stacks, group: dict[str, Any], decay: float
     ) -> None:
-        weights, states = self._weights(parameters), [self.state[own] for own in parameters]
+        weights, states = (
+            self._weights(parameters),
+            [self.state[parameter] for parameter in parameters],
+        )
         # From zero and at a rate of −1, an AdamW step leaves m̂/(√v̂ + eps).
         updates.flat.zero_()
         adamw(
             updates.views,
-            list(map(laid_out_like, (own.grad for own in parameters), updates.views)),
+            list(map(laid_out_like, (parameter.grad for parameter in parameters), updates.views)),
             [state["exp_avg"] for state in states],
             [state["exp_avg_sq"] for state in states],
             [],
@@ -142,11 +145,13 @@ class Lamb(torch.optim.Optimizer):
 
 
 def _apply_trust_ratios(updates: Stacks, weights: list[Tensor]) -> None:
-    tensors = [own[position] for own in (weights, updates.views) for position in updates.order]
+    tensors = [
+        tensors[position] for tensors in (weights, updates.views) for position in updates.order
+    ]
     of_weights, of_updates = torch.stack(torch._foreach_norm(tensors)).view(2, -1, 1)
     ratios = (of_weights / of_updates).where((of_weights > 0) & (of_updates > 0), 1)
     # A multi-tensor product with a scalar for each tensor would launch once for each.
-    for stack, own in zip(
+    for stack, ratios_of_stack in zip(
         updates.stacks, ratios.split(list(map(len, updates.stacks))), strict=True
     ):
-        stack *= own
+        stack *= ratios_of_stack

@@ -21,7 +21,7 @@ class Stacks:
             by_shape.setdefault(parameter.shape, []).append(position)
         self.order = [position for alike in by_shape.values() for position in alike]
         self.shapes = list(by_shape)
-        self.flat = parameters[0].new_empty(sum(own.numel() for own in parameters))
+        self.flat = parameters[0].new_empty(sum(parameter.numel() for parameter in parameters))
         sizes = [len(alike) * shape.numel() for shape, alike in by_shape.items()]
         self.stacks, self.views = [], list(parameters)
         for (shape, alike), memory in zip(by_shape.items(), self.flat.split(sizes), strict=True):

@@ -1,25 +1,35 @@
-"""What a run reads, and the proof that all its ranks have the same."""
+"""What a run reads, the checks of it, and the proof that all its ranks have the same."""
 
+import hashlib
 import logging
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from contextlib import closing
+from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
 
-from recognition.config import Config, settings_that_must_match, settings_that_ranks_share
-from recognition.data import FaceDataset, PairSet
-from recognition.data.formats.demo import is_demo
+import numpy as np
+
+from recognition.config import Config, must_match, settings_that_ranks_share
+from recognition.data import FaceDataset, ImageSet, PairSet
+from recognition.data.formats.built_in import is_demo
+from recognition.data.images import may_be_photograph
+from recognition.data.loading.workers import map_overlapping, scan
+from recognition.data.views import shared_names
 from recognition.distributed import failing_together, gather_json, rank
 from recognition.errors import InputError
 from recognition.evaluation import open_verification_sets
-from recognition.evaluation.seen import ADVICE, Lineage, TrainingPeople
-from recognition.training import parts
-from recognition.training.checkpoint.content import content_digest
-from recognition.training.start.known_classes import DATA_FINGERPRINT
-from recognition.training.start.teaching import Teaching, open_teaching
+from recognition.evaluation.seen import ADVICE, Lineage, TrainingPeople, sample_of
+from recognition.inference.finder import warn_if_unaligned
+from recognition.optim import Schedule
+from recognition.training.build import build_dataset
+from recognition.training.start.known_people import DATA_FINGERPRINT
+from recognition.training.start.models import Teaching, open_teaching
 from recognition.training.verification import Verification
 
 logger = logging.getLogger(__name__)
+IMAGES_HASHED = 20_000
 
 
 @dataclass(frozen=True)
@@ -36,7 +46,7 @@ def open_inputs(config: Config) -> Inputs:
         with failing_together():
             if is_first == turn:
                 size, labelled = config.backbone["image_size"], config.head.weight > 0
-                dataset = parts.build_dataset(config.data, size, labelled)
+                dataset = build_dataset(config.data, size, labelled)
                 teaching = open_teaching(config.teacher)
     sets = config.eval.sets
     if sets is None:
@@ -59,7 +69,7 @@ def _seen_sets(config: Config, dataset: FaceDataset, sets: Mapping[str, PairSet]
     seen = []
     with failing_together():
         for name, pairs in sets.items() if rank() == 0 else ():
-            proofs = (own.found_in(name, list(pairs.people), [pairs.images]) for own in known)
+            proofs = (source.found_in(name, list(pairs.people), [pairs.images]) for source in known)
             if proof := next(filter(None, proofs), None):
                 logger.warning(f"{proof} Its figures are marked, and give no thresholds. {ADVICE}")
                 seen.append(name)
@@ -69,14 +79,14 @@ def _seen_sets(config: Config, dataset: FaceDataset, sets: Mapping[str, PairSet]
 def agreed_settings(config: Config, inputs: Inputs) -> dict[str, Any]:
     """What a checkpoint must match, once all ranks are known to have the same."""
     dataset = inputs.dataset
-    settings = settings_that_must_match(config) | {
+    settings = must_match(asdict(config)) | {
         "data (images)": len(dataset),
         "data (identities)": dataset.num_classes,
         DATA_FINGERPRINT: dataset.fingerprint,
-        **(inputs.teaching.fingerprints() if inputs.teaching else {}),
+        **(inputs.teaching.fingerprints if inputs.teaching else {}),
     }
     sets = inputs.verification.sets.values()
-    sizes = {"eval.sets (pairs, images)": [[len(own), len(own.images)] for own in sets]}
+    sizes = {"eval.sets (pairs, images)": [[len(pairs), len(pairs.images)] for pairs in sets]}
     first, *others = gather_json(settings | sizes | settings_that_ranks_share(config))
     for number, other in enumerate(others, start=1):
         for key in first | other:
@@ -89,7 +99,72 @@ def agreed_settings(config: Config, inputs: Inputs) -> dict[str, Any]:
 
 
 def content_of(config: Config, inputs: Inputs) -> str | None:
-    """Only rank 0 compares it, and writes it."""
+    """A digest of the bytes of all images, or of evenly spaced ones. Only rank 0 needs it."""
     sets = [inputs.dataset] if config.data.root is not None else []
     sets += [inputs.teaching.images] if inputs.teaching and inputs.teaching.images else []
-    return content_digest(sets) if rank() == 0 else None
+    digest = hashlib.sha256()
+    for images in sets if rank() == 0 else []:
+        places = np.linspace(0, len(images) - 1, min(len(images), IMAGES_HASHED)).round()
+        digest.update(
+            b"".join(map_overlapping(partial(_digest_of, images), list(map(int, places))))
+        )
+    return digest.hexdigest()[:32] if rank() == 0 else None
+
+
+def _digest_of(images: ImageSet, index: int) -> bytes:
+    try:
+        return hashlib.sha256(images.encoded(index)).digest()
+    except InputError:
+        return b"unreadable"
+
+
+def warn_about_settings(config: Config, schedule: Schedule) -> None:
+    if schedule.warmup_steps >= schedule.total_steps:
+        logger.warning(
+            f"The warm-up takes {schedule.warmup_steps:,} steps and the run only "
+            f"{schedule.total_steps:,}, so the learning rate rises to the end and never decays. "
+            "Lower schedule.warmup_epochs, or train for longer."
+        )
+    data = config.data
+    if data.root is not None and (
+        data.synthetic_classes is not None or "data.synthetic_images" in config.typed_keys
+    ):
+        logger.warning(
+            f"This run trains on data.root={data.root}, so data.synthetic_classes and "
+            "data.synthetic_images do nothing. For made-up images, give data=synthetic and no "
+            "data.root."
+        )
+
+
+def check_data(config: Config, inputs: Inputs) -> None:
+    with failing_together():
+        if rank() == 0 and config.data.root is not None:
+            if config.data.same_names is None and (names := shared_names(inputs.dataset)):
+                raise InputError(
+                    f"data.root: {len(names):,} name(s), such as {min(names)!r}, stand in several "
+                    "sets. If each is one person, set data.same_names=join. If they are different "
+                    "people, set data.same_names=apart."
+                )
+            sets = [inputs.dataset, *(pairs.images for pairs in inputs.verification.sets.values())]
+            sets += [inputs.teaching.images] if inputs.teaching and inputs.teaching.images else []
+            for images in [] if config.data.aligned else sets:
+                _check_sizes(sample_of(images), config, inputs)
+            warn_if_unaligned(sets)
+
+
+def _check_sizes(images: ImageSet, config: Config, inputs: Inputs) -> None:
+    """A trained model expects the template. One that starts from nothing only learns less well."""
+    teacher = inputs.teaching.model.network.image_size if inputs.teaching else 0
+    wanted = max(config.backbone["image_size"], teacher)
+    with closing(scan(lambda i: images.photo(i).size, len(images), "Checking", None)) as sizes:
+        for index, size in enumerate(sizes):
+            if isinstance(size, tuple) and may_be_photograph(size, wanted):
+                doubt = (
+                    f"{images.describe(index)} is {size[0]}×{size[1]}, so it may be a whole "
+                    "photograph and not an aligned face. `recognition data align` aligns "
+                    "photographs. If they are aligned already, set data.aligned=true."
+                )
+                if config.init_from or inputs.teaching:
+                    raise InputError(doubt)
+                logger.warning(doubt)
+                return

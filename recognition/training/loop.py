@@ -8,21 +8,20 @@ from contextlib import closing
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from recognition.data import TrainingBatches
-from recognition.distributed import rank
-from recognition.endings import Ending, tell_launcher
-from recognition.errors import PassingError
-from recognition.training.checkpoint.state import RunState
-from recognition.training.checkpoint.store import Checkpoints
-from recognition.training.collapse import collapse_of
-from recognition.training.feed import Feed
-from recognition.training.logs.log import Log
-from recognition.training.logs.window import Window
-from recognition.training.step.trainer import StepResult, Trainer
-from recognition.training.stopping import StopRequest
-from recognition.training.verification import Verification
+import torch
+
+from recognition.data import Batch, TrainingBatches
+from recognition.data.loading.loader import Prefetcher
+from recognition.distributed import gather_json, rank
+from recognition.errors import PassingError, explanation
+from recognition.runs.checkpoints import Checkpoints
+from recognition.runs.logs import Log
+from recognition.training.state import RunState
+from recognition.training.step.trainer import StepResult, StopRequest, Trainer
+from recognition.training.verification import Verification, collapse_of
 
 logger = logging.getLogger(__name__)
+_SECONDS_AFTER_A_SIGNAL = 1
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,79 @@ class Intervals:
         return step == self.total or (interval > 0 and step % interval == 0)
 
     def any_is_due(self, step: int) -> bool:
-        return any(self.is_due(own, step) for own in (self.log, self.verification, self.checkpoint))
+        return any(
+            self.is_due(interval, step)
+            for interval in (self.log, self.verification, self.checkpoint)
+        )
+
+
+@dataclass
+class Window:
+    """The steps since the last line. Checkpoints hold it, so a resume logs the same means."""
+
+    steps: int = 0
+    skipped: int = 0
+    unreadable: int = 0
+    lr: float = 0.0
+    sums: dict[str, float] = field(default_factory=dict)
+    seconds: dict[str, float] = field(default_factory=dict)
+
+    def add(self, result: StepResult) -> None:
+        self.steps += 1
+        self.skipped += not result.values
+        self.unreadable += result.unreadable
+        self.lr = result.lr
+        for totals, values in ((self.sums, result.values), (self.seconds, result.seconds)):
+            for name, value in values.items():
+                totals[name] = totals.get(name, 0.0) + value
+
+    def summary(self, batch_size: int) -> dict[str, float]:
+        values = {name: total / (self.steps - self.skipped) for name, total in self.sums.items()}
+        values |= {"lr": self.lr, "skipped_steps": self.skipped}
+        values |= {"unreadable_images": self.unreadable}
+        if seconds := sum(self.seconds.values()):
+            values["samples_per_second"] = self.steps * batch_size / seconds
+            values |= {
+                f"time_share_{part}": spent / seconds for part, spent in self.seconds.items()
+            }
+        return {f"train/{name}": value for name, value in values.items()}
+
+
+class Feed:
+    def __init__(
+        self, batches: TrainingBatches, step: int, device: torch.device, patience_seconds: float
+    ) -> None:
+        self._source, self._patience_seconds = batches.dataset.source, patience_seconds
+        self._prefetcher = Prefetcher(batches, step, device)
+        self._has_ended = False
+        self._failure: str | None = None
+
+    def take(self, stop: StopRequest) -> Batch | None:
+        """None once the loader has failed or stalled, or is too slow for a run that must stop."""
+        start, batch = time.monotonic(), None
+
+        def keep_waiting() -> bool:
+            limit = _SECONDS_AFTER_A_SIGNAL if stop.number else self._patience_seconds
+            return time.monotonic() - start < limit
+
+        try:
+            batch = None if self._has_ended else self._prefetcher.take(keep_waiting)
+        except Exception as error:
+            self._failure = explanation(error) or f"Loading a batch failed: {error!r}"
+        if batch is None and not (self._failure or stop.number):
+            self._failure = (
+                f"No batch came from {self._source} in {self._patience_seconds:g} s, which is half "
+                "of train.timeout_seconds. Check that its storage answers."
+            )
+        self._has_ended = batch is None
+        return batch
+
+    def failure(self) -> str | None:
+        """That of the first rank that has one. All ranks call it."""
+        return next(filter(None, gather_json(self._failure)), None)
+
+    def close(self) -> None:
+        self._prefetcher.close()
 
 
 @dataclass
@@ -84,7 +155,6 @@ class Loop:
         last_step = intervals.total
         if intervals.stop_after is not None:
             last_step = min(last_step, intervals.stop_after)
-        tell_launcher(Ending.NONE_YET)
         self.checkpoints.keep_best(self.progress.best_step)
         self._report()
         feed = Feed(self.batches, trainer.steps_done, trainer.device, intervals.batch_seconds)
@@ -121,7 +191,7 @@ class Loop:
         results = trainer.results(wait=step == last_step or self.intervals.any_is_due(step))
         if any(result.stop_signal or result.abandoned or result.wants_save for result in results):
             results += trainer.results(wait=True)
-        for result in (own for own in results if not own.abandoned):
+        for result in (result for result in results if not result.abandoned):
             if self._window_is_reported:
                 self.progress.window, self._window_is_reported = Window(), False
             self.progress.window.add(result)
@@ -134,7 +204,6 @@ class Loop:
         if failure:
             saved = f"\nStep {step:,} is saved, and the same command resumes the run."
             raise PassingError(failure + (saved if step else ""))
-        tell_launcher(Ending.SAVED)
         name = signal.Signals(stop_signal).name
         logger.info(f"{name}: saved step {step:,}. The same command resumes the run.")
         return stop_signal

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from recognition.backbones import Backbone
-from recognition.distributed import world_size
+from recognition.config import HeadConfig
 from recognition.errors import InputError
 from recognition.head.kernels import Kernels
 from recognition.training.step.trainer import StepSettings
@@ -30,29 +30,25 @@ class Need:
 
 
 def head_needs(
-    num_classes: int,
+    head: HeadConfig,
+    rows: int,
     embedding_dim: int,
+    state_bytes: int,
+    product_bytes: int,
     settings: StepSettings,
     device: torch.device,
-    *,
-    sample_rate: float,
-    sub_centers: int,
-    moments: int,
-    state_dtype: torch.dtype,
-    product_dtype: torch.dtype,
-    logit_budget_mb: float,
 ) -> list[Need]:
-    rows = -(-num_classes // world_size()) * sub_centers
-    values, sampled = rows * embedding_dim, rows * sample_rate
-    logits = min(sampled * settings.batch_size * product_dtype.itemsize, logit_budget_mb * 2**20)
+    """`rows` are this rank's centres. The bytes are those of one number's state, and of a logit."""
+    values, sampled = rows * embedding_dim, rows * head.sample_rate
+    logits = min(sampled * settings.batch_size * product_bytes, head.logit_budget_mb * 2**20)
     micro_batch = sum(settings.micro_batch_sizes()[0])
     tile = min(sampled, Kernels(device).tile_rows(micro_batch))
     scratch = 4 * (2 * tile * micro_batch + 2 * tile * embedding_dim)
     more_ranks = "use more devices, or lower backbone.embedding_dim"
-    for_state = "set head.state_dtype=bf16" if state_dtype.itemsize > 2 else more_ranks
+    for_state = "set head.state_dtype=bf16" if head.state_dtype == "fp32" else more_ranks
     return [
         Need("centres", 4 * values, more_ranks),
-        Need("their optimizer state", moments * state_dtype.itemsize * values, for_state),
+        Need("their optimizer state", state_bytes * values, for_state),
         Need("logits", logits + scratch, "lower head.logit_budget_mb or head.sample_rate"),
     ]
 

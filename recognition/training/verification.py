@@ -1,15 +1,17 @@
-"""Verification during training, and which step has scored best."""
+"""Judging the model during training: on the verification sets, and for collapse."""
 
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 
 import numpy as np
 import torch
 from PIL import Image
+from torch.nn import functional
 
 from recognition.backbones import Backbone
-from recognition.data import PairSet
+from recognition.data import ImageSet, PairSet
 from recognition.distributed import broadcast_from_first
-from recognition.errors import check_choice
+from recognition.errors import InputError, check_choice
 from recognition.evaluation import (
     VerificationMetrics,
     hardest_pairs_picture,
@@ -18,9 +20,14 @@ from recognition.evaluation import (
 )
 from recognition.evaluation.calibration import thresholds_of
 from recognition.evaluation.protocols.pair_verification import pair_cosines
-from recognition.evaluation.seen import SEEN_KEY
 from recognition.inference.embedder import Embedder
 from recognition.models import Threshold
+from recognition.runs.results import SEEN_KEY
+from recognition.training.step.trainer import Trainer
+
+_COLLAPSED_COSINE = 0.99
+# Until BatchNorm's statistics have forgotten their first values, any new model may look collapsed.
+SETTLING_STEPS = 50
 
 
 class Verification:
@@ -103,3 +110,25 @@ def _values(results: Mapping[str, VerificationMetrics]) -> dict[str, float]:
         for name, metrics in results.items()
         for key, value in metrics.summary().items()
     }
+
+
+def collapse_of(trainer: Trainer, dataset: ImageSet) -> str | None:
+    """What to tell the user, if the model cannot tell some of the set's images apart."""
+    backbone, was_training = trainer.backbone, trainer.backbone.training
+    count, faces = max(2, min(32, trainer.settings.micro_batch_sizes()[0][0])), []
+    for index in range(0, len(dataset), -(-len(dataset) // count)):
+        with suppress(InputError):
+            faces.append(dataset.image(index, backbone.image_size))
+    if not faces or len(images := torch.stack(faces).unique(dim=0)) < 2:
+        return None
+    with torch.no_grad():
+        embeddings = trainer.embed(images.to(trainer.device), backbone.eval()).cpu().double()
+    backbone.train(was_training)
+    cosine = 1 - float(functional.pdist(functional.normalize(embeddings)).square().mean()) / 2
+    if cosine < _COLLAPSED_COSINE:
+        return None
+    return (
+        f"At step {trainer.steps_done:,} the model has collapsed: different faces get nearly the "
+        f"same embedding, with a mean cosine of {cosine:.4f}. A lower optimizer.lr or "
+        "optimizer.weight_decay may prevent that, or a longer run."
+    )

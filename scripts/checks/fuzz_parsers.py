@@ -26,11 +26,14 @@ import atheris
 with atheris.instrument_imports(include=["recognition", "PIL"]):
     from PIL import Image
 
-    from recognition.data import alignment, images, open_dataset, read_landmarks
-    from recognition.data.formats import folders, record_index, records, shards, tar
+    from recognition.data import images, open_dataset
+    from recognition.data import photo as alignment
+    from recognition.data.formats import files as folders
+    from recognition.data.formats import record_index, records, shards, tar
     from recognition.data.pairs import bins as pair_bins
     from recognition.data.text import exclusions, image_lists, landmarks, pair_lists
     from recognition.data.text.columns import ListOptions
+    from recognition.data.text.landmarks import LandmarkFile
     from recognition.errors import InputError
     from recognition.evaluation.protocols import ijb
 
@@ -89,7 +92,7 @@ def fuzz_landmarks(data: bytes, folder: Path) -> None:
     path = saved(data, folder / "list.txt")
     with suppress(InputError):
         assert len(landmarks.landmarks_for(folders.ImageFiles(folder, IMAGES), path)) == len(IMAGES)
-    for points in read_landmarks(path).values():
+    for _, points in LandmarkFile(path, lambda fields: False).entries():
         alignment.align_picture(Image.new("RGB", (8, 8)), points, 4)
 
 

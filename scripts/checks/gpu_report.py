@@ -23,7 +23,7 @@ import torch
 
 from recognition.distributed import driver_problem
 from recognition.files import write_text_atomically
-from recognition.run_layout import RunLayout
+from recognition.runs.folder import RunLayout
 
 ROOT = Path(__file__).resolve().parents[2]
 SECONDS_IN_ALL = 510
@@ -59,7 +59,7 @@ class Checks:
         run, steps = RunLayout(self.scratch / "run"), 300 if self.device == "cuda" else 20
         command = ["-m", "recognition.train", *self.faces, f"train.device={self.device}"]
         command += [f"output_dir={run.path}", f"train.max_steps={steps}", "log.every_steps=5"]
-        command += ["wandb.mode=disabled", "augmentation=jitter", "augmentation.batched=true"]
+        command += ["wandb.mode=disabled", "augmentation=jitter"]
         self._run(*command, f"train.stop_after_steps={steps // 2}", processes=self.processes)
         if f"Resuming from step {steps // 2}" not in self._run(*command, processes=self.processes):
             raise Failed("The run did not resume.")

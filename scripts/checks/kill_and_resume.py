@@ -18,7 +18,7 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 from recognition import train
-from recognition.run_layout import RunLayout
+from recognition.runs.folder import RunLayout
 
 # The ranks are forked from a server that has these, which spares each start ten seconds.
 PRELOADED = ["recognition.training.run", "hydra", "torch._dynamo"]

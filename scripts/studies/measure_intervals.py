@@ -12,9 +12,9 @@ import numpy as np
 
 from recognition.evaluation import verification_metrics
 from recognition.evaluation.metrics.bootstrap import bootstrap
-from recognition.evaluation.metrics.people import People
+from recognition.evaluation.metrics.outcome import People
 from recognition.evaluation.protocols.pair_verification import pair_outcome
-from recognition.printing import ResultTable, print_table
+from recognition.terminal import ResultTable, print_table
 
 GENUINE_MEANS = (0.3, 0.33)  # of the two models
 GENUINE_EFFECT, IMPOSTOR_EFFECT, NOISE = 0.1, 0.03, 0.1  # standard deviations

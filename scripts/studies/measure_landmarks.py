@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 from recognition.benchmark.measure import in_new_process, process_peak_bytes
-from recognition.data.formats.folders import ImageFiles
+from recognition.data.formats.files import ImageFiles
 from recognition.data.index.names import LazyNames
 from recognition.data.text.landmarks import landmarks_for
 

@@ -109,7 +109,7 @@ def test_an_unreadable_photograph_is_enrolled_once_it_can_be_read(models, photos
     assert "1 photograph(s)" in caplog.text
     assert identify(models[1], "a.png")[1]["a.png"][0]["identity"] == "zoe"
     with pytest.MonkeyPatch.context() as patch:  # The one without a face is not searched again.
-        patch.delattr("recognition.inference.album.survey.Sighting.prominences")
+        patch.delattr("recognition.inference.subjects.Sighting.prominences")
         assert identify(models[1], "a.png")[0].status == 0
 
 
@@ -152,7 +152,7 @@ def test_a_browser_shows_the_groups(models, tmp_path):
 
 def evaluate(*arguments):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("recognition.inference.detection.yunet.YuNet", MarkFinder)
+        patch.setattr("recognition.cli.options.YuNet", MarkFinder)
         return succeed("evaluate", *arguments, "--detect")
 
 

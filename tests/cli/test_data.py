@@ -1,4 +1,3 @@
-import argparse
 import json
 import os
 import subprocess
@@ -8,7 +7,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from recognition.cli import data
+from recognition.cli.arguments import make_parser
+from recognition.cli.main import _run
 from recognition.data import ALIGNMENT_TEMPLATE, open_dataset, open_pair_set
 from recognition.errors import InputError
 from tests.data.makers import chw, drawn, encoded, names, people, write_files
@@ -17,10 +17,7 @@ FILES = people({"=ann": 4, "#bob": 4, "cy lee": 4})
 
 
 def run(*arguments):
-    parser = argparse.ArgumentParser()
-    data.register(parser.add_subparsers())
-    args = parser.parse_args(list(map(str, arguments)))
-    return args.run(args) or 0
+    return _run(make_parser().parse_args(["data", *map(str, arguments)])) or 0
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from PIL import Image
 
 from recognition import InputError, Recognizer
 from recognition.data import ALIGNMENT_TEMPLATE, RecordIODataset, open_images
-from recognition.inference.embedding_files import write_embeddings
+from recognition.inference.embedder import write_embeddings
 from tests.cli.commands import refusal, succeed
 from tests.drawn_faces import SIZE, draw, naive_features, unit, write_model, write_people
 

@@ -164,7 +164,7 @@ def test_a_full_disk_is_named_and_leaves_no_part(here, ranks, line):
 
 def test_a_full_scratch_folder_is_named(here):
     full = OSError(errno.ENOSPC, "No space left on device")
-    with mock.patch("recognition.data.tools.check.check_dataset", side_effect=full):
+    with mock.patch("recognition.cli.sets.check_dataset", side_effect=full):
         assert "(TMPDIR)" in refusal("data", "check", "faces")
 
 

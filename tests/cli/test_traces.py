@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
+from recognition.curation.journal import open_journal
 from recognition.data import open_dataset
 from recognition.files import atomic_path
-from recognition.inference.album.journal import open_journal
 from tests.cli.commands import refusal, succeed
 from tests.drawn_faces import write_model, write_people
 from tests.marked_faces import write_album, write_marks_model

@@ -8,6 +8,10 @@ import tarfile
 import numpy as np
 from PIL import Image
 
+from recognition.data.text.image_lists import ImageList
+from recognition.data.text.landmarks import LandmarkFile
+from recognition.data.text.paths import Places, leading_path
+
 
 def drawn(seed, size=(112, 112)):
     """A smooth colour picture that differs for every seed and is not symmetric."""
@@ -84,3 +88,13 @@ def identities(dataset):
 
 def names(images):
     return [images.image_name(index) for index in range(len(images))]
+
+
+def read_landmarks(path):
+    places = Places(path)
+    entries = LandmarkFile(path, lambda fields: places.holds(leading_path(fields))).entries()
+    return {name: np.reshape(points, (5, 2)) for name, points in entries}
+
+
+def read_image_list(path):
+    return ImageList(path).entries()

@@ -3,11 +3,11 @@ import pytest
 import torch
 from torch.nn.functional import grid_sample
 
-from recognition.data import ALIGNMENT_TEMPLATE, align_face, open_photo, read_landmarks
-from recognition.data.alignment import align_picture
+from recognition.data import ALIGNMENT_TEMPLATE, align_face, open_photo
 from recognition.data.images import to_tensor
+from recognition.data.photo import align_picture
 from recognition.errors import InputError
-from tests.data.makers import drawn, write_files
+from tests.data.makers import drawn, read_landmarks, write_files
 
 
 @pytest.mark.parametrize(("seed", "size"), [(0, 112), (1, 112), (2, 56)])

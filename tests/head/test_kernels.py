@@ -8,7 +8,8 @@ import torch
 from torch.testing import assert_close
 
 import recognition as r
-from recognition.head.kernels import Kernels, SgdRule, choose_kernels, products
+from recognition.head.kernels import Kernels, SgdRule, choose_kernels
+from recognition.head.kernels import records as products
 from recognition.head.kernels.cpu import CpuKernels
 from recognition.head.kernels.verify import check_against_plain
 from recognition.head.sampling import ascending, sample_classes

@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 import recognition as r
-from recognition.benchmark.head.counting import Counter
+from recognition.benchmark.head.launches import Counter
 from recognition.distributed import all_reduce, gather_rows, rank
 from recognition.head.kernels import Kernels
 from tests.head import dense

@@ -7,8 +7,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 import recognition as r
-from recognition.distributed import gather_rows, rank, world_size
-from recognition.seeding import derive_seed
+from recognition.distributed import derive_seed, gather_rows, rank, world_size
 from tests.head import dense
 
 CLASSES, WIDTH, INPUTS, BATCH = 53, 12, 7, 11

@@ -14,10 +14,11 @@ import torch
 from PIL import Image
 
 from recognition import FaceDetector, Recognizer, align_face
-from recognition.benchmark.search import pairwise_f
-from recognition.data import Photo, open_photo, read_landmarks
-from recognition.inference.detection.sets import RUNNERS_UP, scan_photos
+from recognition.benchmark.embeddings import pairwise_f
+from recognition.data import Photo, open_photo
+from recognition.inference.finder import RUNNERS_UP, scan_photos
 from tests.cli.commands import succeed
+from tests.data.makers import read_landmarks
 from tests.inference.album import KINDS
 
 SHARED = Path(os.environ["RECOGNITION_SHARED"])

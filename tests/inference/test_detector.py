@@ -7,8 +7,9 @@ from PIL import Image
 from sklearn.datasets import load_sample_images
 
 from recognition import FaceDetector, InputError, Recognizer, align_face
-from recognition.data import ALIGNMENT_TEMPLATE, Photo, read_landmarks
+from recognition.data import ALIGNMENT_TEMPLATE, Photo
 from tests.cli.commands import succeed
+from tests.data.makers import read_landmarks
 from tests.drawn_faces import naive_features, unit, write_model
 from tests.inference.album import KINDS
 from tests.marked_faces import MarkFinder, marked_face, photograph

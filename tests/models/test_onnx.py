@@ -92,7 +92,7 @@ def test_int8_is_smaller_and_close_and_says_what_it_costs(tmp_path, monkeypatch)
     faces = write_people(tmp_path / "faces", range(16), range(2))
     fp32, int8 = tmp_path / "fp32.onnx", tmp_path / "int8.onnx"
     succeed("export", model, "--out", fp32, "--calibrate", faces)
-    monkeypatch.setattr(export.costs, "latencies", lambda _: [1.0, 1.5])
+    monkeypatch.setattr(export, "latencies", lambda _: [1.0, 1.5])
     printed = succeed("export", fp32, "--out", int8, "--int8", faces)
     assert int8.stat().st_size < fp32.stat().st_size / 3
     images = smooth_images(8, 36)

@@ -8,9 +8,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from recognition.backbones import build_backbone
-from recognition.benchmark.head.counting import Counter
-from recognition.train import compose_config
-from recognition.training.parts import build_optimizer
+from recognition.benchmark.head.launches import Counter
+from recognition.jobs.composition import compose_config
+from recognition.training.build import build_optimizer
 
 
 class WithoutFusedSgd(TorchDispatchMode):

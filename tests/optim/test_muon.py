@@ -1,9 +1,9 @@
 import pytest
 import torch
 
+from recognition.jobs.composition import compose_config
 from recognition.optim import Muon
-from recognition.train import compose_config
-from recognition.training import parts
+from recognition.training import build as parts
 
 SHAPES = [(16, 3, 3, 3), (32, 8, 1, 1), (24, 1, 3, 3), (1, 4, 3, 3)]
 RATES = {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.01, "filter_lr": 0.05, "filter_decay": 0.2}

@@ -13,8 +13,8 @@ import torch
 from safetensors.torch import load_file
 
 from recognition import InputError
-from recognition.train import compose_config
-from recognition.training.run import train
+from recognition.jobs.composition import compose_config
+from recognition.jobs.job import run_job as train
 
 ROOT = Path(__file__).parents[2]
 TINY_NET = [

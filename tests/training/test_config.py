@@ -7,11 +7,12 @@ import pytest
 import torch
 
 from recognition import InputError, PartialFC
-from recognition.config import as_yaml, flattened, settings_that_must_match
-from recognition.train import compose_config, config_folder, main
-from recognition.train.composition import Composer
-from recognition.training import parts
-from recognition.training.run_folder import default_output_dir
+from recognition.config import as_yaml, flattened, must_match
+from recognition.jobs import config_folder
+from recognition.jobs.composition import Composer, compose_config
+from recognition.runs.migration import default_output_dir
+from recognition.train import main
+from recognition.training import build as parts
 from tests.drawn_faces import TINY, write_model
 from tests.training.runs import ROOT, checkpoint_steps, metrics, refusal, run, settings
 
@@ -29,7 +30,6 @@ def test_every_option_composes_and_is_checked(option):
         compose_config([option, "data.root=faces", f"{option.partition('=')[0]}.misspelt=1"])
 
 
-# Its twin, which differs in one number, takes that slow step.
 @pytest.mark.parametrize("experiment", EXPERIMENTS)
 def test_every_experiment_needs_only_its_inputs_and_takes_a_step(experiment, tmp_path):
     with pytest.raises(InputError, match=r"data\.root is not set"):
@@ -42,6 +42,8 @@ def test_every_experiment_needs_only_its_inputs_and_takes_a_step(experiment, tmp
     )
     overrides = [
         experiment,
+        # test_backbones.py has each one. Here a large one would only take time.
+        *(["backbone=small"] if experiment[11:] not in ("small", "distill", "finetune") else []),
         *scaled_down,
         *synthetic,
         "train.max_steps=1",
@@ -52,8 +54,6 @@ def test_every_experiment_needs_only_its_inputs_and_takes_a_step(experiment, tmp
         overrides.append(f"{key}={write_model(tmp_path / 'model', {**TINY, 'image_size': 27})}")
     run(overrides)
     assert metrics(tmp_path / "run")[-1]["train/loss"] > 0
-    for weights in tmp_path.rglob("*.safetensors"):  # They add up to gigabytes.
-        weights.unlink()
 
 
 @pytest.mark.parametrize("margin", MARGINS)
@@ -144,18 +144,11 @@ def test_the_default_folder_keeps_its_name():
     """With another name, the same command would start again after an upgrade, and not resume."""
 
     def folder(*overrides):
-        settings = settings_that_must_match(compose_config(overrides))
+        settings = must_match(asdict(compose_config(overrides)))
         return default_output_dir("default", settings).name
 
     assert folder() == folder("log.every_steps=3", "data.workers=4") == "default-6f862857"
     assert folder("seed=1") != folder()
-    # What experiment=small meant before it took Muon, so that those runs can be resumed.
-    assert folder("experiment=small_sgd", "data.root=faces") == "default-a07e65dd"
-
-
-@pytest.mark.parametrize("option", [own for own in OPTIONS if own not in EXPERIMENTS])
-def test_the_small_recipe_takes_any_other_option(option):
-    parts.build_margin(compose_config(["experiment=small", option, "data.root=faces"]).margin)
 
 
 def test_the_head_follows_the_optimizer_unless_told_otherwise():

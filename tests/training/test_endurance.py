@@ -15,14 +15,15 @@ import pytest
 
 from recognition import InputError, load_model
 from recognition.data import open_dataset
-from recognition.data.formats.folders import ImageFiles
+from recognition.data.formats.files import ImageFiles
 from recognition.distributed import rank, world_size
-from recognition.endings import FILE_VARIABLE, Ending, latest_ending
-from recognition.train import compose_config
-from recognition.training import loop, parts
-from recognition.training.checkpoint import store
-from recognition.training.checkpoint.state import Snapshot
-from recognition.training.run import train
+from recognition.jobs.composition import compose_config
+from recognition.jobs.endings import FILE_VARIABLE, Ending, latest_ending
+from recognition.jobs.job import run_job as train
+from recognition.runs import checkpoints as store
+from recognition.runs.checkpoint_files import Snapshot
+from recognition.training import build as parts
+from recognition.training import loop
 from recognition.training.step.trainer import Trainer
 from tests.drawn_faces import draw, write_people
 from tests.training.runs import (

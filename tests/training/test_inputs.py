@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from recognition.train import compose_config
-from recognition.training.parts import build_dataset
+from recognition.jobs.composition import compose_config
+from recognition.training.build import build_dataset
 from tests.drawn_faces import write_people
 from tests.training.runs import refusal, run, settings
 

@@ -5,16 +5,17 @@ import re
 import shlex
 import shutil
 import sys
+from dataclasses import asdict
 
 import pytest
 import torch
 
 from recognition import InputError, Recognizer, load_model
-from recognition.config import settings_that_must_match
-from recognition.train import compose_config, main
-from recognition.train.job import train_allowing_code
-from recognition.training.build import build_batches
-from recognition.training.parts import build_dataset
+from recognition.config import must_match
+from recognition.jobs.composition import compose_config
+from recognition.jobs.job import run_job
+from recognition.train import main
+from recognition.training.build import build_batches, build_dataset
 from tests.cli.commands import refusal, succeed
 from tests.training.runs import (
     ROOT,
@@ -84,7 +85,7 @@ def plain(faces, folder, *more):
 def run(overrides, code=None):
     if code and str(code) not in sys.path:  # On a rank of the pool.
         sys.path.append(str(code))
-    assert train_allowing_code(compose_config(overrides, code)) == 0
+    assert run_job(compose_config(overrides, code)) == 0
 
 
 @pytest.fixture(scope="module")
@@ -131,21 +132,16 @@ def test_files_give_the_settings_of_the_command_line(code, faces, tmp_path):
         (tmp_path / group).mkdir()
         (tmp_path / group / "mine.yaml").write_text(text)
     from_files = compose_config([f"{group}=mine" for group in files], tmp_path)
-    assert settings_that_must_match(from_files) == settings_that_must_match(
-        compose_config(TRAIN[2:])
-    )
+    assert must_match(asdict(from_files)) == must_match(asdict(compose_config(TRAIN[2:])))
 
 
-@pytest.mark.parametrize("batched", [False, True])
-def test_the_augmentation_changes_its_share_of_the_samples(code, faces, batched):
+def test_the_augmentation_changes_its_share_of_the_samples(code, faces):
     def images(*more):
         config = compose_config([*QUICK, f"data.root={faces}", "train.batch_size=400", *more])
         batches = build_batches(config, build_dataset(config.data, 32), torch.device("cpu"))
         return next(batches.starting_at(3)).on(torch.device("cpu")).images
 
-    changed = images() != images(
-        "augmentation.type=my_parts.Mask", f"augmentation.batched={batched}"
-    )
+    changed = images() != images("augmentation.type=my_parts.Mask")
     assert not changed[:, :, :19].any()
     assert changed.flatten(1).any(1).float().mean() == pytest.approx(0.2, abs=0.05)
 

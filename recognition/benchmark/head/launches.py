@@ -9,9 +9,10 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from recognition import distributed
-from recognition.benchmark.head.counting import Counter, bytes_of, tensors_in
 from recognition.benchmark.head.timing import Case
 from recognition.errors import InputError, check_range, import_extra
 from recognition.head import ArcFace, CenterSGD, CosFace, PartialFC, partial_fc
@@ -27,6 +28,17 @@ _ROW_PASSES = {
     "sgd_kernel": [2, 2],
 }
 _WRITTEN_IN_PLACE = {"rescale_kernel": 4}
+_FREE = {
+    *("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"),
+    *("_unsafe_view", "lift_fresh"),
+}
+# These give the host a value, or have a result whose shape depends on values.
+_WAITING = {
+    *("_local_scalar_dense", "is_nonzero", "equal", "allclose", "masked_select", "nonzero"),
+    *("_unique2", "unique_dim", "unique_consecutive", "bincount"),
+}
+_GATHERS = ("index", "index_select", "gather")
+_SCATTERS = ("index_put_", "_index_put_impl_", "index_add_", "index_copy_", "scatter_")
 
 
 @dataclass(frozen=True)
@@ -101,7 +113,9 @@ def _count(case: Case, ranks: int, margin: str) -> LaunchCounts:
 
 def _kernel_traffic(name: str, programs: int, tensors: list[Tensor]) -> int:
     passes = _ROW_PASSES.get(name, [])
-    of_rows = sum(n * programs * own[0].nbytes for n, own in zip(passes, tensors, strict=False))
+    of_rows = sum(
+        n * programs * tensor[0].nbytes for n, tensor in zip(passes, tensors, strict=False)
+    )
     again = [tensors[_WRITTEN_IN_PLACE[name]]] if name in _WRITTEN_IN_PLACE else []
     return of_rows + bytes_of(tensors[len(passes) :] + again)
 
@@ -124,3 +138,86 @@ def _one_rank_of(ranks: int) -> Iterator[None]:
 
 def _shape_of_centers(rows: Sequence[int], width: int, *_: object) -> Tensor:
     return torch.empty(len(rows), width, device=_META)
+
+
+class Counter(TorchDispatchMode):
+    """Every operator is a launch, but for views, empty allocations and collectives.
+
+    `bytes` has each operand read once and each result written once. A gather or a scatter counts
+    the rows that it touches.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.launches: list[str] = []
+        self.waits: list[str] = []
+        self.collectives = self.bytes = 0
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        name, kwargs = func.overloadpacket.__name__, kwargs or {}
+        if makes_host_wait(name, args, kwargs):
+            self.waits.append(name)
+        result = func(*args, **kwargs)
+        operands, results = tensors_in((args, kwargs)), tensors_in(result)
+        if func.namespace == "c10d":
+            self.collectives += 1
+        elif not (func.is_view or name in _FREE) and (operands or results):
+            self.launches += [name] * _kernels_for(name, args)
+            self.bytes += _traffic(name, tensors_in(args), results)
+        return result
+
+
+def makes_host_wait(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Whether the operator would wait until a GPU has finished all that is queued."""
+    operands = tensors_in(args)
+    on_device = [not operand.is_cpu for operand in operands]
+    if name == "_to_copy" and kwargs.get("device") is not None:
+        return on_device[0] == (kwargs["device"].type == "cpu") and not kwargs.get("non_blocking")
+    if name == "copy_":
+        return on_device[0] != on_device[1] and not any(args[2:])
+    if name.startswith(("index", "_index_put")) and isinstance(args[1], list | tuple):
+        return on_device[0] and any(index.dtype == torch.bool for index in tensors_in(args[1]))
+    return name in _WAITING and any(on_device)
+
+
+def tensors_in(values: object) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
+
+
+def bytes_of(tensors: Sequence[Tensor]) -> int:
+    """Without the repetitions of an expanded tensor."""
+    return sum(
+        tensor.element_size()
+        * torch.Size(
+            n if step else min(n, 1) for n, step in zip(tensor.shape, tensor.stride(), strict=True)
+        ).numel()
+        for tensor in tensors
+    )
+
+
+def _kernels_for(name: str, args: Sequence[Any]) -> int:
+    """A multi-tensor operator launches for each tensor, unless its lists are laid out alike."""
+    lists = [
+        argument for argument in args if isinstance(argument, list | tuple) and tensors_in(argument)
+    ]
+    if not name.startswith("_foreach"):
+        return 1
+    layouts = {
+        tuple((tensor.dtype, tensor.shape, tensor.stride()) for tensor in tensors)
+        for tensors in lists
+    }
+    return 1 if len(layouts) == 1 else len(lists[0])
+
+
+def _traffic(name: str, operands: list[Tensor], results: list[Tensor]) -> int:
+    if name in _GATHERS:
+        return 2 * bytes_of(results) + bytes_of(operands[1:])
+    if name.startswith(_SCATTERS):
+        return 2 * bytes_of(operands[1:])
+    if name in ("copy_", "fill_", "zero_"):
+        return bytes_of(operands)
+    if name.startswith("new_") or name.endswith("_like"):
+        return bytes_of(results)
+    return bytes_of(operands + results)

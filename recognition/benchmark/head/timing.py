@@ -4,20 +4,20 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import cycle, product
 from pathlib import Path
+from typing import Any
 
 import torch
+from matplotlib.figure import Figure
 from torch import Tensor, nn
 from torch.nn import functional
 
-from recognition.benchmark.head.baselines import DensePartialFC, metric_learning_arcface
-from recognition.benchmark.head.floor import Floor
-from recognition.benchmark.head.plot import save_plot
+from recognition.benchmark.head.baselines import DensePartialFC, Floor, metric_learning_arcface
 from recognition.benchmark.measure import PeakMemory, interleaved, median_milliseconds, median_ratio
 from recognition.distributed import all_reduce, balanced_shard, rank, world_size
 from recognition.errors import InputError
 from recognition.head import CenterLamb, CenterSGD, PartialFC
 from recognition.head.centers import initial_centers
-from recognition.printing import say
+from recognition.terminal import say
 from recognition.training.memory import capacity
 
 # Small, so that trained-like centres stay so. The rate does not change a step's work.
@@ -128,8 +128,10 @@ def measure_growth(
     steps = {str(case): _stepping(case, "random", *_build(case, "sgd", device)) for case in cases}
     times = interleaved(steps, repeats, device)
     yield [
-        GrowthResult(case, median_milliseconds(own), median_ratio(own, times[str(cases[0])]))
-        for case, own in times.items()
+        GrowthResult(
+            case, median_milliseconds(seconds), median_ratio(seconds, times[str(cases[0])])
+        )
+        for case, seconds in times.items()
     ]
 
 
@@ -195,3 +197,28 @@ def _warm_up(case: Case, contender: str, device: torch.device) -> None:
     """Load the libraries and kernels, whose code is not the head's memory."""
     small = Case(4096 * world_size(), case.sample_rate, 8 * world_size(), case.width)
     _stepping(small, "random", *_build(small, contender, device))()
+
+
+def save_plot(results: Sequence[Any], path: Path) -> None:
+    """From `HeadResult`s, a bar for each contender and case, at its worse kind of centres."""
+    cases = list(dict.fromkeys(result.case for result in results))
+    contenders = list(dict.fromkeys(result.contender for result in results))
+    figure = Figure(figsize=(10, 1.2 + 0.25 * len(cases) * len(contenders)), layout="constrained")
+    panels = {"time_ratio": "time / floor", "memory_ratio": "peak memory / (centres + momentum)"}
+    height = 0.85 / len(contenders)
+    for axes, (field, title) in zip(
+        figure.subplots(1, 2, sharey=True), panels.items(), strict=True
+    ):
+        for number, contender in enumerate(contenders):
+            worst: dict[float, float] = {}
+            for result in (result for result in results if result.contender == contender):
+                place = cases.index(result.case) + (number + 0.5) * height - 0.425
+                worst[place] = max(worst.get(place, 0), getattr(result, field))
+            bars = axes.barh(list(worst), list(worst.values()), height, label=contender)
+            axes.bar_label(bars, fmt="%.2f", padding=2, fontsize=8)
+        axes.axvline(1, color="black", linewidth=0.6)
+        axes.set(xlabel=title, xmargin=0.1, ylim=(len(cases) - 0.5, -0.5))
+        axes.set_yticks(range(len(cases)), [case.replace(", ", "\n", 1) for case in cases])
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=6)
+    figure.savefig(path, dpi=90)

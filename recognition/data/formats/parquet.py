@@ -55,7 +55,9 @@ class ParquetShards(Shards):
 
         def values(column: int) -> list[object]:
             batches = file.iter_batches(COMPARED_ROWS, columns=[header[column]], use_threads=False)
-            return [v for own in itertools.islice(batches, 1) for v in own.column(0).to_pylist()]
+            return [
+                v for batch in itertools.islice(batches, 1) for v in batch.column(0).to_pylist()
+            ]
 
         if choice := self._label or self._options.label_column:
             return header[chosen_column(header, len(header), choice, shard)]

@@ -14,10 +14,9 @@ import numpy as np
 from recognition.data.formats import records
 from recognition.data.index.cache import Index
 from recognition.data.text.columns import find_column
-from recognition.data.text.integers import read_plain_integers
-from recognition.data.text.tables import Table, is_number, whole_number
+from recognition.data.text.tables import Table, is_number, read_plain_integers, whole_number
 from recognition.errors import InputError
-from recognition.progress import progress
+from recognition.terminal import progress
 
 _CHUNK_RECORDS = 16_384
 _HEADER_WORDS = 9  # the part's header, the record's header, and the first of several labels

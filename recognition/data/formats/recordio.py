@@ -1,10 +1,13 @@
-"""Data sets in InsightFace's RecordIO layout, read without MXNet."""
+"""Data sets in InsightFace's RecordIO layout, read without MXNet.
+
+sources.jsonl has one JSON value a line: a header, and then each image's name before it was packed.
+"""
 
 import json
 import logging
 import os
 import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,7 +15,6 @@ from typing import Any
 import numpy as np
 
 from recognition.data.dataset import FaceDataset, ImageSet, find_names
-from recognition.data.formats.origins import read_origins
 from recognition.data.formats.record_index import build_record_index
 from recognition.data.formats.records import MAX_EXACT_LABEL, read_record
 from recognition.data.index.cache import Index, Watch, cached_index
@@ -24,6 +26,8 @@ logger = logging.getLogger(__name__)
 # Written by `recognition data pack`: the name that each raw label stands for.
 IDENTITIES_FILE = "identities.json"
 IDENTITIES_VERSION = 1
+ORIGINS_FILE = "sources.jsonl"
+ORIGINS_VERSION = 1
 
 
 def find_rec(path: Path) -> Path | None:
@@ -168,3 +172,35 @@ class RecordIODataset(RecordImages, FaceDataset):
 
     def _layout_digest(self) -> str:
         return self._index.digest
+
+
+def write_origins(rec: Path, names: Iterable[str]) -> None:
+    header = {"version": ORIGINS_VERSION, "rec_bytes": rec.stat().st_size}
+    with rec.with_name(ORIGINS_FILE).open("w", encoding="ascii") as file:
+        file.write(json.dumps(header) + "\n")
+        file.writelines(json.dumps(name) + "\n" for name in names)
+
+
+def read_origins(rec: Path, count: int) -> Sequence[str]:
+    """Empty if the set has none that fit it. They only explain, so that is no error."""
+    path = rec.with_name(ORIGINS_FILE)
+    if rec.name != "train.rec" or not path.is_file():
+        return []
+
+    def build(watch: Watch) -> Index:
+        watch.add(path)
+        watch.add(rec)
+        try:
+            with path.open("rb") as file:
+                values = map(json.loads, file)
+                header = next(values, None)
+                names = NamePacker(values)
+            expected = {"version": ORIGINS_VERSION, "rec_bytes": rec.stat().st_size}
+            if header != expected or len(names) != count:
+                raise ValueError("it was written for another train.rec, or by a later release")
+        except (OSError, ValueError, AttributeError, RecursionError) as error:
+            note = f"{path} cannot be used, so images go by their keys: {error}."
+            return Index(NamePacker().arrays("names"), [note])
+        return Index(names.arrays("names"))
+
+    return PackedNames(cached_index("origins", path, build).arrays, "names")

@@ -17,7 +17,7 @@ from recognition.data.index.names import LabelCollector, NamePacker, PackedNames
 from recognition.data.text.columns import ListOptions
 from recognition.data.text.image_lists import label_text
 from recognition.errors import InputError
-from recognition.progress import progress
+from recognition.terminal import progress
 
 _TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz")
 _HUB_SHARD = re.compile(r"(.+)-[0-9]{5}-of-[0-9]{5}.*\.parquet")
@@ -46,7 +46,9 @@ def find_shards(path: Path) -> list[Path]:
 
 def splits_of(shards: list[Path]) -> list[str]:
     """The splits that the shards' names speak of."""
-    matches = (_HUB_SHARD.match(own.name) or _SPLIT.search(own.name.lower()) for own in shards)
+    matches = (
+        _HUB_SHARD.match(shard.name) or _SPLIT.search(shard.name.lower()) for shard in shards
+    )
     return sorted({match[1] for match in matches if match})
 
 

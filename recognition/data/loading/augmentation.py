@@ -1,15 +1,21 @@
-"""Augmentation of one picture from its own row of random numbers.
+"""Changes to training images, each from its own row of random numbers.
 
-The operations are Pillow's, which torchvision's functional forms also call for pictures. Calling
-them directly spares every process the seconds that importing torchvision takes.
+The loader flips. All else acts on whole batches on the training device, in a fixed number of
+launches, and is mirrored where the image was flipped.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
+from functools import partial
+from typing import Any
 
 import numpy as np
-from PIL import Image, ImageEnhance, ImageFilter
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.nn import functional
 
 from recognition.data.images import ALIGNED_SIZE
 from recognition.errors import InputError, check_range
@@ -27,9 +33,9 @@ _FILTERS = (
     Image.Resampling.BICUBIC,
     Image.Resampling.LANCZOS,
 )
-
 Size = tuple[int, int]
 Box = tuple[int, int, int, int]
+_LUMA = np.array([0.299, 0.587, 0.114])
 
 
 @dataclass
@@ -54,19 +60,15 @@ class Augmentation:
     grey: float = 0.0  # probability of dropping all colour
     erase: float = 0.0  # probability of covering a rectangle with mid-grey
     erase_max_area: float = 0.25  # largest share of the area that is covered
-    batched: bool = False  # all but the flip acts on whole batches, on the training device
 
     def __post_init__(self) -> None:
         for field in fields(self):
             value, limit = getattr(self, field.name), _UPPER_LIMITS.get(field.name, 1.0)
             check_range(f"augmentation.{field.name}", value, at_least=0, at_most=limit)
 
-    def apply(self, picture: Image.Image, draws: Sequence[float]) -> Image.Image:
-        """`draws` holds DRAWS_PER_SAMPLE numbers in [0, 1). `picture` is RGB and is not changed."""
-        for name, own in self.chosen(draws).items():
-            if name == "flip" or not self.batched:
-                picture = getattr(self, f"_{name}")(picture, own)
-        return picture
+    def flips(self, draws: Sequence[float]) -> bool:
+        """The loader does that, as it costs nothing there. `draws` has DRAWS_PER_SAMPLE numbers."""
+        return draws[_FIRST_DRAWS["flip"]] < self.flip
 
     def chosen(self, draws: Sequence[float]) -> dict[str, Sequence[float]]:
         """The operations that apply to a sample, in order, each with its parameters' draws."""
@@ -111,45 +113,13 @@ class Augmentation:
     def color_factors(self, draws: Sequence[float]) -> list[float]:
         """For brightness, contrast and saturation."""
         strengths = self.color_brightness, self.color_contrast, self.color_saturation
-        return [1 + _within(own, draw) for own, draw in zip(strengths, draws, strict=False)]
-
-    def _affine(self, picture: Image.Image, draws: Sequence[float]) -> Image.Image:
-        size, to_source = picture.size, self.to_source(picture.size, draws)
-        return picture.transform(size, Image.Transform.AFFINE, to_source, Image.Resampling.BILINEAR)
-
-    def _crop(self, picture: Image.Image, draws: Sequence[float]) -> Image.Image:
-        box, result = self.kept_box(picture.size, draws), Image.new("RGB", picture.size)
-        result.paste(picture.crop(box), box)
-        return result
-
-    def _low_resolution(self, picture: Image.Image, draws: Sequence[float]) -> Image.Image:
-        small, down, up = self.shrinking(picture.size, draws)
-        return picture.resize(small, down).resize(picture.size, up)
-
-    def _blur(self, picture: Image.Image, draws: Sequence[float]) -> Image.Image:
-        return picture.filter(ImageFilter.GaussianBlur(self.sigma(picture.size, draws)))
-
-    def _color(self, picture: Image.Image, draws: Sequence[float]) -> Image.Image:
-        enhancers = ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color
-        for enhancer, factor in zip(enhancers, self.color_factors(draws), strict=True):
-            if factor != 1:
-                picture = enhancer(picture).enhance(factor)
-        return picture
-
-    def _grey(self, picture: Image.Image, draws: Sequence[float]) -> Image.Image:
-        return picture.convert("L").convert("RGB")
-
-    def _erase(self, picture: Image.Image, draws: Sequence[float]) -> Image.Image:
-        result = picture.copy()
-        result.paste((MID_GREY,) * 3, self.erased_box(picture.size, draws))
-        return result
-
-    def _flip(self, picture: Image.Image, draws: Sequence[float]) -> Image.Image:
-        return picture.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+        return [
+            1 + _within(strength, draw) for strength, draw in zip(strengths, draws, strict=False)
+        ]
 
 
 @dataclass(frozen=True)
-class OwnAugmentation:
+class UserAugmentation:
     """A user's change to a picture. It comes before the built-in operations."""
 
     name: str
@@ -195,3 +165,134 @@ def _rectangle(size: Size, area: float, max_aspect: float, draws: Sequence[float
     height = round(size[1] * math.sqrt(area / stretch))
     left, top = int(draws[1] * (size[0] - width + 1)), int(draws[2] * (size[1] - height + 1))
     return left, top, left + width, top + height
+
+
+@dataclass
+class BatchChanges:
+    """What is to be done to each of N images of S×S pixels. It lacks what none of them needs.
+
+    warps (N, 2, 2, S)      the source's x and y, as a part by column plus a part by row
+    kept, erased (N, 2, S)  whether a column, and whether a row, is inside the rectangle
+    filtered (M,)           the images that are blurred or shrunk
+    filters (M, S, S)       for each of them, the linear map along either axis
+    colors (N, 5, 3)        the three factors, the weights of grey, and the matrix of saturation
+    """
+
+    arrays: dict[str, Tensor]
+
+    @staticmethod
+    def plan(
+        augmentation: Augmentation, draws: Sequence[Sequence[float]], side: int, pin_memory: bool
+    ) -> "BatchChanges":
+        chosen, size = list(map(augmentation.chosen, draws)), (side, side)
+        needed, arrays = set[str]().union(*chosen), {}
+
+        def each(name: str, parameters: Callable[[Any], object], otherwise: object) -> np.ndarray:
+            return np.array(
+                [parameters(sample[name]) if name in sample else otherwise for sample in chosen]
+            )
+
+        mirrored, grey = (each(name, lambda _: True, False) for name in ("flip", "grey"))
+        if "affine" in needed:
+            maps = each("affine", partial(augmentation.to_source, size), (1, 0, 0, 0, 1, 0))
+            arrays["warps"] = _warps(maps.reshape(-1, 2, 3), mirrored, side)
+        if "crop" in needed:
+            boxes = each("crop", partial(augmentation.kept_box, size), (0, 0, *size))
+            arrays["kept"] = _inside(boxes, mirrored, side)
+        if rows := [
+            n for n, sample in enumerate(chosen) if sample.keys() & {"low_resolution", "blur"}
+        ]:
+            arrays["filtered"] = np.array(rows)
+            arrays["filters"] = np.stack([_filter(augmentation, chosen[n], side) for n in rows])
+        if needed & {"color", "grey"}:
+            arrays["colors"] = _colors(each("color", augmentation.color_factors, [1.0] * 3), grey)
+        if "erase" in needed:
+            boxes = each("erase", partial(augmentation.erased_box, size), (0, 0, 0, 0))
+            arrays["erased"] = _inside(boxes, mirrored, side)
+        tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
+        return BatchChanges(
+            {
+                name: tensor.pin_memory() if pin_memory else tensor
+                for name, tensor in tensors.items()
+            }
+        )
+
+    def apply(self, images: Tensor) -> Tensor:
+        """uint8 (N, 3, S, S) in and out, on any device."""
+        if not self.arrays:
+            return images
+        moved = {
+            name: array.to(images.device, non_blocking=True) for name, array in self.arrays.items()
+        }
+        values = images.float()
+        if (warps := moved.get("warps")) is not None:
+            grid = warps[:, :, 0, None, :] + warps[:, :, 1, :, None]
+            values = functional.grid_sample(values, grid.permute(0, 2, 3, 1), align_corners=False)
+        if (kept := moved.get("kept")) is not None:
+            values *= _mask(kept)
+        if (filters := moved.get("filters")) is not None:
+            chosen = values[moved["filtered"]]
+            across = (chosen.flatten(1, 2) @ filters.mT).view_as(chosen)
+            values[moved["filtered"]] = (filters[:, None] @ across).clamp_(0, 255)
+        if (colors := moved.get("colors")) is not None:
+            values = _recolored(values.flatten(2), colors).view(images.shape)
+        images = values.round_().to(torch.uint8)
+        if (erased := moved.get("erased")) is not None:
+            images.masked_fill_(_mask(erased), MID_GREY)
+        return images
+
+
+def _recolored(values: Tensor, colors: Tensor) -> Tensor:
+    brightness, contrast = colors[:, 0, :2, None, None].unbind(1)
+    values.mul_(brightness).clamp_(max=255)
+    grey = colors[:, 1, None] @ values.mean(2, keepdim=True)
+    values.mul_(contrast).add_(grey.addcmul_(grey, contrast, value=-1)).clamp_(0, 255)
+    return (colors[:, 2:] @ values).clamp_(0, 255)
+
+
+def _mask(inside: Tensor) -> Tensor:
+    return inside[:, None, 0, None, :] & inside[:, None, 1, :, None]
+
+
+def _warps(to_source: np.ndarray, mirrored: np.ndarray, side: int) -> np.ndarray:
+    parts = to_source[:, :, :2, None] * (np.arange(side) + 0.5) * (2 / side)
+    parts[:, :, 1] += to_source[:, :, 2:] * (2 / side) - 1
+    parts[mirrored, :, 0] = parts[mirrored, :, 0, ::-1]
+    parts[mirrored, 0] *= -1
+    return parts.astype(np.float32)
+
+
+def _inside(boxes: np.ndarray, mirrored: np.ndarray, side: int) -> np.ndarray:
+    edges, places = boxes.reshape(-1, 2, 2, 1), np.arange(side)
+    inside = (edges[:, 0] <= places) & (places < edges[:, 1])
+    inside[mirrored, 0] = inside[mirrored, 0, ::-1]
+    return inside
+
+
+def _colors(factors: np.ndarray, grey: np.ndarray) -> np.ndarray:
+    saturation = np.where(grey, 0, factors[:, 2])[:, None, None]
+    matrices = saturation * np.eye(3) + (1 - saturation) * _LUMA
+    rows = [factors[:, None], np.broadcast_to(_LUMA, (len(grey), 1, 3)), matrices]
+    return np.concatenate(rows, axis=1, dtype=np.float32)
+
+
+def _filter(
+    augmentation: Augmentation, chosen: dict[str, Sequence[float]], side: int
+) -> np.ndarray:
+    matrix = np.eye(side, dtype=np.float32)
+    if "low_resolution" in chosen:
+        (small, _), down, up = augmentation.shrinking((side, side), chosen["low_resolution"])
+        matrix = _resampling(small, side, up) @ _resampling(side, small, down)
+    if "blur" in chosen:
+        sigma, places = max(augmentation.sigma((side, side), chosen["blur"]), 0.01), np.arange(side)
+        weights = np.exp(-0.5 * (places / sigma) ** 2)
+        weights = np.where(weights > 1e-6, weights, 0)[abs(places[:, None] - places)]
+        matrix = (weights / weights.sum(1, keepdims=True)).astype(np.float32) @ matrix
+    return matrix
+
+
+@functools.lru_cache(maxsize=1024)
+def _resampling(before: int, after: int, kind: Image.Resampling) -> np.ndarray:
+    """(after, before): what Pillow's resizing does along one axis."""
+    identity = Image.fromarray(np.eye(before, dtype=np.float32))
+    return np.asarray(identity.resize((before, after), kind))

@@ -1,12 +1,13 @@
-"""Training batches that depend only on the seed and the step."""
+"""Training batches that depend only on the seed and the step, and a thread that fetches them."""
 
 import logging
 import math
 import mmap
+import queue
 import sys
 import threading
-from collections.abc import Generator
-from contextlib import closing
+from collections.abc import Callable, Generator
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
@@ -18,19 +19,20 @@ from torch import Tensor
 
 from recognition.data.dataset import FaceDataset
 from recognition.data.images import resize
-from recognition.data.loading.augmentation import DRAWS_PER_SAMPLE, Augmentation, OwnAugmentation
-from recognition.data.loading.batched import BatchChanges
-from recognition.data.loading.blends import DRAWS_PER_BLEND, blend
-from recognition.data.loading.overlap import map_overlapping
-from recognition.data.loading.sampler import sample_indices, uniform_draws
-from recognition.data.loading.workers import TASKS_AHEAD, map_in_workers
-from recognition.distributed import balanced_shard
+from recognition.data.loading.augmentation import (
+    DRAWS_PER_SAMPLE,
+    Augmentation,
+    BatchChanges,
+    UserAugmentation,
+)
+from recognition.data.loading.sampler import DRAWS_PER_BLEND, blend, sample_indices, uniform_draws
+from recognition.data.loading.workers import TASKS_AHEAD, map_in_workers, map_overlapping
+from recognition.distributed import balanced_shard, derive_seed
 from recognition.errors import InputError
-from recognition.seeding import derive_seed
 
 logger = logging.getLogger(__name__)
-
 _MAX_REPLACEMENTS = 200
+_BATCHES_AHEAD = 2
 
 
 @dataclass
@@ -100,12 +102,12 @@ class TrainingBatches:
         max_unreadable_share: float = 0.01,
         blend: float = 0.0,
         extra: "TrainingBatches | None" = None,
-        own_augmentation: OwnAugmentation | None = None,
+        user_augmentation: UserAugmentation | None = None,
     ) -> None:
         self._blend, self._extra = blend, extra
         self.dataset = dataset
         self._batch_size, self._image_size, self._seed = batch_size, image_size, seed
-        self._augmentation, self._own_augmentation = augmentation, own_augmentation
+        self._augmentation, self._user_augmentation = augmentation, user_augmentation
         self._rank, self._shard = rank, balanced_shard(batch_size, world_size, rank)
         self.workers, self._pin_memory = workers, pin_memory
         self._max_unreadable_share = max_unreadable_share
@@ -122,10 +124,10 @@ class TrainingBatches:
             return
         warned = False
         with (
-            closing(self._own_batches(step, cancelled)) as own,
+            closing(self._own_batches(step, cancelled)) as batches,
             closing(self._extra.starting_at(step, cancelled)) as more,
         ):
-            for batch, extra in zip(own, more, strict=False):
+            for batch, extra in zip(batches, more, strict=False):
                 if extra.unreadable and not warned:
                     warned = True
                     logger.warning(
@@ -163,7 +165,7 @@ class TrainingBatches:
                     labels.pin_memory() if self._pin_memory else labels,
                     torch.from_numpy(loaded.indices),
                     [self.dataset.image_name(index) for index, _ in loaded.unreadable],
-                    changes=self._changes(current) if self._augmentation.batched else None,
+                    changes=self._changes(current),
                 )
 
     def _positions(self, step: int) -> np.ndarray:
@@ -192,10 +194,11 @@ class TrainingBatches:
             loaded.indices[row] = index
             if blends and blends[row][0] < self._blend:
                 picture = blend(picture, partial(self._any_face, position, loaded), blends[row][1:])
-            if self._own_augmentation:
+            if self._user_augmentation:
                 seed = derive_seed(self._seed, "own augmentation", position)
-                picture = self._own_augmentation.apply(picture, seed)
-            picture = self._augmentation.apply(picture, draws[row])
+                picture = self._user_augmentation.apply(picture, seed)
+            if self._augmentation.flips(draws[row]):
+                picture = picture.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
             interleaved = np.frombuffer(picture.tobytes(), np.uint8).reshape(size, size, 3)
             pixels[row] = interleaved.transpose(2, 0, 1)
         return loaded
@@ -238,3 +241,44 @@ class TrainingBatches:
                 "allows. `recognition data check` lists them all; mend or exclude them, or raise "
                 f"the share. The first: {next(iter(unreadable.values()))}"
             )
+
+
+class Prefetcher:
+    """The batches from `step` on."""
+
+    def __init__(self, batches: TrainingBatches, step: int, device: torch.device) -> None:
+        self._ready: queue.SimpleQueue[Batch | Exception] = queue.SimpleQueue()
+        # Without workers the thread decodes, and ahead of time it would compete with the step.
+        self._wanted = threading.Semaphore(_BATCHES_AHEAD if batches.workers else 0)
+        self._closed = threading.Event()
+        arguments = (batches, step, device)
+        self._thread = threading.Thread(target=self._serve, args=arguments, daemon=True)
+        self._thread.start()
+
+    def take(self, keep_waiting: Callable[[], bool] = lambda: True) -> Batch | None:
+        """The next batch, or None if `keep_waiting` ends the wait. Raises the loader's errors."""
+        self._wanted.release()
+        while True:
+            with suppress(queue.Empty):
+                found = self._ready.get(timeout=0.2)
+                if isinstance(found, Exception):
+                    raise found
+                return found
+            if not keep_waiting():
+                return None
+
+    def close(self) -> None:
+        """Ends the workers. A read that never returns is left behind."""
+        self._closed.set()
+        self._wanted.release()
+        self._thread.join(2)
+
+    def _serve(self, batches: TrainingBatches, step: int, device: torch.device) -> None:
+        try:
+            if device.type == "cuda":  # Pinning memory would otherwise take some of GPU 0's.
+                torch.cuda.set_device(device.index or 0)
+            with closing(batches.starting_at(step, self._closed)) as stream:
+                while self._wanted.acquire() and not self._closed.is_set():
+                    self._ready.put(next(stream))
+        except Exception as error:
+            self._ready.put(error)

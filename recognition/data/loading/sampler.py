@@ -1,13 +1,26 @@
-"""The endless stream of samples. Everything is a function of (seed, position in the stream)."""
+"""The endless stream of samples. Everything is a function of (seed, position in the stream).
+
+A blend is a face of nobody, made of several. A teacher's embedding of it is one that no image of
+the set has, so a small set can show a student how the teacher treats far more identities.
+"""
 
 import math
+from collections.abc import Callable, Sequence
 
 import numpy as np
+from PIL import Image
 
-from recognition.seeding import derive_seed
+from recognition.distributed import derive_seed
 
 _ROUNDS = 8
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_PATCH_ROWS, _PATCH_COLUMNS = 4, 3
+DRAWS_PER_BLEND = 3 + _PATCH_ROWS * _PATCH_COLUMNS
+# As shares of the height: a seam near the eyes, and one between the nose and the mouth.
+_SEAMS = ((0.36, 0.58), (0.62, 0.8))
+_SEAM_SOFTNESS = 0.027
+# Makes most of a patch come from one face.
+_STEEP = (255 / (1 + np.exp((127.5 - np.arange(256)) / 25))).round().astype(int).tolist()
 
 
 def _mix(values: np.ndarray) -> np.ndarray:
@@ -46,3 +59,23 @@ def sample_indices(seed: int, size: int, positions: np.ndarray) -> np.ndarray:
         values[pending] = left * side + right
         pending = pending[values[pending] >= size]
     return values.astype(np.int64)
+
+
+def blend(
+    picture: Image.Image, other: Callable[[float], Image.Image], draws: Sequence[float]
+) -> Image.Image:
+    """`draws` holds DRAWS_PER_BLEND numbers in [0, 1). `other` gives a face for such a number."""
+    kind, *rest = draws
+    if kind < 0.2:
+        return Image.blend(picture, other(rest[0]), 0.3 + 0.4 * rest[1])
+    if kind < 0.6:
+        for number, (highest, lowest) in enumerate(_SEAMS):
+            seam = highest + (lowest - highest) * rest[2 + number]
+            rows = (np.arange(picture.height) + 0.5) / picture.height
+            below = 255 / (1 + np.exp((seam - rows) / _SEAM_SOFTNESS))
+            mask = Image.fromarray(below.round().astype(np.uint8)[:, None])
+            picture = Image.composite(other(rest[number]), picture, mask.resize(picture.size))
+        return picture
+    cells = (256 * np.reshape(rest[2:], (_PATCH_ROWS, _PATCH_COLUMNS))).astype(np.uint8)
+    smooth = Image.fromarray(cells).resize(picture.size, Image.Resampling.BICUBIC)
+    return Image.composite(other(rest[0]), picture, smooth.point(_STEEP))

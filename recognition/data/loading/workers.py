@@ -1,4 +1,4 @@
-"""Forked workers that compute a sequence of results ahead of their consumer.
+"""Reading in parallel: forked workers that run ahead of their consumer, and threads for slow disks.
 
 torchrun signals a whole process group, so workers must ignore TERM, INT, HUP and USR1 to let the
 trainer save. DataLoader and ProcessPoolExecutor end their workers with TERM or wait for them, so
@@ -12,18 +12,22 @@ import signal
 import threading
 import time
 import traceback
-from collections.abc import Callable, Generator
-from contextlib import suppress
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, suppress
 from multiprocessing.connection import Connection, Pipe
-from typing import NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from recognition.errors import InputError
+from recognition.terminal import progress
 
 logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
-
 TASKS_AHEAD = 3  # for each worker, counting the result that the consumer holds
 _IGNORED_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
+# Images a task. Photographs take long, so that larger tasks would leave workers idle at the end.
+FACES_AT_ONCE, PHOTOS_AT_ONCE = 128, 8
+_THREADS = 16
+_NOTICEABLE_WAIT_SECONDS = 3e-4
 
 
 def available_cores() -> int:
@@ -139,3 +143,71 @@ def _exit_with(parent: int) -> NoReturn:
     while os.getppid() == parent:
         time.sleep(0.1)
     os._exit(0)
+
+
+def scan(
+    function: Callable[[int], Result],
+    count: int,
+    description: str,
+    workers: int | None,
+    at_once: int = FACES_AT_ONCE,
+) -> Generator[Result | InputError, None, None]:
+    """`function(i)` for each i below `count`, or the InputError that it raised.
+
+    `workers=None` uses every core.
+    """
+    if workers is not None and workers < 0:
+        raise InputError(f"The number of workers is {workers}. Give 0 or more.")
+
+    def attempt(index: int) -> Result | InputError:
+        try:
+            return function(index)
+        except InputError as error:
+            return InputError(str(error))  # without the traceback, which holds the image
+
+    def chunk(start: int) -> list[Result | InputError]:
+        return [attempt(index) for index in range(start, min(start + at_once, count))]
+
+    if workers is None:
+        workers = available_cores() if count > at_once else 0
+    chunks = map_in_workers(chunk, range(0, count, at_once), workers)
+    with closing(chunks), progress(description, count) as bar:
+        for results in chunks:
+            yield from results
+            bar.update(len(results))
+
+
+def map_overlapping(read: Callable[[int], Result], indices: Sequence[int]) -> Iterator[Result]:
+    """`map(read, indices)`. Threads cost time, so they start only once reads keep waiting."""
+    waits = 0
+    for done, index in enumerate(indices, start=1):
+        idle = time.perf_counter() - time.thread_time()
+        result = read(index)
+        waits += time.perf_counter() - time.thread_time() - idle > _NOTICEABLE_WAIT_SECONDS
+        yield result
+        # A busy CPU also makes a read wait, but seldom.
+        if waits >= 2 and 4 * waits > done:
+            yield from _in_threads(read, indices[done:])
+            return
+
+
+def _in_threads(read: Callable[[int], Result], indices: Sequence[int]) -> list[Result]:
+    results: list[Any] = [None] * len(indices)
+    errors: list[Exception] = []
+
+    def work(first: int) -> None:
+        try:
+            results[first::_THREADS] = [read(index) for index in indices[first::_THREADS]]
+        except Exception as error:
+            errors.append(error)
+
+    # Not a ThreadPoolExecutor: Python would wait at its exit for a read that never returns.
+    firsts = range(min(_THREADS, len(indices)))
+    threads = [threading.Thread(target=work, args=(first,), daemon=True) for first in firsts]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    if errors:
+        raise errors[0]
+    return results

@@ -7,8 +7,8 @@ import random
 
 import numpy as np
 
+from recognition.distributed import derive_seed
 from recognition.errors import InputError
-from recognition.seeding import derive_seed
 
 FOLDS = 10
 DEFAULT_PAIRS = 6000

@@ -7,16 +7,16 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 
 from recognition.data.dataset import FaceDataset, ImageSet
-from recognition.data.formats.demo import is_demo
-from recognition.data.formats.folders import ImageFiles
+from recognition.data.formats.built_in import is_demo
+from recognition.data.formats.files import ImageFiles
 from recognition.data.formats.recordio import find_rec
 from recognition.data.images import find_file
 from recognition.data.pairs.bins import read_bin
 from recognition.data.pairs.drawing import FOLDS, draw_pairs
 from recognition.data.sources import Source, open_dataset, resolve_source
 from recognition.data.text.pair_lists import is_cfp_split, read_pair_list
-from recognition.data.text.places import Places
-from recognition.data.text.reading import Reading
+from recognition.data.text.paths import Places
+from recognition.data.text.tables import Reading
 from recognition.data.views import ChosenImages
 from recognition.distributed import balanced_shard
 from recognition.errors import InputError
@@ -106,9 +106,11 @@ def fold_order(same: np.ndarray) -> np.ndarray:
     genuine, impostor = np.flatnonzero(same), np.flatnonzero(~same)
     order = []
     for fold in range(FOLDS):
-        whole, own = (balanced_shard(total, FOLDS, fold) for total in (len(same), len(genuine)))
-        order += [genuine[own.start : own.stop]]
-        order += [impostor[whole.start - own.start : whole.stop - own.stop]]
+        whole, genuines = (
+            balanced_shard(total, FOLDS, fold) for total in (len(same), len(genuine))
+        )
+        order += [genuine[genuines.start : genuines.stop]]
+        order += [impostor[whole.start - genuines.start : whole.stop - genuines.stop]]
     return np.concatenate(order)
 
 

@@ -12,8 +12,8 @@ import numpy as np
 from recognition.data.dataset import FaceDataset, find_names
 from recognition.data.images import has_image_suffix
 from recognition.data.index.names import composed
-from recognition.data.text.fields import format_rows, portable_path, unescaped
 from recognition.data.text.matching import match_images, starts_with_image_of
+from recognition.data.text.paths import format_rows, portable_path, unescaped
 from recognition.data.text.tables import RowTest, Table, is_number
 from recognition.data.views import FilteredDataset, MixedDataset
 from recognition.errors import InputError

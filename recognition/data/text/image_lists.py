@@ -16,11 +16,9 @@ from recognition.data.text.columns import (
     find_column,
     identity_column,
 )
-from recognition.data.text.fields import portable_path, unescaped
 from recognition.data.text.landmarks import has_label_before_points
-from recognition.data.text.places import Places, leading_path
-from recognition.data.text.reading import Reading
-from recognition.data.text.tables import Row, Table, is_number, whole_number
+from recognition.data.text.paths import Places, leading_path, portable_path, unescaped
+from recognition.data.text.tables import Reading, Row, Table, is_number, whole_number
 from recognition.errors import InputError
 
 _PATH_COLUMNS = ("path", "image_path", "file_path", "filepath", "file_name", "filename", "file")
@@ -83,12 +81,12 @@ class ImageList:
                 raise table.error(row, f"expected the path of an image in column {path + 1}.")
             name = portable_path(name)
             try:
-                own = (
+                identity = (
                     _folder(name, above) if label is None else unescaped(label_text(fields[label]))
                 )
             except ValueError as error:
                 raise table.error(row, f"{error}.") from None
-            yield name, own
+            yield name, identity
 
     def _names_image(self, fields: Sequence[str]) -> bool:
         if self.places.holds(leading_path(fields)):
@@ -164,10 +162,6 @@ class ImageList:
         raise table.error(
             self._first, f"it is unclear which column is the identity. {NAME_THE_LABEL}"
         )
-
-
-def read_image_list(path: Path) -> Iterator[tuple[str, str]]:
-    return ImageList(path).entries()
 
 
 def label_text(label: str) -> str:

@@ -3,24 +3,18 @@
 import logging
 import re
 from array import array
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
-from recognition.data.alignment import (
-    MAX_COORDINATE,
-    as_written,
-    lies_outside,
-    template_distances,
-)
 from recognition.data.dataset import ImageSet
 from recognition.data.images import has_image_suffix
-from recognition.data.index.names import NamePacker, PackedNames, composed
-from recognition.data.text.fields import portable_path
-from recognition.data.text.matching import KeyIndex, match_images, name_keys, starts_with_image_of
-from recognition.data.text.places import Places, leading_path
+from recognition.data.index.names import composed
+from recognition.data.photo import MAX_COORDINATE, lies_outside, template_distances
+from recognition.data.text.matching import match_images, starts_with_image_of
+from recognition.data.text.paths import portable_path
 from recognition.data.text.tables import Row, RowTest, Table, is_number
 from recognition.errors import InputError
 
@@ -38,7 +32,7 @@ _NO_FACE_DISTANCE = 21
 _SIZED_IMAGES, _AT_ONCE = 16, 1024
 
 
-class _LandmarkFile:
+class LandmarkFile:
     """Iterating gives the name on each line, so that names need not be kept."""
 
     def __init__(self, path: Path, names_image: RowTest) -> None:
@@ -87,7 +81,7 @@ class _LandmarkFile:
         values = [float(fields[column].replace(",", ".")) for column in self._columns]
         if max(map(abs, values)) >= MAX_COORDINATE:
             raise table.error(row, "a landmark lies far outside any image.")
-        if 0 < max(max(own) - min(own) for own in (values[::2], values[1::2])) < 1:
+        if 0 < max(max(axis) - min(axis) for axis in (values[::2], values[1::2])) < 1:
             raise table.error(row, "this face is under a pixel wide. Give pixels, not shares.")
         return portable_path(fields[self._name]), values
 
@@ -100,42 +94,9 @@ class _LandmarkFile:
         return [*before, " ".join(rest[:end]), *rest[end:]]
 
 
-class _Landmarks(Mapping[str, np.ndarray]):
-    def __init__(self, file: _LandmarkFile) -> None:
-        names, values = NamePacker(), array("f")
-        for name, own in file.entries():
-            names.append(name)
-            values.extend(own)
-        self._names = PackedNames(names.arrays("names"), "names")
-        self._points = np.asarray(values).reshape(-1, 5, 2)
-        self._index = KeyIndex(name_keys(self._names))
-        self._repeats = set(self._index.repeats().tolist())
-
-    def __getitem__(self, name: str) -> np.ndarray:
-        place = self._index.find(name_keys([name]))[0]
-        if place < 0:
-            raise KeyError(name)
-        return as_written(self._points[place])
-
-    def __iter__(self) -> Iterator[str]:
-        return (name for place, name in enumerate(self._names) if place not in self._repeats)
-
-    def __len__(self) -> int:
-        return len(self._names) - len(self._repeats)
-
-
-def read_landmarks(path: Path | str) -> Mapping[str, np.ndarray]:
-    """Each image's (5, 2) points, from lines `image x1 y1 ... x5 y5`.
-
-    One more column may stand before the points (a label) or after them (a score).
-    """
-    places = Places(Path(path))
-    return _Landmarks(_LandmarkFile(Path(path), lambda fields: places.holds(leading_path(fields))))
-
-
 def landmarks_for(images: ImageSet, path: Path) -> np.ndarray:
     """float32 (N, 5, 2): each image's points in the file, or NaN if it has no line there."""
-    file = _LandmarkFile(path, starts_with_image_of(images))
+    file = LandmarkFile(path, starts_with_image_of(images))
     places = match_images(images, file, path)
     order = np.argsort(places, kind="stable").astype(np.int32)[np.count_nonzero(places < 0) :]
     waiting = zip(order.data, places[order].data, strict=True)
@@ -230,7 +191,7 @@ def _check_sizes(images: ImageSet, points: np.ndarray, indices: list[int], path:
 def _drop_shapeless(images: ImageSet, points: np.ndarray, path: Path) -> None:
     parts = (points[start : start + _AT_ONCE] for start in range(0, len(points), _AT_ONCE))
     is_odd = np.concatenate(
-        [(template_distances(own) > _NO_FACE_DISTANCE) & ~np.isnan(own[:, 0]) for own in parts]
+        [(template_distances(part) > _NO_FACE_DISTANCE) & ~np.isnan(part[:, 0]) for part in parts]
     )
     if is_odd.any():
         points[is_odd] = np.nan

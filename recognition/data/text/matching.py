@@ -13,8 +13,7 @@ import numpy as np
 from recognition.data.dataset import ImageSet
 from recognition.data.images import has_image_suffix
 from recognition.data.index.names import LazyNames, composed
-from recognition.data.text.fields import portable_path
-from recognition.data.text.places import leading_path
+from recognition.data.text.paths import leading_path, portable_path
 from recognition.data.text.tables import RowTest
 from recognition.errors import InputError
 
@@ -53,12 +52,14 @@ class KeyIndex:
 
 def match_images(images: ImageSet, listed: Iterable[str], source: object) -> np.ndarray:
     """`match_names` for a set's images. Packed ones go by their keys, or by their former paths."""
-    own, former = (LazyNames(len(images), name) for name in (images.image_name, images.origin))
-    if _is_key(own[0]) and not _is_key(former[0]) and not _is_key(next(iter(listed))):
+    current, former = (LazyNames(len(images), name) for name in (images.image_name, images.origin))
+    if _is_key(current[0]) and not _is_key(former[0]) and not _is_key(next(iter(listed))):
         return match_names(former, listed, source)  # The key 7 has nothing to do with ann/7.jpg.
-    places = match_names(own, listed, source)
+    places = match_names(current, listed, source)
     return (
-        places if places.max() >= 0 or own[0] == former[0] else match_names(former, listed, source)
+        places
+        if places.max() >= 0 or current[0] == former[0]
+        else match_names(former, listed, source)
     )
 
 
@@ -98,10 +99,12 @@ def _match_ends(
     claims = np.full(len(is_first), -1, np.int32)
     for start in range(0, len(names), _AT_ONCE):
         indices = (start + np.flatnonzero(found[start : start + _AT_ONCE] < 0)).tolist()
-        owns = [list(_ends(names[index])) for index in indices]
-        as_whole = iter(whole.find(name_keys(e for own in owns for e in own), _SEVERAL).tolist())
-        as_end = ends.find(name_keys(own[0] for own in owns), _SEVERAL).tolist()
-        for index, own, longer in zip(indices, owns, as_end, strict=True):
+        all_tails = [list(_ends(names[index])) for index in indices]
+        as_whole = iter(
+            whole.find(name_keys(e for tails in all_tails for e in tails), _SEVERAL).tolist()
+        )
+        as_end = ends.find(name_keys(tails[0] for tails in all_tails), _SEVERAL).tolist()
+        for index, own, longer in zip(indices, all_tails, as_end, strict=True):
             same, *shorter = islice(as_whole, len(own))
             place = next((place for place in (same, longer, *shorter) if place != -1), -1)
             if place == _SEVERAL:
@@ -123,7 +126,9 @@ def starts_with_image_of(images: ImageSet) -> RowTest:
 
     @cache
     def marked() -> set[str]:
-        names = (own(i) for i in range(len(images)) for own in (images.image_name, images.origin))
+        names = (
+            naming(i) for i in range(len(images)) for naming in (images.image_name, images.origin)
+        )
         return {end for name in names if "#" in name for end in _ends(name)}
 
     def test(fields: Sequence[str]) -> bool:

@@ -1,23 +1,29 @@
 """One reader for every text table, as editors and spreadsheets really save them."""
 
 import csv
+import logging
 import math
 import re
+import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from decimal import Decimal
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
-from charset_normalizer import from_bytes
+import numpy as np
+from charset_normalizer import from_path
 
 from recognition.data.images import has_image_suffix
-from recognition.data.text.reading import Reading
 from recognition.errors import InputError
 
+logger = logging.getLogger(__name__)
+_SEPARATOR_NAMES = {"\t": "tab", ";": "semicolon", ",": "comma", "|": "bar", " ": "spaces"}
 MAX_LINE_CHARACTERS = 65_536
 _SAMPLE_ROWS, _MAX_TITLE_ROWS = 200, 8
-_WIDE_ENCODINGS = ["utf_16", "utf_32", "utf_16_le", "utf_16_be"]
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 _NUMBER = re.compile(r"[+-]?(?:[0-9]+(?:[.,][0-9]*)?|[.,][0-9]+)(?:[eE][+-]?[0-9]+)?")
 _WHOLE_NUMBER = re.compile(r"([+-]?[0-9]{1,30})(?:[.,]0*)?")
 _SCIENTIFIC = re.compile(r"[+-]?[0-9](?:\.[0-9]{1,20})?[eE][+-]?[0-9]{1,2}")
@@ -26,6 +32,44 @@ _COMMENT = re.compile(r"\s*(?:#(?!N/A|[A-Z/0]{3,6}[!?])|```|(?i:sep=).?$)")
 _SAVE = "Save it as text in UTF-8; a spreadsheet, as CSV UTF-8."
 _TOO_LONG = f"a line may have at most {MAX_LINE_CHARACTERS:,} characters. Give each entry its own."
 RowTest: TypeAlias = Callable[[Sequence[str]], bool]
+
+
+@dataclass
+class Reading:
+    encoding: str = ""
+    separator: str = "\t"
+    columns: dict[str, str] = field(default_factory=dict)  # what was read, and from where
+    skipped: Counter[str] = field(default_factory=Counter)  # rows, by what they were taken for
+    _doubts: int = 0
+    _first_doubt: str = ""
+
+    def start(self) -> None:
+        self.skipped.clear()
+        self._doubts, self._first_doubt = 0, ""
+
+    def skip(self, kind: str, line: int, is_doubtful: bool = False) -> None:
+        """A doubtful row may have been meant as an entry."""
+        self.skipped[kind] += 1
+        if is_doubtful:
+            self._doubts += 1
+            self._first_doubt = self._first_doubt or f"line {line}, was taken for a {kind}"
+
+    def warnings(self, path: Path) -> list[str]:
+        lost = f"{self._doubts:,} row(s) of {path} are left out. The first, {self._first_doubt}."
+        return [lost] * bool(self._doubts)
+
+    def warn(self, path: Path) -> None:
+        for warning in self.warnings(path):
+            logger.warning(warning)
+
+    def report(self) -> dict[str, Any]:
+        """Ready for JSON."""
+        return {
+            "encoding": self.encoding.upper().replace("_", "-").replace("CP", "Windows-"),
+            "separator": _SEPARATOR_NAMES[self.separator],
+            "columns": self.columns,
+            "skipped_rows": dict(self.skipped),
+        }
 
 
 class Row(NamedTuple):
@@ -70,7 +114,7 @@ class Table:
         self.separator = self.reading.separator = self._find_separator()
         self.titles: list[Row] = []
         rows = list(islice(self, _SAMPLE_ROWS))
-        data = (i for i, (_, own) in enumerate(rows) if is_data(own) or names_image(own))
+        data = (i for i, (_, fields) in enumerate(rows) if is_data(fields) or names_image(fields))
         first = next(data, len(rows))
         first = first if first <= _MAX_TITLE_ROWS else 0  # The caller says what is wrong with them.
         # A row as wide as the data, with a number in it, is a faulty entry and must not vanish.
@@ -97,10 +141,10 @@ class Table:
             elif fields in titles:
                 is_header = fields == titles[-1] and not re.search(r"[/\\]|\.\w", text)
                 self.reading.skip("header" if is_header else "title", line, not is_header)
-            elif self.encoding == "cp1252" and text.count("\xa0") > "".join(fields).count("\xa0"):
+            elif self.encoding == "cp1252" and _seems_foreign(text, fields):
                 raise InputError(
-                    f"{self.path}, line {line}: byte A0 is a space in Windows-1252 but a letter in "
-                    f"other encodings, and dropping it could make one name of two. {_SAVE}"
+                    f"{self.path}, line {line}: this is not UTF-8, and may not be Windows-1252 "
+                    f"either, so names could be garbled or become one. {_SAVE}"
                 )
             else:
                 yield Row(line, fields)
@@ -117,13 +161,21 @@ class Table:
         for comments in (False, True):  # Every entry may start with "#".
             lines = (text for _, text in self._lines() if comments or not _COMMENT.match(text))
             texts = list(islice(filter(str.strip, lines), _SAMPLE_ROWS))
-            splits = {own: [_split(text, own) for text in texts] for own in "\t;,| "}
-            data = {own: list(filter(self._is_data, rows)) for own, rows in splits.items()}
+            splits = {
+                separator: [_split(text, separator) for text in texts] for separator in "\t;,| "
+            }
+            data = {
+                separator: list(filter(self._is_data, rows)) for separator, rows in splits.items()
+            }
             if any(data.values()):
                 break
-        scores = {own: sum(len(fields) > 1 for fields in rows) for own, rows in data.items()}
+        scores = {
+            separator: sum(len(fields) > 1 for fields in rows) for separator, rows in data.items()
+        }
         # Spaces come last, since they also stand inside the fields of the other kinds.
-        best = next(own for own, score in scores.items() if 2 * score >= max(scores.values()))
+        best = next(
+            separator for separator, score in scores.items() if 2 * score >= max(scores.values())
+        )
         whole = (text for text in map(str.strip, texts) if best in text and has_image_suffix(text))
         return "\t" if any(self._names_image([text]) for text in whole) else best
 
@@ -141,19 +193,20 @@ class Table:
             raise InputError(f"{self.path} is not in one encoding throughout. {_SAVE}") from error
 
 
+def _seems_foreign(text: str, fields: list[str]) -> bool:
+    """No Western name has four accents in a row. Byte A0, trimmed as a space, may be a letter."""
+    is_trimmed = text.count("\xa0") > "".join(fields).count("\xa0")
+    return is_trimmed or bool(re.search(r"[^\0-\x7f]{4}", text))
+
+
 def _encoding_of(path: Path) -> str:
-    """A list can be larger than memory, so its first block that is not ASCII stands for it."""
     try:
-        with path.open("rb") as file:
-            while (block := file.read(2**16)).isascii() and block and b"\0" not in block:
-                pass
-            # On to where a character ends, in any of the encodings.
-            block += re.findall(rb"(?s)(?:....)*?[\0-\x7f]{4}|.*", file.read(2**12))[0]
+        # Lists are not prose: none is too odd to be text, and what can be UTF-8 is.
+        found = from_path(
+            path, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
+        )
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from error
-    allowed = _WIDE_ENCODINGS if b"\0" in block else ["utf_8", "utf_16", "cp1252"]
-    # Lists are not prose: none is too odd to be text, and what can be UTF-8 is.
-    found = from_bytes(block, cp_isolation=allowed, threshold=math.inf, preemptive_behaviour=False)
     if not found:
         raise InputError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. {_SAVE}")
     return min(found, key=lambda match: match.encoding != "utf_8").encoding
@@ -169,3 +222,21 @@ def _split(text: str, separator: str) -> list[str]:
     while fields and not fields[-1]:
         fields.pop()
     return fields
+
+
+def read_plain_integers(path: Path, dtype: type, **layout: Any) -> np.ndarray | None:
+    """numpy's parser, which is twenty times as fast as `Table`. None leaves the file to that."""
+    with path.open("rb") as file:
+        # numpy would hold a line of any length, six times over.
+        if any(
+            len(block) == 2**16 and b"\n" not in block
+            for block in iter(lambda: file.read(2**16), b"")
+        ):
+            return None
+    try:
+        # numpy 1 cuts 0.7 to 0 and wraps what is too large, with only a warning.
+        with warnings.catch_warnings(action="error"):
+            # With comments, it would drop a row that starts with a spreadsheet's #N/A.
+            return np.loadtxt(path, dtype, comments=None, ndmin=2, **layout)
+    except (ValueError, OverflowError, Warning):
+        return None

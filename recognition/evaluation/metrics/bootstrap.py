@@ -16,8 +16,7 @@ from functools import partial
 import numpy as np
 from scipy.special import ndtri, stdtrit
 
-from recognition.evaluation.metrics.outcome import Outcome
-from recognition.evaluation.metrics.people import People
+from recognition.evaluation.metrics.outcome import Outcome, People
 from recognition.evaluation.metrics.roc import equal_error_rate
 from recognition.evaluation.metrics.sample import (
     IMPOSTORS_KEPT,
@@ -108,7 +107,7 @@ def _rounds(
         weigh = draw()
         figures = [resampler.figures(weigh) for resampler in resamplers]
         if None not in figures:
-            found.append([own or {} for own in figures])
+            found.append([figure or {} for figure in figures])
     return found
 
 
@@ -143,8 +142,8 @@ def _samples(outcome: Outcome, people: People) -> tuple[Sample, Sample]:
 def _misses(hits: np.ndarray, same: np.ndarray, people: People) -> list[tuple[float, "_Trials"]]:
     """For the genuine trials, and the impostors if `hits` has them: their share, and the misses."""
     trials = np.arange(len(same)) if len(hits) == len(same) else np.flatnonzero(same)
-    kinds = (own for own in (same[trials], ~same[trials]) if own.any())
-    return [(float(own.mean()), _Trials(people.of(trials[own & ~hits]))) for own in kinds]
+    kinds = (kind for kind in (same[trials], ~same[trials]) if kind.any())
+    return [(float(kind.mean()), _Trials(people.of(trials[kind & ~hits]))) for kind in kinds]
 
 
 class _Trials:
@@ -184,7 +183,9 @@ class _Resampler:
         self.ahead = np.stack(
             [others.searchsorted(negated, "left"), others.searchsorted(negated, "right")], 1
         )
-        self.misses = {key: _misses(own, outcome.same, people) for key, own in outcome.hits.items()}
+        self.misses = {
+            key: _misses(hits, outcome.same, people) for key, hits in outcome.hits.items()
+        }
 
     def figures(self, weigh: _Weighing) -> dict[str, float] | None:
         """None if the weights leave out all trials of one kind."""

@@ -112,7 +112,7 @@ class CountedRoc(Roc):
     @cached_property
     def curve(self) -> tuple[np.ndarray, np.ndarray]:
         """Two points for each distinct genuine score: just above it, and at it."""
-        levels, repeats = (own[::-1] for own in np.unique(self.genuine, return_counts=True))
+        levels, repeats = (values[::-1] for values in np.unique(self.genuine, return_counts=True))
         accepted = repeats.cumsum()
         tars = np.stack([accepted - repeats, accepted], 1) / len(self.genuine)
         return (

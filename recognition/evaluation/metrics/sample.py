@@ -38,16 +38,16 @@ class Sampler:
         offsets = np.random.default_rng(part).integers(_STRIDES)
         for stratum, kept in enumerate(self.strata):
             offset, stride = int(offsets[stratum]), _STRIDES[stratum]
-            own = scores[offset::stride]
+            strided = scores[offset::stride]
             floor = float(kept[-1, 0]) if len(kept) == self._size else -np.inf
-            if floor == -np.inf and len(own) > self._size:
-                last = np.partition(own, -self._size)[-self._size]
+            if floor == -np.inf and len(strided) > self._size:
+                last = np.partition(strided, -self._size)[-self._size]
                 floor = np.nextafter(last, last.dtype.type(-np.inf))  # NumPy 1 would step in fp64.
-            places = np.flatnonzero(own > floor)
+            places = np.flatnonzero(strided > floor)
             if not len(places):
                 continue
-            places = places[np.argsort(-own[places], kind="stable")[: self._size]]
-            rows = np.column_stack([own[places], *people_at(offset + stride * places)])
+            places = places[np.argsort(-strided[places], kind="stable")[: self._size]]
+            rows = np.column_stack([strided[places], *people_at(offset + stride * places)])
             self.keep_highest(stratum, np.concatenate([kept, rows]))
 
     def keep_highest(self, stratum: int, rows: np.ndarray) -> None:

@@ -12,12 +12,11 @@ from recognition.data import ImageSet, open_dataset
 from recognition.data.views import FacesInPhotos
 from recognition.distributed import Group
 from recognition.errors import InputError
-from recognition.evaluation.metrics.all_pairs import count_pairs, score_all_pairs
-from recognition.evaluation.metrics.outcome import Outcome
-from recognition.evaluation.metrics.people import People
+from recognition.evaluation.metrics.counting import count_pairs, score_all_pairs
+from recognition.evaluation.metrics.outcome import Outcome, People
 from recognition.evaluation.protocols.ijb import is_ijb
-from recognition.inference.detection.sets import FaceFinder
 from recognition.inference.embedder import Embedder
+from recognition.inference.finder import FaceFinder
 
 # Their scores are held, at about 100 bytes each.
 MOST_GENUINE_PAIRS = 10_000_000

@@ -14,11 +14,10 @@ from recognition.data.index.names import spelling_doubt
 from recognition.data.views import FacesInPhotos
 from recognition.distributed import balanced_shard, gather_rows, rank, world_size
 from recognition.errors import InputError
-from recognition.evaluation.metrics.outcome import Outcome
-from recognition.evaluation.metrics.people import People
+from recognition.evaluation.metrics.outcome import Outcome, People
 from recognition.evaluation.metrics.roc import Roc
-from recognition.inference.detection.sets import FaceFinder
 from recognition.inference.embedder import Embedder
+from recognition.inference.finder import FaceFinder
 
 RANKS = (1, 5, 10, 20)
 FPIRS = (1e-1, 1e-2, 1e-3)
@@ -91,10 +90,10 @@ class Identification:
     def run(self, embedder: Embedder, title: str) -> Outcome:
         group, device = embedder.group, embedder.device
         shard = balanced_shard(len(self.probes), world_size(group), rank(group))
-        own = slice(shard.start, shard.stop)
+        local = slice(shard.start, shard.stop)
         search = Search(
             embedder.unit_embeddings(self.probes, f"{title}, probes", keep=shard).to(device),
-            torch.tensor(self.probe_labels[own], dtype=torch.int64, device=device),
+            torch.tensor(self.probe_labels[local], dtype=torch.int64, device=device),
         )
         for start, features in embedder.stream(self.gallery, f"{title}, gallery"):
             labels = torch.tensor(self.gallery_labels[start : start + len(features)])
@@ -113,13 +112,13 @@ class Identification:
             )
         return outcome
 
-    def _outcome(self, own: np.ndarray, others: np.ndarray) -> Outcome:
-        mated, undetected = self.probe_labels >= 0, len(self.probe_labels) - len(own)
-        own = np.pad(own, (0, undetected), constant_values=_NO_SCORE)
+    def _outcome(self, mate: np.ndarray, others: np.ndarray) -> Outcome:
+        mated, undetected = self.probe_labels >= 0, len(self.probe_labels) - len(mate)
+        mate = np.pad(mate, (0, undetected), constant_values=_NO_SCORE)
         others = np.pad(others, ((0, undetected), (0, 0)), constant_values=_NO_SCORE)
         # A tie counts against the probe, or a model that gives one embedding would be perfect.
-        ranks = 1 + (others >= own[:, None]).sum(axis=1)
-        scores = np.where(mated, np.where(ranks == 1, own, _NO_SCORE), others[:, 0])
+        ranks = 1 + (others >= mate[:, None]).sum(axis=1)
+        scores = np.where(mated, np.where(ranks == 1, mate, _NO_SCORE), others[:, 0])
         identities = len(np.unique(self.gallery_labels))
         mated_count = int(mated.sum())
         outcome = Outcome(

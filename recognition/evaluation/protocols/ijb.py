@@ -7,11 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from recognition.data.formats.folders import ImageFiles
+from recognition.data.formats.files import ImageFiles
 from recognition.data.images import find_file
-from recognition.data.text.fields import portable_path
-from recognition.data.text.integers import read_plain_integers
-from recognition.data.text.tables import Row, Table, is_number, whole_number
+from recognition.data.text.paths import portable_path
+from recognition.data.text.tables import Row, Table, is_number, read_plain_integers, whole_number
 from recognition.data.views import AlignedImages
 from recognition.errors import InputError
 from recognition.evaluation.metrics.verification import check_both_kinds

@@ -7,30 +7,21 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 import torch
 
-from recognition.backbones import Backbone
 from recognition.data import ImageSet, PairSet, open_pair_set
 from recognition.data.views import FacesInPhotos
-from recognition.distributed import Group
 from recognition.errors import InputError
-from recognition.evaluation.metrics.outcome import Outcome
-from recognition.evaluation.metrics.people import People
+from recognition.evaluation.metrics.outcome import Outcome, People
 from recognition.evaluation.metrics.verification import (
     VerificationMetrics,
     check_pair_labels,
     verification_metrics,
 )
-from recognition.evaluation.naming import name_sets
 from recognition.evaluation.protocols.ijb import is_ijb
-from recognition.inference.detection.sets import FaceFinder
 from recognition.inference.embedder import Embedder
+from recognition.inference.finder import FaceFinder
 
 _PAIRS_AT_ONCE = 4096
 _LEAST_AGREEMENT = 0.98  # Published lists have a few wrong labels.
-
-
-def open_verification_sets(specs: Iterable[str]) -> dict[str, PairSet]:
-    """Open and check sets given as `path` or `name=path`. It holds no collective."""
-    return {name: open_checked_pairs(path) for name, path in name_sets(specs).items()}
 
 
 def open_checked_pairs(path: str, images: str | None = None) -> PairSet:
@@ -45,23 +36,6 @@ def open_checked_pairs(path: str, images: str | None = None) -> PairSet:
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
     return pair_set
-
-
-def verify(
-    backbone: Backbone,
-    pair_set: PairSet,
-    *,
-    device: torch.device,
-    batch_size: int = 128,
-    group: Group = None,
-) -> VerificationMetrics:
-    """Score a set with flip-summed embeddings. All ranks share the work and get the result.
-
-    The backbone is on `device`, is not wrapped in DDP, and has the same weights and BatchNorm
-    statistics on every rank. Its mode and torch's global generator are left as they were.
-    """
-    embedder = Embedder(backbone, torch.device(device), batch_size, group=group)
-    return verification_metrics(score_pairs(embedder, pair_set), pair_set.same)
 
 
 @dataclass(frozen=True)

@@ -11,12 +11,11 @@ from torch.nn import functional
 
 from recognition.data import ImageSet
 from recognition.distributed import Group, all_reduce, collective_device, rank, world_size
-from recognition.evaluation.metrics.outcome import Outcome
-from recognition.evaluation.metrics.people import People
+from recognition.evaluation.metrics.outcome import Outcome, People
 from recognition.evaluation.metrics.roc import FARS, Roc, rate_label
-from recognition.inference.detection.sets import FaceFinder
 from recognition.inference.embedder import Embedder
-from recognition.printing import remark
+from recognition.inference.finder import FaceFinder
+from recognition.terminal import remark
 
 _SCORES_PER_BLOCK = 2**23
 _GATHERED_AT_ONCE = 4096

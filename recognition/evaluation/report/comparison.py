@@ -5,8 +5,8 @@ from typing import Any
 
 from recognition.evaluation.metrics.bootstrap import bootstrap
 from recognition.evaluation.metrics.outcome import Outcome
-from recognition.evaluation.seen import MARK, SEEN_KEY
-from recognition.printing import ResultTable
+from recognition.runs.results import MARK, SEEN_KEY
+from recognition.terminal import ResultTable
 
 FORMAT_VERSION = 1
 UNMEASURABLE = "set too small"
@@ -27,20 +27,25 @@ def compare(outcomes: Mapping[str, Outcome]) -> dict[str, Any]:
     first = next(iter(outcomes.values()))
     draws, resampled = bootstrap(list(outcomes.values()))
     models: dict[str, dict[str, Any]] = {}
-    for (name, outcome), own in zip(outcomes.items(), draws, strict=True):
+    for (name, outcome), drawn in zip(outcomes.items(), draws, strict=True):
         models[name] = {
             "protocol": outcome.protocol,
             **outcome.figures,
             **outcome.details,
             "thresholds": outcome.thresholds,
-            "intervals": {key: values.interval() for key, values in own.items()},
+            "intervals": {key: values.interval() for key, values in drawn.items()},
             "resampled": resampled,
         }
         if outcome is not first:
             models[name]["differences"] = {
-                key: {"value": value - baseline, "interval": (own[key] - draws[0][key]).interval()}
+                key: {
+                    "value": value - baseline,
+                    "interval": (drawn[key] - draws[0][key]).interval(),
+                }
                 for key, value in outcome.figures.items()
-                if key in own and value is not None and (baseline := first.figures[key]) is not None
+                if key in drawn
+                and value is not None
+                and (baseline := first.figures[key]) is not None
             }
     return {
         "format_version": FORMAT_VERSION,

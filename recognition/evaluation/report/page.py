@@ -1,20 +1,25 @@
-"""One self-contained HTML page, from page.html. It holds no script and loads nothing."""
+"""Self-contained HTML pages, and the report among them, which holds no script.
 
+What a template is given is escaped, and so stays text.
+"""
+
+import base64
+import io
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from jinja2 import Environment, PackageLoader, StrictUndefined
 from PIL import Image
 
 from recognition.data import ImageSet, PairSet
 from recognition.evaluation.metrics.outcome import Outcome
-from recognition.evaluation.pages import render_page
 from recognition.evaluation.protocols.identification import Identification
 from recognition.evaluation.protocols.pair_verification import PairVerification, hardest_pairs
 from recognition.evaluation.protocols.sets import EvaluationSet
 from recognition.evaluation.report.comparison import tables
-from recognition.evaluation.report.history import Curve
 from recognition.evaluation.report.plots import curve_plot, face, roc_plot, score_histogram
+from recognition.runs.results import Curve
 
 _HARDEST_PAIRS = 8
 _Captioned = tuple[str, Image.Image]
@@ -31,17 +36,17 @@ def report_page(
 ) -> str:
     """The first three are by set (`outcomes` then by model), and `curves` by model."""
     return render_page(
-        "report/page.html",
+        "evaluation/report/page.html",
         warnings=warnings,
         models=list(curves),
         comparisons=comparisons,
         tables=tables,
-        plots={name: _set_plots(own, outcomes[name]) for name, own in sets.items()},
+        plots={name: _set_plots(scored, outcomes[name]) for name, scored in sets.items()},
         training=list(_training_plots(curves)),
         hardest={
-            name: _hardest(own.pair_set, outcomes[name])
-            for name, own in sets.items()
-            if faces and isinstance(own, PairVerification)
+            name: _hardest(scored.pair_set, outcomes[name])
+            for name, scored in sets.items()
+            if faces and isinstance(scored, PairVerification)
         },
     )
 
@@ -66,13 +71,31 @@ def _hardest(pair_set: PairSet, outcomes: Mapping[str, Outcome]) -> Iterator[tup
     """Titled rows of (pair's number, cosine, both faces)."""
     titles = ("same person, lowest cosines", "different people, highest cosines")
     (scored,) = np.nonzero((pair_set.pairs >= 0).all(axis=1))
-    for model, own in outcomes.items():
-        hardest = hardest_pairs(own.scores[scored], own.same[scored], _HARDEST_PAIRS)
+    for model, outcome in outcomes.items():
+        hardest = hardest_pairs(outcome.scores[scored], outcome.same[scored], _HARDEST_PAIRS)
         for title, pairs in zip(titles, (scored[places] for places in hardest), strict=True):
             faces = ([_named(pair_set.images, i) for i in pair_set.pairs[pair]] for pair in pairs)
-            yield f"{model}: {title}", list(zip(pairs + 1, own.scores[pairs], faces, strict=True))
+            yield (
+                f"{model}: {title}",
+                list(zip(pairs + 1, outcome.scores[pairs], faces, strict=True)),
+            )
 
 
 def _named(images: ImageSet, index: int) -> _Captioned:
     name = images.origin(int(index))
     return f"image {name}" if name.isdecimal() else name, face(images, index)
+
+
+def render_page(template: str, **values: object) -> str:
+    """`template` is a path within `recognition`."""
+    loader = PackageLoader("recognition", ".")
+    templates = Environment(loader=loader, autoescape=True, undefined=StrictUndefined)
+    templates.filters["inline"] = _data_address
+    # A file name that is not valid Unicode must not stop the page from being written.
+    return templates.get_template(template).render(values).encode(errors="replace").decode()
+
+
+def _data_address(picture: Image.Image, kind: str = "png") -> str:
+    encoded = io.BytesIO()
+    picture.save(encoded, kind, quality=90)
+    return f"data:image/{kind};base64,{base64.b64encode(encoded.getvalue()).decode()}"

@@ -6,8 +6,7 @@ import warnings
 import torch
 
 from recognition.head.kernels.plain import Kernels
-from recognition.head.kernels.products import without_autocast
-from recognition.head.kernels.records import AdamRule, LossRule, SgdRule, Targets
+from recognition.head.kernels.records import AdamRule, LossRule, SgdRule, Targets, without_autocast
 from recognition.head.kernels.verify import check_against_plain
 
 

@@ -6,8 +6,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from recognition.head.kernels.products import multiply
-from recognition.head.kernels.records import AdamRule, BatchLoss, LossRule, SgdRule, Targets
+from recognition.head.kernels.records import (
+    AdamRule,
+    BatchLoss,
+    LossRule,
+    SgdRule,
+    Targets,
+    multiply,
+)
 from recognition.head.softmax import SoftmaxTerms
 
 SMALLEST_NORM = 1e-12

@@ -1,10 +1,4 @@
-"""Other programs' weight files. Each family's module has:
-
-SUPPORTED                       its networks, in words
-MARKERS                         names of tensors, one of which each of its networks has
-detect_spec(weights, prefix)    the arguments of `build_backbone`, and whether the pixels that they
-                                state are certain; a LookupError if the network is unknown
-"""
+"""Finding the network in other programs' weight files."""
 
 import re
 from collections.abc import Mapping
@@ -16,10 +10,9 @@ from torch import Tensor
 
 from recognition.errors import InputError
 from recognition.models.description import METADATA_KEY, Facts, StoredModel, parse_description
-from recognition.models.importers import adaface, arcface_torch, edgeface
+from recognition.models.importers.families import FAMILIES, Family
 from recognition.models.importers.tensor_files import named_tensors, read_content
 
-_FAMILIES = (edgeface, adaface, arcface_torch)
 # Where a loop keeps the network that it trains, beside other copies.
 _USUAL_PLACES = ("state_dict_backbone.", "state_dict.")
 _AVERAGED_COPY = re.compile(r"(?<![a-z])(ema|swa)(?![a-z])")
@@ -40,8 +33,8 @@ def import_weights(path: Path) -> StoredModel:
     found = {
         name.removesuffix(marker): family
         for name in tensors
-        for family in _FAMILIES
-        for marker in family.MARKERS
+        for family in FAMILIES
+        for marker in family.markers
         if f".{name}".endswith(f".{marker}")
     }
     if not found:
@@ -73,17 +66,19 @@ def _exported_facts(content: object, path: Path) -> Facts | None:
 
 
 def _below(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {name[len(prefix) :]: own for name, own in tensors.items() if name.startswith(prefix)}
+    return {
+        name[len(prefix) :]: tensor for name, tensor in tensors.items() if name.startswith(prefix)
+    }
 
 
-def _choose_network(
-    path: Path, found: Mapping[str, ModuleType], tensors: Mapping[str, Tensor]
-) -> str:
+def _choose_network(path: Path, found: Mapping[str, Family], tensors: Mapping[str, Tensor]) -> str:
     """The prefix of the one network that the file stands for."""
     prefixes = list(found)
     for place in _USUAL_PLACES:
-        prefixes = [own for own in prefixes if own.startswith(place)] or prefixes
-    prefixes = [own for own in prefixes if not _AVERAGED_COPY.search(own.lower())] or prefixes
+        prefixes = [prefix for prefix in prefixes if prefix.startswith(place)] or prefixes
+    prefixes = [
+        prefix for prefix in prefixes if not _AVERAGED_COPY.search(prefix.lower())
+    ] or prefixes
     first, *others = (_below(prefix, tensors) for prefix in prefixes)
     if all(
         other.keys() == first.keys() and all(torch.equal(other[key], first[key]) for key in first)
@@ -97,11 +92,13 @@ def _choose_network(
 
 
 def _unknown(path: Path, tensors: Mapping[str, Tensor]) -> InputError:
-    first = ", ".join(f"{name!r} {tuple(own.shape)}" for name, own in list(tensors.items())[:3])
+    first = ", ".join(
+        f"{name!r} {tuple(tensor.shape)}" for name, tensor in list(tensors.items())[:3]
+    )
     advice = "Export it to ONNX with the code that trained it, and give that file."
     if path.suffix == ".safetensors":
         advice += " If this package saved it, it has no model.json beside it: copy its folder."
     return InputError(
         f"{path} holds an unknown network: {len(tensors):,} tensors, beginning with {first}. "
-        f"These can be loaded: {'; '.join(family.SUPPORTED for family in _FAMILIES)}. {advice}"
+        f"These can be loaded: {'; '.join(family.networks for family in FAMILIES)}. {advice}"
     )

@@ -54,7 +54,7 @@ def named_tensors(content: object) -> dict[str, Tensor]:
 
     def walk(value: object, path: list[str], depth: int) -> Iterator[tuple[str, Tensor]]:
         if isinstance(value, Tensor):
-            yield ".".join(own for own in path if own not in ("module", "_orig_mod")), value
+            yield ".".join(part for part in path if part not in ("module", "_orig_mod")), value
         elif isinstance(value, Mapping | list | tuple) and depth and id(value) not in seen:
             seen.add(id(value))
             for key, inner in value.items() if isinstance(value, Mapping) else enumerate(value):

@@ -17,7 +17,7 @@ _SECONDS, _FEWEST_ROUNDS, _MOST_ROUNDS = 1.0, 5, 200
 
 def count_parameters(model: OnnxModel) -> int:
     weights = import_onnx().load(model.path).graph.initializer
-    return sum(math.prod(own.dims) for own in weights)
+    return sum(math.prod(tensor.dims) for tensor in weights)
 
 
 def count_multiply_adds(model: OnnxModel) -> int:

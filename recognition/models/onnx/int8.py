@@ -57,7 +57,7 @@ def _quantized(
     graph = onnx.load(model.path)
     if any(node.op_type == "DequantizeLinear" for node in graph.graph.node):
         raise InputError("This model is quantised already. Give the one that it was made from.")
-    (opset,) = {own.version for own in graph.opset_import if own.domain in ("", "ai.onnx")}
+    (opset,) = {opset.version for opset in graph.opset_import if opset.domain in ("", "ai.onnx")}
     with tempfile.TemporaryDirectory() as folder, quietly("root"):
         prepared, quantized = Path(folder, "prepared.onnx"), Path(folder, "int8.onnx")
         try:
@@ -70,7 +70,7 @@ def _quantized(
             grouped = [
                 node.name
                 for node in onnx.load(prepared).graph.node
-                if any(own.name == "group" and own.i > 1 for own in node.attribute)
+                if any(setting.name == "group" and setting.i > 1 for setting in node.attribute)
             ]
             tools.quantize_static(
                 prepared,

@@ -73,7 +73,7 @@ def inner_values(model: Any, names: Sequence[str], *inputs: np.ndarray) -> list[
     session = import_onnxruntime().InferenceSession(
         model.SerializeToString(), _options(timed=False), providers=["CPUExecutionProvider"]
     )
-    return [session.run(None, {session.get_inputs()[0].name: own}) for own in inputs]
+    return [session.run(None, {session.get_inputs()[0].name: batch}) for batch in inputs]
 
 
 def _options(timed: bool) -> Any:

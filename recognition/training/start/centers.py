@@ -17,10 +17,9 @@ from recognition.distributed import all_reduce, failing_together
 from recognition.errors import InputError
 from recognition.head import PartialFC
 from recognition.models import find_model_folder
-from recognition.run_layout import RunLayout
-from recognition.training.checkpoint.format import MANIFEST, CheckpointReader
-from recognition.training.start.known_classes import find_known, saved_rows
-from recognition.training.start.same_people import same_people
+from recognition.runs.checkpoint_files import MANIFEST, CheckpointReader
+from recognition.runs.folder import RunLayout
+from recognition.training.start.known_people import find_known, same_people, saved_rows
 
 logger = logging.getLogger(__name__)
 

@@ -15,25 +15,25 @@ _BATCH_NORM = nn.modules.batchnorm._BatchNorm
 
 def freeze(backbone: Backbone, patterns: Sequence[str]) -> None:
     """A pattern names layers or parameters, with * for any text. A layer includes its parts."""
-    parts = [(name, own) for name, own in backbone.named_modules() if name]
+    parts = [(name, layer) for name, layer in backbone.named_modules() if name]
     named = [*parts, *backbone.named_parameters()]
     frozen: list[nn.Module | nn.Parameter] = []
     for pattern in patterns:
         if pattern.lower() == ALL_BATCH_NORMS:
-            frozen += [own for _, own in parts if isinstance(own, _BATCH_NORM)]
-        elif found := [own for name, own in named if fnmatchcase(name, pattern)]:
+            frozen += [layer for _, layer in parts if isinstance(layer, _BATCH_NORM)]
+        elif found := [part for name, part in named if fnmatchcase(name, pattern)]:
             frozen += found
         else:
-            outer = [name for name, own in parts if name.count(".") < 2 and [*own.parameters()]]
+            outer = [name for name, part in parts if name.count(".") < 2 and [*part.parameters()]]
             raise InputError(
                 f"train.frozen has {pattern!r}, which names no layer of this backbone. Choose "
                 f"from {ALL_BATCH_NORMS}, {', '.join(outer[:60])}."
             )
-    for own in frozen:
-        own.requires_grad_(False)
-    modules = {inner for own in frozen if isinstance(own, nn.Module) for inner in own.modules()}
+    for chosen in frozen:
+        chosen.requires_grad_(False)
+    modules = {inner for part in frozen if isinstance(part, nn.Module) for inner in part.modules()}
     _keep_statistics(backbone, modules)
-    if not any(own.requires_grad for own in backbone.parameters()):
+    if not any(parameter.requires_grad for parameter in backbone.parameters()):
         raise InputError("train.frozen leaves nothing of the backbone to train. Freeze less.")
 
 
@@ -42,9 +42,9 @@ def add_lora(backbone: Backbone, rank: int, alpha: float) -> None:
     peft = import_extra("peft", "lora")
     layers = [
         name
-        for name, own in backbone.named_modules()
-        if type(own) is nn.Linear or (type(own) is nn.Conv2d and own.groups == 1)
-        if own.get_parameter("weight").requires_grad
+        for name, layer in backbone.named_modules()
+        if type(layer) is nn.Linear or (type(layer) is nn.Conv2d and layer.groups == 1)
+        if layer.get_parameter("weight").requires_grad
     ]
     if not layers:
         raise InputError("train.frozen leaves no layer for adapter=lora. Freeze less.")
@@ -74,7 +74,7 @@ def without_adapters(backbone: Backbone) -> Backbone:
 def _keep_statistics(backbone: Backbone, modules: set[nn.Module]) -> None:
     backbone.frozen_norms += [
         name
-        for name, own in backbone.named_modules()
-        if own in modules and isinstance(own, _BATCH_NORM)
+        for name, layer in backbone.named_modules()
+        if layer in modules and isinstance(layer, _BATCH_NORM)
     ]
     backbone.train(backbone.training)

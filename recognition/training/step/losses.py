@@ -64,8 +64,11 @@ class Losses:
                 term.takes_labelled * batch.labelled_in_step
                 + term.takes_extra * batch.extra_in_step
             )
-            own = term.mean(batch.images[rows], embeddings[rows], batch.labels[rows]).double()
-            own = own * (len(batch.labels[rows]) * world_size() / in_step)
-            values |= {"loss": values.get("loss", 0) + term.weight * own, f"loss_{term.name}": own}
+            mean = term.mean(batch.images[rows], embeddings[rows], batch.labels[rows]).double()
+            mean = mean * (len(batch.labels[rows]) * world_size() / in_step)
+            values |= {
+                "loss": values.get("loss", 0) + term.weight * mean,
+                f"loss_{term.name}": mean,
+            }
             lap(term.name)
         return values

@@ -10,10 +10,9 @@ from recognition.backbones import Backbone
 from recognition.data import ImageSet
 from recognition.data.images import model_input
 from recognition.data.views import ChosenImages
-from recognition.distributed import broadcast_from_first, failing_together
+from recognition.distributed import broadcast_from_first, derive_seed, failing_together
 from recognition.errors import InputError
 from recognition.inference.embedder import Embedder
-from recognition.seeding import derive_seed
 
 _IMAGES_FOR_DIRECTIONS = 2048
 

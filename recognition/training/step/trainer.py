@@ -7,7 +7,8 @@ host reads a step's result during the next.
 import inspect
 import logging
 import math
-from collections import deque
+import time
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -20,16 +21,11 @@ from torch.nn.parallel import DistributedDataParallel
 from recognition.backbones import Backbone
 from recognition.data import Batch
 from recognition.data.images import model_input
-from recognition.distributed import balanced_shard, rank, world_size
+from recognition.distributed import balanced_shard, derive_seed, rank, world_size
 from recognition.head import CenterOptimizer
 from recognition.optim import Schedule
-from recognition.seeding import derive_seed
-from recognition.training.step.agreement import Agreement, Notices
-from recognition.training.step.guard import StepGuard
+from recognition.training.step.guard import Notices, Statistics, StepGuard, Verdict
 from recognition.training.step.losses import Losses, MicroBatch
-from recognition.training.step.statistics import Statistics
-from recognition.training.step.stopwatch import Stopwatch
-from recognition.training.stopping import StopRequest
 
 logger = logging.getLogger(__name__)
 
@@ -52,8 +48,39 @@ class StepSettings:
         """For each micro-batch, every rank's number of labelled or of extra images."""
         ranks, count = world_size(), self.accumulate
         total = self.extra_batch_size if extra else self.batch_size
-        shares = [len(balanced_shard(total, ranks, own)) for own in range(ranks)]
+        shares = [len(balanced_shard(total, ranks, place)) for place in range(ranks)]
         return [[len(balanced_shard(share, count, i)) for share in shares] for i in range(count)]
+
+
+@dataclass
+class StopRequest:
+    number: int = 0  # the first signal's, or 0
+    since: float = 0.0
+
+
+class Stopwatch:
+    """`lap(part)` gives `part` the time since the last lap."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._on_gpu = device.type != "cpu"
+        self._marks: deque[tuple[str | None, Any]] = deque()
+
+    def lap(self, part: str | None) -> None:
+        """With None, the time counts for no part."""
+        mark: Any = time.perf_counter()
+        if self._on_gpu:
+            mark = torch.cuda.Event(enable_timing=True)
+            mark.record()
+        self._marks.append((part, mark))
+
+    def collect(self) -> dict[str, float]:
+        """Seconds by part, for the laps that the device has finished since the last call."""
+        seconds: dict[str, float] = defaultdict(float)
+        while len(self._marks) > 1 and (not self._on_gpu or self._marks[1][1].query()):
+            (_, start), (part, end) = self._marks.popleft(), self._marks[0]
+            if part is not None:
+                seconds[part] += start.elapsed_time(end) / 1000 if self._on_gpu else end - start
+        return seconds
 
 
 @dataclass
@@ -92,7 +119,7 @@ class Trainer:
         self._peak_rates = [group["lr"] for group in optimizer.param_groups]
         buffers = [*backbone.buffers(), *(self.head.margin.buffers() if self.head else [])]
         self._statistics = Statistics(buffers, self.device)
-        self._unread: deque[tuple[int, float, Agreement]] = deque()  # with step and rate
+        self._unread: deque[tuple[int, float, Verdict]] = deque()  # with step and rate
         self._results: list[StepResult] = []
         self._ddp = _under_ddp(backbone, self.device) if world_size() > 1 else None
         network = self._ddp or backbone
@@ -108,33 +135,16 @@ class Trainer:
     def launch(self, batch: Batch | None, stop: StopRequest, wants_save: bool = False) -> None:
         """Queue a step. A rank without a batch goes through the motions, and all abandon it."""
         step, centers = self.steps_done, self.center_optimizer
-        self._seed_dropout(step)
-        for group, peak in zip(self.optimizer.param_groups, self._peak_rates, strict=True):
-            group["lr"] = peak * self.schedule(step)
-        if self.head and centers:
-            self.head.calls = step * self.settings.accumulate
-            centers.set_rate(centers.defaults["lr"] * self.schedule(step))
-        self._statistics.save()
-
+        self._set_up(step)
         used = batch or self._blank_batch()
         values = self._accumulate_gradients(used, frozen=step < self.settings.frozen_steps)
         values["gradient_norm"] = self._unscale_and_clip()
-        checked = [
-            *([centers.unscale(self.guard.scale)] if centers else []),
-            self._statistics.largest(),
-        ]
+        checked = [centers.unscale(self.guard.scale)] if centers else []
         notices = Notices(len(used.unreadable), stop.number, wants_save, batch is None)
-        agreement = Agreement(values, checked, notices)
-        self._statistics.restore(agreement.failed)
-        skip = agreement.failed.float()
-        for optimizer, part in ((self.optimizer, "backbone"), (centers, "head")):
-            if optimizer is not None:
-                optimizer.found_inf = skip  # type: ignore[attr-defined]
-                optimizer.step()
-                optimizer.zero_grad()
-                self.stopwatch.lap(part)
+        verdict = Verdict(values, [*checked, self._statistics.largest()], notices)
+        self._update(unless=verdict.failed)
         self.steps_done += 1
-        self._unread.append((step + 1, self.optimizer.param_groups[0]["lr"], agreement))
+        self._unread.append((step + 1, self.optimizer.param_groups[0]["lr"], verdict))
 
     def results(self, wait: bool = False) -> list[StepResult]:
         """Those not yet given: with `wait` up to the latest step, and else `lag` steps short.
@@ -168,10 +178,33 @@ class Trainer:
         size = self.backbone.image_size
         return torch.zeros((count, 3, size, size), dtype=torch.uint8, device=self.device)
 
+    def _set_up(self, step: int) -> None:
+        """All that is random or scheduled follows from the step alone."""
+        seed = derive_seed(self.settings.seed, "dropout", step, rank())
+        torch.default_generator.manual_seed(seed)
+        if self.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+        for group, peak in zip(self.optimizer.param_groups, self._peak_rates, strict=True):
+            group["lr"] = peak * self.schedule(step)
+        if self.head and (centers := self.center_optimizer):
+            self.head.calls = step * self.settings.accumulate
+            centers.set_rate(centers.defaults["lr"] * self.schedule(step))
+        self._statistics.save()
+
+    def _update(self, unless: Tensor) -> None:
+        self._statistics.restore(unless)
+        skip = unless.float()
+        for optimizer, part in ((self.optimizer, "backbone"), (self.center_optimizer, "head")):
+            if optimizer is not None:
+                optimizer.found_inf = skip  # type: ignore[attr-defined]
+                optimizer.step()
+                optimizer.zero_grad()
+                self.stopwatch.lap(part)
+
     def _blank_batch(self) -> Batch:
         count, extra = (
-            sum(sizes[rank()] for sizes in self.settings.micro_batch_sizes(own))
-            for own in (False, True)
+            sum(sizes[rank()] for sizes in self.settings.micro_batch_sizes(is_extra))
+            for is_extra in (False, True)
         )
         labels = torch.zeros(count, dtype=torch.int64, device=self.device)
         extra_images = self.blank_images(extra) if extra else None
@@ -205,7 +238,7 @@ class Trainer:
 
     def _micro_batches(self, batch: Batch) -> list[MicroBatch]:
         def split(tensor: Tensor, sizes: list[list[int]]) -> list[Tensor]:
-            return list(tensor.split([own[rank()] for own in sizes]))
+            return list(tensor.split([of_ranks[rank()] for of_ranks in sizes]))
 
         batch = batch.on(self.device)
         images, labels = split(batch.images, self._sizes), split(batch.labels, self._sizes)
@@ -215,9 +248,11 @@ class Trainer:
                 images[index] = torch.cat([images[index], extra])
                 labels[index] = nn.functional.pad(labels[index], (0, len(extra)), value=-1)
         if self.settings.channels_last:  # Here already, so that the loss terms get them so too.
-            images = [own.contiguous(memory_format=torch.channels_last) for own in images]
+            images = [part.contiguous(memory_format=torch.channels_last) for part in images]
         totals = self.settings.batch_size, self.settings.extra_batch_size
-        return [MicroBatch(*own, *totals) for own in zip(images, labels, self._sizes, strict=True)]
+        return [
+            MicroBatch(*part, *totals) for part in zip(images, labels, self._sizes, strict=True)
+        ]
 
     def _unscale_and_clip(self) -> Tensor:
         """The backbone's gradient norm before clipping."""
@@ -233,8 +268,8 @@ class Trainer:
 
     def _read_results(self, leave: int) -> None:
         while len(self._unread) > leave:
-            step, lr, agreement = self._unread.popleft()
-            values, failed, told = agreement.outcome()
+            step, lr, verdict = self._unread.popleft()
+            values, failed, told = verdict.outcome()
             if told.lacks_batch:
                 self.steps_done -= 1
             elif not failed:
@@ -253,12 +288,6 @@ class Trainer:
                 abandoned=told.lacks_batch > 0,
             )
             self._results.append(result)
-
-    def _seed_dropout(self, step: int) -> None:
-        seed = derive_seed(self.settings.seed, "dropout", step, rank())
-        torch.default_generator.manual_seed(seed)
-        if self.device.type == "cuda":
-            torch.cuda.manual_seed(seed)
 
     def _syncing(self, is_last: bool) -> AbstractContextManager[None]:
         return nullcontext() if is_last or self._ddp is None else self._ddp.no_sync()

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
@@ -10,34 +11,47 @@ from PIL import Image
 from torchvision.transforms import InterpolationMode
 from torchvision.transforms import functional as reference
 
-from recognition.data import Augmentation
-from recognition.data.loading.augmentation import DRAWS_PER_SAMPLE
+from recognition.benchmark.head.launches import Counter
+from recognition.data import Augmentation, SyntheticDataset, TrainingBatches
+from recognition.data.images import to_tensor
+from recognition.data.loading.augmentation import DRAWS_PER_SAMPLE, BatchChanges
 from recognition.data.loading.sampler import uniform_draws
 from recognition.errors import InputError
 from tests.data.makers import drawn
 
 PICTURE = drawn(0)
+EVERYTHING = Augmentation(
+    **dict.fromkeys(("affine", "crop", "low_resolution", "blur", "color", "grey", "erase"), 0.6)
+)
 PRESETS = Path(__file__).parents[3] / "configs" / "augmentation"
 
 
+def augmented(augmentation, picture, draws):
+    picture = reference.hflip(picture) if augmentation.flips(draws) else picture
+    changes = BatchChanges.plan(augmentation, [draws], picture.width, pin_memory=False)
+    return changes.apply(to_tensor(picture)[None])[0].permute(1, 2, 0).numpy().astype(int)
+
+
 def applied(draws=(0.5,) * 4, picture=PICTURE, **options):
-    return np.asarray(Augmentation(**{"flip": 0} | options).apply(picture, [0, *draws] * 8), int)
+    return augmented(Augmentation(**{"flip": 0} | options), picture, [0, *draws] * 8)
 
 
-def test_operations_equal_torchvisions():
-    np.testing.assert_array_equal(applied(flip=1), reference.hflip(PICTURE))
-    np.testing.assert_array_equal(applied(grey=1), reference.rgb_to_grayscale(PICTURE, 3))
-    expected = reference.adjust_contrast(reference.adjust_brightness(PICTURE, 0.75), 1.25)
-    expected = reference.adjust_saturation(expected, 0.5)
-    np.testing.assert_array_equal(applied((0.25, 0.75, 0, 0), color=1), expected)
-    bilinear = InterpolationMode.BILINEAR
-    expected = reference.affine(PICTURE, 5, [2.8, -5.6], 0.95, [0, 0], bilinear)
-    np.testing.assert_allclose(applied((0.75, 0.25, 0.75, 0), affine=1), expected, atol=1)
-    expected = reference.resize(reference.resize(PICTURE, [22, 22]), [112, 112])
-    np.testing.assert_array_equal(applied((0, 0.3, 0.3, 0), low_resolution=1), expected)
+@pytest.mark.parametrize("flip", [0, 1])
+def test_operations_equal_torchvisions(flip):
     sharp = PICTURE.resize((14, 14)).resize((112, 112), Image.Resampling.NEAREST)
-    error = applied(picture=sharp, blur=1, blur_max_sigma=4) - reference.gaussian_blur(sharp, 17, 2)
-    assert np.abs(error).mean() < 0.5
+    colored = reference.adjust_contrast(reference.adjust_brightness(sharp, 0.75), 1.25)
+    moved = reference.affine(sharp, 5, [2.8, -5.6], 0.95, [0, 0], InterpolationMode.BILINEAR)
+    shrunk = reference.resize(reference.resize(sharp, [22, 22]), [112, 112])
+    for options, draws, expected in (
+        ({"grey": 1}, (0,) * 4, reference.rgb_to_grayscale(sharp, 3)),
+        ({"color": 1}, (0.25, 0.75, 0, 0), reference.adjust_saturation(colored, 0.5)),
+        ({"affine": 1}, (0.75, 0.25, 0.75, 0), moved),
+        ({"low_resolution": 1}, (0, 0.3, 0.3, 0), shrunk),
+        ({"blur": 1, "blur_max_sigma": 4}, (0.5,) * 4, reference.gaussian_blur(sharp, 17, 2)),
+    ):
+        found = applied(draws, sharp, flip=flip, **options)[:, :: -1 if flip else 1]
+        # Pillow rounds down after each operation.
+        assert np.abs(found - expected).mean() < 1.5 < 4 < np.abs(found - sharp).mean(), options
 
 
 @pytest.mark.parametrize(
@@ -54,9 +68,8 @@ def test_rectangles_cover_the_stated_areas_in_place(operation, filler, low, high
 
 
 def test_probabilities_hold():
-    augmentation, small = Augmentation(flip=0.2), PICTURE.resize((2, 2))
     rows = uniform_draws(0, "test", np.arange(5000), DRAWS_PER_SAMPLE).tolist()
-    share = np.mean([augmentation.apply(small, row) != small for row in rows])
+    share = np.mean(list(map(Augmentation(flip=0.2).flips, rows)))
     assert share == pytest.approx(0.2, abs=0.02)
 
 
@@ -68,8 +81,7 @@ def test_probabilities_hold():
 )
 def test_any_setting_keeps_the_size_and_the_original(options, draws, side):
     picture = drawn(0, (side, side))
-    result = Augmentation(**options).apply(picture, draws)
-    assert (result.size, result.mode) == ((side, side), "RGB")
+    assert augmented(Augmentation(**options), picture, draws).shape == (side, side, 3)
     assert picture == drawn(0, (side, side))
 
 
@@ -85,3 +97,33 @@ def test_presets_fit_the_schema(name):
     assert preset.pop("defaults") == ["base", "_self_"]
     augmentation = OmegaConf.to_object(OmegaConf.merge(Augmentation, preset))
     assert (augmentation == Augmentation()) == (name == "flip")
+
+
+def batch_at_step_3(augmentation, **options):
+    dataset = SyntheticDataset(50, 10, 32)
+    options |= {"batch_size": 12, "image_size": 32, "augmentation": augmentation, "seed": 4}
+    return next(TrainingBatches(dataset, **options).starting_at(3))
+
+
+def test_the_loader_only_flips_and_a_sample_does_not_depend_on_its_batch():
+    whole, cpu = batch_at_step_3(EVERYTHING), torch.device("cpu")
+    assert torch.equal(whole.images, batch_at_step_3(Augmentation()).images)
+    parts = [batch_at_step_3(EVERYTHING, rank=rank, world_size=12).on(cpu) for rank in range(12)]
+    found = whole.on(cpu).images.int()
+    assert (torch.cat([part.images for part in parts]) - found).abs().max() <= 1
+    assert (found - whole.images).abs().float().mean() > 20
+
+
+@pytest.mark.parametrize(
+    ("augmentation", "limit"),
+    [
+        (Augmentation(affine=0.8, color=0.8, grey=0.2, erase=0.5), 25),
+        (EVERYTHING, 40),
+    ],
+)
+def test_a_batch_takes_few_launches_and_no_wait(augmentation, limit):
+    batch = batch_at_step_3(augmentation)
+    with Counter() as counter:
+        batch.on(torch.device("meta"))
+    assert 10 < len(counter.launches) <= limit
+    assert not counter.waits

@@ -5,7 +5,7 @@ import torch
 from PIL import Image
 
 from recognition.data import Augmentation, TrainingBatches, open_dataset
-from recognition.data.loading.blends import DRAWS_PER_BLEND, blend
+from recognition.data.loading.sampler import DRAWS_PER_BLEND, blend
 from tests.drawn_faces import write_people
 
 

@@ -17,9 +17,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from recognition.data import Augmentation, SyntheticDataset, TrainingBatches, open_dataset
-from recognition.data.loading.overlap import map_overlapping
 from recognition.data.loading.sampler import sample_indices, uniform_draws
-from recognition.data.loading.workers import map_in_workers
+from recognition.data.loading.workers import map_in_workers, map_overlapping
 from recognition.errors import InputError
 from tests.data.makers import drawn, encoded, write_rec
 

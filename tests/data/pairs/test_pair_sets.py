@@ -9,10 +9,10 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
+from recognition.curation.check import kind_of
 from recognition.data import open_pair_set
 from recognition.data.pairs.drawing import draw_pairs
 from recognition.data.pairs.pair_set import fold_order
-from recognition.data.tools.check import kind_of
 from recognition.errors import InputError
 from tests.data.makers import drawn, encoded, write_files
 

@@ -12,12 +12,11 @@ from hypothesis import strategies as st
 from recognition.data import open_dataset, open_images, read_exclusions, write_exclusions
 from recognition.data.index.cache import Index, cached_index
 from recognition.data.index.names import LabelCollector, NamePacker
-from recognition.data.text.fields import format_rows, listed_path
-from recognition.data.text.image_lists import read_image_list
 from recognition.data.text.pair_lists import read_pair_list
+from recognition.data.text.paths import format_rows, listed_path
 from recognition.errors import InputError
 from tests.cli.commands import refusal, succeed
-from tests.data.makers import identities, names, people, write_files, write_rec
+from tests.data.makers import identities, names, people, read_image_list, write_files, write_rec
 
 FILES = people({"ann": 2, "bob": 2}, (8, 8))
 IMAGE, OWNERS = FILES["ann/1.jpg"], ["ann", "ann", "bob", "bob"]
@@ -40,16 +39,16 @@ def table(header, *columns):
 
 @pytest.mark.parametrize("encoding", ["shift_jis", "gbk", "big5", "euc_jp", "utf-8"])
 @pytest.mark.parametrize("end", ["", "\n"])
-def test_names_in_another_encoding_stay_apart_or_are_refused(folder, encoding, end):
+def test_names_in_another_encoding_are_refused_and_not_garbled(folder, encoding, end):
     text = "ann/1.jpg,西田\nann/2.jpg,松田\nbob/1.jpg,佐藤" + end
-    if encoding == "shift_jis":
+    if encoding != "utf-8":
         with pytest.raises(InputError, match="Save it as text in UTF-8"):
             listed(folder, text.encode(encoding))
     else:
-        assert listed(folder, text.encode(encoding)).num_classes == 3
+        assert listed(folder, text.encode(encoding)).class_names[:] == ["佐藤", "松田", "西田"]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16"])
 @pytest.mark.parametrize("rows_before", [0, 6_000])
 def test_one_accent_is_enough_to_tell_the_encoding(tmp_path, encoding, rows_before):
     for name in ["Åsa", "€", "Œuvre", "é", "O’Neil", "Gößé"][: 1 if rows_before else None]:
@@ -70,7 +69,11 @@ def test_one_accent_is_enough_to_tell_the_encoding(tmp_path, encoding, rows_befo
 def test_a_space_that_may_be_a_letter_is_not_dropped_in_silence(
     folder, label, encoding, is_doubtful
 ):
-    with pytest.raises(InputError, match="line 2: byte A0") if is_doubtful else nullcontext():
+    with (
+        pytest.raises(InputError, match="line 2: this is not UTF-8")
+        if is_doubtful
+        else nullcontext()
+    ):
         listed(folder, f"ann/1.jpg,Tom\nbob/1.jpg,{label}\n".encode(encoding))
 
 

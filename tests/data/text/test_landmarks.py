@@ -4,11 +4,11 @@ import unicodedata
 import numpy as np
 import pytest
 
-from recognition.data import ALIGNMENT_TEMPLATE, align_face, open_dataset, read_landmarks
-from recognition.data.formats.folders import ImageFiles
+from recognition.curation.pack import pack
+from recognition.data import ALIGNMENT_TEMPLATE, align_face, open_dataset
+from recognition.data.formats.files import ImageFiles
 from recognition.data.index.names import LazyNames
 from recognition.data.text.landmarks import landmarks_for
-from recognition.data.tools.pack import pack
 from recognition.data.views import FacesInPhotos
 from recognition.errors import InputError
 from tests.cli.commands import refusal, succeed
@@ -126,16 +126,16 @@ def test_the_landmarks_of_larger_photographs_are_reported_before_the_work(folder
         landmarks_for(open_dataset(folder), path)
 
 
-@pytest.mark.parametrize("above", [None, "", "/a/long/way/down/"])
-def test_a_line_takes_at_most_100_bytes(tmp_path, above):
+@pytest.mark.parametrize("above", ["", "/a/long/way/down/"])
+def test_once_its_encoding_is_known_a_line_takes_at_most_100_bytes(tmp_path, monkeypatch, above):
+    monkeypatch.setattr("recognition.data.text.tables._encoding_of", lambda path: "utf_8")
+
     def peak(count):
         images = ImageFiles(tmp_path, LazyNames(count, lambda i: f"0_0_{i // 20:07}/0_{i}.jpg"))
         names = map(images.image_name, range(count))
-        path = write(
-            tmp_path, dict.fromkeys(names, POINTS["#1/1.jpg"]), f"{above or ''}{{}}".format
-        )
+        path = write(tmp_path, dict.fromkeys(names, POINTS["#1/1.jpg"]), f"{above}{{}}".format)
         tracemalloc.start()
-        found = read_landmarks(path) if above is None else landmarks_for(images, path)
+        found = landmarks_for(images, path)
         _, most = tracemalloc.get_traced_memory()
         tracemalloc.stop()
         assert len(found) == count

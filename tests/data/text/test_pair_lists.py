@@ -1,8 +1,8 @@
 import pytest
 
+from recognition.curation.check import kind_of
 from recognition.data import open_pair_set
 from recognition.data.text.pair_lists import read_pair_list
-from recognition.data.tools.check import kind_of
 from recognition.errors import InputError
 from tests.cli.commands import succeed
 from tests.data.makers import people, write_files

@@ -7,13 +7,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from recognition.data import read_exclusions, read_landmarks
+from recognition.data import read_exclusions
 from recognition.data.formats.record_index import read_idx
-from recognition.data.text.fields import format_rows, unescaped
-from recognition.data.text.image_lists import read_image_list
 from recognition.data.text.pair_lists import read_pair_list
+from recognition.data.text.paths import format_rows, unescaped
 from recognition.data.text.tables import Table, whole_number
 from recognition.errors import InputError
+from tests.data.makers import read_image_list, read_landmarks
 
 LISTS = Path(__file__).parents[2] / "fixtures" / "lists"
 PATHS = ["ann/1.jpg", "ann/2.jpg", "bob/1.jpg", "Zoë/1.jpg"]
@@ -69,7 +69,7 @@ def saved_forms(rows, header):
         yield text.rstrip().encode("utf-8-sig")
         yield text.replace("\n", "\r\n").replace("/", "\\").encode("cp1252")
         yield text.replace("\n", "\r").encode("utf-16")
-        yield text.encode("utf-16-le")
+        yield f"\ufeff{text}".encode("utf-16-be")
         yield ("\n" + text.replace("\n", f"\n\n{separator * 2}\n")).encode()
         yield text.replace("\n", f"{separator}\n").encode()
         yield "\n".join(separator.join(f'"{field}"' for field in row) for row in rows).encode()

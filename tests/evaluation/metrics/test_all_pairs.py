@@ -4,10 +4,10 @@ import torch
 from sklearn.metrics import roc_auc_score, roc_curve
 
 from recognition.evaluation import verification_metrics
-from recognition.evaluation.metrics import all_pairs
+from recognition.evaluation.metrics import counting as all_pairs
 from recognition.evaluation.metrics.bootstrap import bootstrap
-from recognition.evaluation.metrics.people import People
-from recognition.evaluation.metrics.tally import Tally
+from recognition.evaluation.metrics.counting import Tally
+from recognition.evaluation.metrics.outcome import People
 from recognition.evaluation.protocols.all_pairs import all_pairs_outcome
 from recognition.evaluation.protocols.pair_verification import pair_outcome
 

@@ -9,7 +9,7 @@ from sklearn.metrics import roc_auc_score
 from recognition.evaluation import verification_metrics
 from recognition.evaluation.metrics import bootstrap as module
 from recognition.evaluation.metrics.bootstrap import Draws, bootstrap
-from recognition.evaluation.metrics.people import People
+from recognition.evaluation.metrics.outcome import People
 from recognition.evaluation.metrics.sample import Sampler
 from recognition.evaluation.protocols.all_pairs import all_pairs_outcome
 from recognition.evaluation.protocols.pair_verification import pair_outcome

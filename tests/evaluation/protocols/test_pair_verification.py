@@ -9,15 +9,24 @@ from recognition.evaluation import (
     open_verification_sets,
     verification_metrics,
     verification_plots,
-    verify,
 )
-from recognition.evaluation.naming import name_models, name_sets
-from recognition.evaluation.protocols.pair_verification import hardest_pairs, pair_outcome
+from recognition.evaluation.protocols.pair_verification import (
+    hardest_pairs,
+    pair_outcome,
+    score_pairs,
+)
+from recognition.evaluation.protocols.sets import name_models, name_sets
 from recognition.evaluation.report.plots import face
+from recognition.inference.embedder import Embedder
 from recognition.models import load_model
 from tests.drawn_faces import naive_features, unit, write_model, write_people
 
 CPU = torch.device("cpu")
+
+
+def verify(model, pair_set, device, batch_size=128):
+    scores = score_pairs(Embedder(model, device, batch_size), pair_set)
+    return verification_metrics(scores, pair_set.same)
 
 
 @pytest.fixture(scope="module")

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from recognition.evaluation.report.history import training_curves
+from recognition.runs.results import training_curves
 from tests.browser import in_chromium, needs_chromium
 from tests.cli.commands import succeed
 from tests.drawn_faces import write_model, write_people

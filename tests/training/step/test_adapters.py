@@ -5,9 +5,8 @@ import pytest
 import torch
 
 from recognition import load_model
-from recognition.train import compose_config
-from recognition.training.build import build_trainer
-from recognition.training.parts import build_dataset
+from recognition.jobs.composition import compose_config
+from recognition.training.build import build_dataset, build_trainer
 from recognition.training.step.adapters import without_adapters
 from tests.drawn_faces import smooth_images
 from tests.training.runs import (

@@ -7,11 +7,10 @@ import torch
 
 from recognition import InputError
 from recognition.distributed import rank
-from recognition.train import compose_config
-from recognition.training.build import build_batches, build_trainer
-from recognition.training.checkpoint.state import Snapshot
-from recognition.training.parts import build_dataset
-from recognition.training.stopping import StopRequest
+from recognition.jobs.composition import compose_config
+from recognition.runs.checkpoint_files import Snapshot
+from recognition.training.build import build_batches, build_dataset, build_trainer
+from recognition.training.step.trainer import StopRequest
 from tests.drawn_faces import write_people
 from tests.training.runs import (
     assert_identical,

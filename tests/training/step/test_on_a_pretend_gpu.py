@@ -9,10 +9,10 @@ import pytest
 import torch
 
 from recognition.distributed import rank
-from recognition.train import compose_config
+from recognition.jobs.composition import compose_config
 from recognition.training import build
-from recognition.training.parts import build_dataset
-from recognition.training.stopping import StopRequest
+from recognition.training.build import build_dataset
+from recognition.training.step.trainer import StopRequest
 from tests.pretend_device import CPU, DEVICE, pretending
 from tests.training.runs import settings
 from tests.training.step.test_guards import poison, state_of
@@ -63,7 +63,7 @@ def compare_devices(overrides, poisoned=(), products=None):
 @pytest.mark.parametrize(
     ("size", "extra", "poisoned"),
     [
-        (2, ["augmentation=jitter", "augmentation.batched=true"], [0]),
+        (2, ["augmentation=jitter"], [0]),
         (3, ["optimizer=muon", "margin=cosface", "head.margin_warmup_steps=2"], [1]),
         (1, ["optimizer=lamb", "optimizer.eps=1", "margin=magface", "head.sub_centers=2"], [0]),
         (2, ["optimizer=adamw", "optimizer.eps=1", "margin=adaface", "head.fused=false"], [1]),

@@ -10,12 +10,11 @@ from torch.nn import functional
 from recognition import load_model
 from recognition.data import normalize_images, open_dataset
 from recognition.distributed import gather_rows
-from recognition.train import compose_config
-from recognition.training.build import build_batches, build_teacher, build_trainer
-from recognition.training.parts import build_dataset
-from recognition.training.start.teaching import open_teaching
+from recognition.jobs.composition import compose_config
+from recognition.training.build import build_batches, build_dataset, build_teacher, build_trainer
+from recognition.training.start.models import open_teaching
 from recognition.training.step.teacher import Teacher
-from recognition.training.stopping import StopRequest
+from recognition.training.step.trainer import StopRequest
 from tests.cli.commands import succeed
 from tests.drawn_faces import TINY, draw, write_model
 from tests.training.runs import (

@@ -11,11 +11,10 @@ from torch.nn import functional
 
 from recognition.data import normalize_images
 from recognition.distributed import gather_rows
-from recognition.train import compose_config
-from recognition.training.build import build_batches, build_trainer
-from recognition.training.parts import build_dataset
+from recognition.jobs.composition import compose_config
+from recognition.training.build import build_batches, build_dataset, build_trainer
 from recognition.training.step.losses import Losses, LossTerm
-from recognition.training.stopping import StopRequest
+from recognition.training.step.trainer import StopRequest
 from tests.training.runs import assert_identical, metrics, run, settings
 
 CPU = torch.device("cpu")

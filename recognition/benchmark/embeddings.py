@@ -1,0 +1,123 @@
+"""Scoring all pairs, searching and clustering, on made-up embeddings.
+
+The floor multiplies each pair once, in tiles that reuse one buffer, and takes each tile's maximum.
+"""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from recognition.benchmark.measure import (
+    in_new_process,
+    median_ratio,
+    process_peak_bytes,
+    seconds_of,
+)
+from recognition.curation.cluster import cluster
+from recognition.errors import check_range
+from recognition.evaluation.protocols.all_pairs import all_pairs_outcome
+from recognition.evaluation.report.comparison import compare
+from recognition.inference.gallery import nearest
+
+_ROWS, _COLUMNS = 512, 4096
+DIMENSION, PROBES, THRESHOLD = 512, 1000, 0.35
+
+
+@dataclass(frozen=True)
+class PairsResult:
+    pairs: int
+    seconds: float
+    floor_seconds: float
+    time_ratio: float
+    interval_seconds: float
+    peak_gib: float  # of the whole process, intervals included
+
+
+def measure_pairs(
+    faces: int, per_person: int, dim: int, repeats: int
+) -> Iterator[list[PairsResult]]:
+    check_range("--per-person", per_person, at_least=2)
+    check_range("--faces", faces, above=per_person)
+    check_range("--dim", dim, at_least=2)
+    generator, cpu = torch.Generator().manual_seed(0), torch.device("cpu")
+    labels = torch.randperm(faces, generator=generator) // per_person
+    # Weak looks, so that genuine scores lie among the impostors', where they cost the most.
+    looks = 0.4 * torch.randn(faces // per_person + 1, dim, generator=generator)
+    embeddings = functional.normalize(looks[labels] + torch.randn(faces, dim, generator=generator))
+    ours, floors = [], []
+    for _ in range(repeats):
+        floors.append(seconds_of(lambda: _floor(embeddings), cpu))
+        start = time.perf_counter()
+        outcome = all_pairs_outcome(embeddings, labels.numpy())
+        ours.append(time.perf_counter() - start)
+    interval_seconds = seconds_of(lambda: compare({"model": outcome}), cpu)
+    seconds, floor_seconds = np.median([ours, floors], axis=1).tolist()
+    ratio, peak = median_ratio(ours, floors), process_peak_bytes() / 2**30
+    pairs = outcome.details["pairs"]
+    yield [PairsResult(pairs, seconds, floor_seconds, ratio, interval_seconds, peak)]
+
+
+def _floor(embeddings: Tensor) -> None:
+    buffer = torch.empty(_ROWS * _COLUMNS)
+    for start in range(0, len(embeddings), _ROWS):
+        rows = embeddings[start : start + _ROWS]
+        for columns in embeddings[start:].split(_COLUMNS):
+            out = buffer[: len(rows) * len(columns)].view(len(rows), -1)
+            torch.mm(rows, columns.T, out=out).amax()
+
+
+@dataclass(frozen=True)
+class SearchResult:
+    task: str
+    faces: int
+    seconds: float
+    peak_gb: float
+    right: float  # the share of probes named rightly, or the pairwise F score
+
+
+def made_up_faces(count: int) -> tuple[Tensor, np.ndarray]:
+    """One person's faces have a cosine of about 0.6. Some people have hundreds, and many one."""
+    generator = torch.Generator().manual_seed(0)
+    people = torch.randn(count // 5, DIMENSION, generator=generator)
+    labels = (len(people) * torch.rand(count, generator=generator) ** 2).long()
+    faces = torch.randn(count, DIMENSION, generator=generator)
+    for rows, people_of_rows in zip(faces.split(4096), labels.split(4096), strict=True):
+        rows.copy_(functional.normalize(0.8 * rows + people[people_of_rows]))
+    return faces, labels.numpy()
+
+
+def pairwise_f(found: np.ndarray, truth: np.ndarray) -> float:
+    def pairs(labels: np.ndarray) -> int:
+        sizes = np.unique(labels, axis=0, return_counts=True)[1]
+        return int((sizes * (sizes - 1)).sum())
+
+    return 2 * pairs(np.stack([found, truth], axis=1)) / (pairs(found) + pairs(truth))
+
+
+def _identify(count: int) -> SearchResult:
+    faces, labels = made_up_faces(count + PROBES)
+    start = time.perf_counter()
+    cosines, rows = nearest(faces[count:], faces[:count])
+    seconds = time.perf_counter() - start
+    named = np.where(cosines > THRESHOLD, labels[rows], -1)
+    truth = np.where(np.isin(labels[count:], labels[:count]), labels[count:], -1)
+    right = float(np.mean(named == truth))
+    return SearchResult(f"identify {PROBES:,}", count, seconds, process_peak_bytes() / 1e9, right)
+
+
+def _cluster(count: int) -> SearchResult:
+    faces, labels = made_up_faces(count)
+    start = time.perf_counter()
+    found = cluster(faces, THRESHOLD)
+    seconds, peak = time.perf_counter() - start, process_peak_bytes() / 1e9
+    return SearchResult("cluster", count, seconds, peak, pairwise_f(found, labels))
+
+
+def measure_search(faces: int) -> Iterator[list[SearchResult]]:
+    check_range("--faces", faces, at_least=100)
+    yield [in_new_process(task, faces) for task in (_identify, _cluster)]

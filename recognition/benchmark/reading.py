@@ -1,0 +1,215 @@
+"""One loader process against torchvision's ImageFolder, and opening a long RecordIO file."""
+
+import io
+import itertools
+import os
+import shutil
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import psutil
+import torch
+from PIL import Image
+from torchvision import datasets, transforms
+
+from recognition.benchmark.measure import (
+    in_new_process,
+    interleaved,
+    median_ratio,
+    process_peak_bytes,
+)
+from recognition.curation.pack import pack
+from recognition.data import (
+    Augmentation,
+    Batch,
+    RecordIODataset,
+    TrainingBatches,
+    normalize_images,
+    open_dataset,
+)
+from recognition.data.formats.records import MAGIC, format_record
+from recognition.data.images import decode_image
+from recognition.data.index.cache import cache_folder
+from recognition.errors import check_range
+from recognition.jobs.composition import compose_config
+from recognition.training.build import build_batches
+
+_BATCH, _BATCHES_A_ROUND = 128, 10
+_CPU = torch.device("cpu")
+_BASELINE = "ImageFolder with flip, ToTensor and Normalize"
+_IMAGES_PER_IDENTITY = 20
+_STEPS = (40, 400)  # after which a worker's own memory is read; each has 1,024 samples
+_RECORD = np.dtype("<u4, <u4, <u4, <f4, <u8, <u8, <u8")
+
+
+@dataclass(frozen=True)
+class LoaderResult:
+    loader: str
+    images_per_second: float
+    speed_ratio: float
+
+
+def measure_loader(folder: Path | None, repeats: int) -> Iterator[list[LoaderResult]]:
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["XDG_CACHE_HOME"] = scratch
+        folder = folder or _draw_folder(Path(scratch, "drawn"), 2048)
+        pack(open_dataset(folder), Path(scratch, "packed"))
+        streams = _contenders(folder, Path(scratch, "packed"))
+        works = {name: partial(_take_a_round, stream) for name, stream in streams.items()}
+        times = interleaved(works, repeats, _CPU)
+    images, baseline = _BATCHES_A_ROUND * _BATCH, times[_BASELINE]
+    yield [
+        LoaderResult(name, images / statistics.median(seconds), median_ratio(baseline, seconds))
+        for name, seconds in times.items()
+    ]
+
+
+def _take_a_round(stream: Iterator[object]) -> None:
+    for _ in range(_BATCHES_A_ROUND):
+        next(stream)
+
+
+def _on_slow_storage(stream: Iterator[object]) -> Iterator[object]:
+    pread = os.pread
+
+    def slow_pread(descriptor: int, size: int, offset: int) -> bytes:
+        time.sleep(1e-3)
+        return pread(descriptor, size, offset)
+
+    while True:
+        with mock.patch.object(os, "pread", slow_pread):
+            batch = next(stream)
+        yield batch
+
+
+def _draw_folder(root: Path, count: int) -> Path:
+    """Images whose files are about as large as those of real faces."""
+    generator = np.random.default_rng(0)
+    for index in range(count):
+        (root / str(index // 8)).mkdir(parents=True, exist_ok=True)
+        cells = Image.fromarray(generator.integers(0, 256, (14, 14, 3), np.uint8))
+        cells.resize((112, 112)).save(root / str(index // 8) / f"{index}.jpg", quality=85)
+    return root
+
+
+def _contenders(folder: Path, packed: Path) -> dict[str, Iterator[object]]:
+    """Each yields batches without end."""
+    flip, normalize = transforms.RandomHorizontalFlip(), transforms.Normalize([0.5] * 3, [0.5] * 3)
+    steps = transforms.Compose([flip, transforms.ToTensor(), normalize])
+    image_folder = datasets.ImageFolder(folder, steps)
+    stock = torch.utils.data.DataLoader(image_folder, _BATCH, shuffle=True, drop_last=True)
+    records = open_dataset(packed)
+    payloads = itertools.cycle([records.encoded(index) for index in range(len(records))])
+
+    def batches(source: Path, preset: str) -> Iterator[Batch]:
+        config = compose_config([f"augmentation={preset}", f"train.batch_size={_BATCH}"])
+        return build_batches(config, open_dataset(source), _CPU).starting_at(0)
+
+    def ours(source: Path, preset: str) -> Iterator[torch.Tensor]:
+        return (batch.on(_CPU).images for batch in batches(source, preset))
+
+    def decoding(decode: Callable[[bytes], object]) -> Iterator[None]:
+        while True:
+            for payload in itertools.islice(payloads, _BATCH):
+                decode(payload)
+            yield
+
+    return {
+        _BASELINE: itertools.chain.from_iterable(itertools.repeat(stock)),
+        "RecordIO, flip": ours(packed, "flip"),
+        "RecordIO, flip, also normalised": map(normalize_images, ours(packed, "flip")),
+        "RecordIO, adaface": ours(packed, "adaface"),
+        "RecordIO, jitter": ours(packed, "jitter"),
+        "RecordIO, jitter, the loader's part": batches(packed, "jitter"),
+        "RecordIO, flip, 1 ms a read": _on_slow_storage(ours(packed, "flip")),
+        "folders, flip": ours(folder, "flip"),
+        "decoding alone, as we do it": decoding(lambda data: decode_image(data, "")),
+        "decoding alone, Image.open": decoding(lambda data: Image.open(io.BytesIO(data)).load()),
+    }
+
+
+@dataclass(frozen=True)
+class IndexResult:
+    records: int
+    first_open_seconds: float  # the best of the repeats
+    first_open_peak_gib: float
+    cached_open_seconds: float
+    resident_bytes_a_record: float  # once the whole index has been read
+    worker_mib_early: float
+    worker_mib_late: float
+
+
+def measure_index(records: int, repeats: int) -> Iterator[list[IndexResult]]:
+    check_range("--records", records, at_least=10)
+    for count in (records // 10, records):
+        with tempfile.TemporaryDirectory() as scratch:
+            os.environ["XDG_CACHE_HOME"] = scratch
+            _write_set(folder := Path(scratch, "set"), count)
+            first = min(in_new_process(_first_open, folder) for _ in range(repeats))
+            yield [IndexResult(count, *first, *in_new_process(_cached_open, folder, count))]
+
+
+class _NumberedRecords(RecordIODataset):
+    def picture(self, index: int) -> Image.Image:
+        if int.from_bytes(self.encoded(index), "little") != index:
+            raise AssertionError(f"record {index} was misread")
+        return Image.new("RGB", (1, 1))
+
+
+def _write_set(folder: Path, count: int) -> None:
+    """Key 0 is InsightFace's header, whose counts float32 rounds."""
+    folder.mkdir()
+    header = format_record((count + 1, count + 1), 0)
+    with (folder / "train.rec").open("wb") as rec, (folder / "train.idx").open("w") as idx:
+        rec.write(header)
+        idx.write("0\t0\n")
+        for start in range(0, count, 2**20):
+            numbers = np.arange(start, min(count, start + 2**20))
+            block = np.zeros(len(numbers), _RECORD)
+            block["f0"], block["f1"] = MAGIC, _RECORD.itemsize - 8
+            block["f3"], block["f6"] = numbers // _IMAGES_PER_IDENTITY, numbers
+            rec.write(block.tobytes())
+            offsets = len(header) + numbers * _RECORD.itemsize
+            idx.write("".join(map("{}\t{}\n".format, (numbers + 1).tolist(), offsets.tolist())))
+        for file in (rec, idx):  # Or writing would still go on while the first open is timed.
+            file.flush()
+            os.fsync(file.fileno())
+
+
+def _first_open(folder: Path) -> tuple[float, float]:
+    shutil.rmtree(cache_folder(), ignore_errors=True)
+    start = time.perf_counter()
+    RecordIODataset(folder)
+    return time.perf_counter() - start, process_peak_bytes() / 2**30
+
+
+def _cached_open(folder: Path, count: int) -> tuple[float, ...]:
+    process = psutil.Process()
+    before = process.memory_info().rss
+    start = time.perf_counter()
+    dataset = _NumberedRecords(folder)
+    _ = dataset.fingerprint
+    seconds = time.perf_counter() - start
+    for values in dataset._index.arrays.values():
+        values.max()  # Touch every page.
+    resident = (process.memory_info().rss - before) / count
+
+    private = []
+    batches = TrainingBatches(
+        dataset, batch_size=1024, image_size=1, augmentation=Augmentation(), seed=0, workers=4
+    )
+    with closing(batches.starting_at(0)) as stream:
+        for step, _ in zip(range(1, _STEPS[-1] + 1), stream, strict=False):
+            if step in _STEPS:
+                private.append(max(c.memory_full_info().uss for c in process.children()) / 2**20)
+    if len(dataset) != count or (dataset.labels != np.arange(count) // _IMAGES_PER_IDENTITY).any():
+        raise AssertionError("the labels were misread")
+    return seconds, resident, *private

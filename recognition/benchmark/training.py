@@ -1,0 +1,132 @@
+"""The trainer's step against the backbone alone plus the floor, and the cost of a checkpoint."""
+
+import statistics
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from recognition.benchmark.head.baselines import Floor
+from recognition.benchmark.measure import (
+    PeakMemory,
+    interleaved,
+    median_milliseconds,
+    median_ratio,
+    seconds_of,
+)
+from recognition.data.loading.loader import Prefetcher
+from recognition.distributed import gather_json, rank
+from recognition.errors import InputError
+from recognition.jobs.composition import compose_config
+from recognition.runs.checkpoints import BackgroundWriter, Checkpoints
+from recognition.runs.folder import RunFolder
+from recognition.training.build import build_batches, build_dataset, build_trainer
+from recognition.training.memory import spare_host_memory
+from recognition.training.state import RunState
+from recognition.training.step.trainer import StopRequest
+
+_SETTINGS = ["data=synthetic", "data.synthetic_classes=1000000", "backbone.embedding_dim=512"]
+
+
+@dataclass(frozen=True)
+class StepTimes:
+    milliseconds: float
+    backbone_milliseconds: float
+    floor_milliseconds: float
+    time_ratio: float
+    samples_per_second: float
+    peak_mib: float
+
+
+def measure_step(
+    overrides: Sequence[str], repeats: int, device: torch.device
+) -> Iterator[list[StepTimes]]:
+    """The step includes loading, clipping and both updates. The backbone is just its two passes."""
+    config, memory = compose_config(["data=synthetic", *overrides]), PeakMemory(device)
+    dataset = build_dataset(config.data, config.backbone["image_size"])
+    trainer = build_trainer(config, dataset, device)
+    head, settings = trainer.head, trainer.settings
+    if head is None or trainer.center_optimizer is None or config.teacher.is_used:
+        raise InputError("This benchmark times the head alone. Leave out head.weight and teacher.")
+    for state in trainer.center_optimizer.row_state.values():
+        state.zero_()  # As late in a run, when every page has been touched.
+    sampled = max(1, round(head.sample_rate * len(head.centers)))
+    floor = Floor(sampled, settings.batch_size, head.embedding_dim, device)
+    micro_batches = [
+        trainer.blank_images(sizes[rank()]).random_() for sizes in settings.micro_batch_sizes()
+    ]
+
+    def backbone_alone() -> None:
+        for images in micro_batches:
+            trainer.embed(images, trainer.backbone).square().mean().backward()
+        trainer.optimizer.zero_grad()
+
+    def whole_step() -> None:
+        trainer.launch(batches.take(), StopRequest())
+        trainer.results()
+
+    with closing(Prefetcher(build_batches(config, dataset, device), 0, device)) as batches:
+        works = {"floor": floor, "backbone": backbone_alone, "step": whole_step}
+        times = interleaved(works, repeats, device)  # type: ignore[arg-type]
+    floors = [seconds * floor.correction for seconds in times["floor"]]
+    bounds = [sum(pair) for pair in zip(floors, times["backbone"], strict=True)]
+    found = StepTimes(
+        median_milliseconds(times["step"]),
+        median_milliseconds(times["backbone"]),
+        median_milliseconds(floors),
+        median_ratio(times["step"], bounds),
+        settings.batch_size / statistics.median(times["step"]),
+        memory.bytes() / 2**20,
+    )
+    yield [found]
+
+
+@dataclass(frozen=True)
+class CheckpointResult:
+    work: str
+    seconds: float  # for which training waits
+    lost_seconds: float  # that, and how much slower the steps are until the save is written
+    added_mb: float  # on the rank that adds most
+
+
+def measure_checkpoint(folder: Path, overrides: Sequence[str]) -> Iterator[list[CheckpointResult]]:
+    run, device = RunFolder(folder), torch.device("cpu")
+    config = compose_config([*_SETTINGS, "head.sample_rate=0.01", *overrides])
+    dataset = build_dataset(config.data, config.backbone["image_size"])
+    with run.claimed():
+        writer = BackgroundWriter(spare_host_memory, config.train.timeout_seconds)
+        checkpoints = Checkpoints(run, {"overrides": overrides}, keep=1, writer=writer)
+        is_new = checkpoints.newest_step() is None
+        if is_new:
+            run.check_unused()
+            run.describe("", dataset.class_names)
+        state = RunState(build_trainer(config, dataset, device), config.backbone)
+        centers = state.trainer.center_optimizer
+        for rows in centers.row_state.values() if centers else []:
+            rows.fill_(1)  # As late in a run, when every page has been touched.
+        in_background = partial(checkpoints.save, background=True)
+        works: dict[str, Any] = {"resume": checkpoints.resume}
+        if is_new:
+            works = {"save": checkpoints.save, "reserving memory": checkpoints.prepare}
+            works["background save"] = in_background
+        with closing(build_batches(config, dataset, device).starting_at(0)) as batches:
+            step = partial(state.trainer.step, next(batches), StopRequest())
+        usual = (
+            median_milliseconds([seconds_of(step, device) for _ in range(9 if is_new else 1)])
+            / 1000
+        )
+        results = []
+        for name, work in works.items():
+            memory, delays = PeakMemory(device), []
+            seconds = seconds_of(partial(work, state), device)
+            while any(gather_json(writer.is_busy)):
+                delays.append(seconds_of(step, device) - usual)
+            checkpoints.wait()
+            added = max(gather_json(memory.bytes())) / 1e6
+            results.append(CheckpointResult(name, seconds, seconds + sum(delays), added))
+            seconds_of(step, device)
+        yield results

@@ -1,0 +1,272 @@
+"""The commands and their options. It imports no PyTorch, so that --help answers at once."""
+
+import argparse
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+# The kinds of output, for the rule in outputs.py. A report's kind is its suffix.
+FILE, FOLDER, FILE_OR_FOLDER, RESUMED_FOLDER = "file", "folder", "file or folder", "resumed folder"
+_MODEL = "a run's folder, a checkpoint, published weights, an .onnx file or hf:OWNER/REPO"
+_SET = "folders of identities, a list file or RecordIO"
+_ANY_SET = "RecordIO, folders of identities, a list file, or tar or Parquet shards"
+_CALIBRATE = "store the thresholds that the written model has on this verification set"
+_DEFAULT = "default: %(default)s"
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or not 1 <= int(text) <= 10**9:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to a billion")
+    return int(text)
+
+
+def _within(low: float, high: float) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not low <= float(text) <= high:
+            raise argparse.ArgumentTypeError(f"{text} is not between {low:g} and {high:g}")
+        return float(text)
+
+    return number
+
+
+def _path(text: str) -> Path:
+    if not text:
+        raise argparse.ArgumentTypeError("the path is empty")
+    if "://" in text and not text.startswith("hf:"):
+        raise argparse.ArgumentTypeError(f"{text} is a URL. Give a path on this machine")
+    return Path(text).expanduser()
+
+
+def _resolved(text: str) -> Path:
+    return _path(text).resolve()
+
+
+class _Command:
+    """`run` is MODULE.FUNCTION in this package. `outputs` has the kind of each that it writes."""
+
+    def __init__(self, group: Any, name: str, run: str, summary: str, **outputs: str) -> None:
+        self.parser = group.add_parser(name, help=summary, description=summary)
+        self.parser.set_defaults(run=run, outputs=outputs)
+        if outputs:
+            self.flag("--overwrite", "replace outputs that exist")
+
+    def add(self, name: str, metavar: str | None, help: str, type: Any = None, **more: Any) -> None:
+        self.parser.add_argument(name, metavar=metavar, help=help, type=type, **more)
+
+    def flag(self, name: str, help: str) -> None:
+        self.parser.add_argument(name, action="store_true", help=help)
+
+    def takes_model(self, name: str = "model", metavar: str = "MODEL", help: str = _MODEL) -> None:
+        self.add(name, metavar, help)
+        meaning = "load a model that is built by this class of yours; may be repeated"
+        self.add("--allow-code", "MODULE.CLASS", meaning, action="append", default=[])
+
+    def takes_device(self) -> None:
+        self.add("--device", None, _DEFAULT, choices=("auto", "cpu", "cuda"), default="auto")
+
+    def runs_model(self) -> None:
+        self.takes_model()
+        self.takes_device()
+        self.add("--batch-size", "N", _DEFAULT, _positive, default=64)
+        self.flag("--no-flip", "do not add the mirror image's embedding")
+
+    def takes_lists(self, labels: bool = True) -> None:
+        self.add("--images", "FOLDER", "the folder that a list's paths start in", dest="folder")
+        self.add("--path-column", "COLUMN", "a list's paths, by header or by number from 1")
+        if labels:
+            self.add("--label-column", "COLUMN", "likewise, its identities")
+
+    def takes_aligned(self) -> None:
+        self.flag("--aligned", "the images are aligned faces, whatever their size")
+
+    def detects(self) -> None:
+        self.takes_aligned()
+        self.add("--detector", "FILE", "detect with this copy of YuNet, and fetch none", _path)
+
+    def may_detect(self) -> None:
+        self.detects()
+        self.flag("--detect", "find and align each photograph's main face")
+        self.add("--landmarks", "FILE", "align each image by its line `image x1 y1 ... x5 y5`")
+
+    def takes_workers(self) -> None:
+        self.add("--workers", "N", "default: one for each core", int)
+
+    def rewrites(self, source: str, destination: str) -> None:
+        self.add("source", "SOURCE", source)
+        self.add("destination", "DEST", destination, _resolved)
+        self.add("--exclude", "FILE", "an exclusion list")
+        self.takes_lists()
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="recognition",
+        description="Evaluate, use and export face embedding models, and prepare their data.",
+        epilog="To train, run train.py or python -m recognition.train.",
+    )
+    group = parser.add_subparsers(required=True, metavar="COMMAND")
+    for add_commands in (_answering, _judging, _converting):
+        add_commands(group)
+    summary = "align, split, check, pack, cluster and audit data sets"
+    data = group.add_parser("data", help=summary, description=summary)
+    data_group = data.add_subparsers(required=True, metavar="COMMAND")
+    _rewriting_sets(data_group)
+    _sorting_faces(data_group)
+    return parser
+
+
+def _answering(group: Any) -> None:
+    summary = "say whether two photographs show one person"
+    compare = _Command(group, "compare", "answers.compare", summary)
+    summary = "name each face in some photographs"
+    identify = _Command(group, "identify", "answers.identify", summary, json=".json")
+    for command, meaning in (
+        (compare, "the share of pairs of two people that may pass; default: 0.001"),
+        (identify, "the share of strangers who may get a name; default: 0.01"),
+    ):
+        command.runs_model()
+        command.detects()
+        command.add("--threshold", "COSINE", "default: the model's", _within(-1, 1))
+        meaning += ", or the lowest that the evidence supports"
+        command.add("--far", "RATE", meaning, _within(1e-9, 0.5))
+    compare.add("photos", "PHOTO", "two photographs", nargs=2)
+    identify.add("sets", "PHOTO", "photographs", nargs="+")
+    identify.add("--gallery", "PEOPLE", "a folder for each person, or a list", required=True)
+    identify.add("--json", "FILE", "write the answers", _path)
+    identify.takes_lists()
+
+    summary = "write an embedding for each image"
+    embed = _Command(group, "embed", "answers.embed", summary, out=FILE_OR_FOLDER)
+    embed.runs_model()
+    embed.add("sets", "IMAGES", "folders, lists, RecordIO or images", nargs="+")
+    meaning = "gets paths, embeddings and norms; a folder gets them as .npy files"
+    embed.add("--out", "FILE.npz", meaning, _path, required=True)
+    embed.takes_lists(labels=False)
+    embed.may_detect()
+
+
+def _judging(group: Any) -> None:
+    summary = "measure a model on verification and identification sets"
+    command = _Command(group, "evaluate", "figures.evaluate", summary, json=".json", report=".html")
+    command.runs_model()
+    meaning = "a .bin file, a pair list, folders of identities or an IJB folder; or name=path"
+    command.add("sets", "SET", meaning, nargs="*")
+    meaning = "another model, as path or name=path, to set against the first; may be repeated"
+    command.add("--compare", "MODEL", meaning, action="append", default=[])
+    command.flag("--all-pairs", "score every pair of each SET's labelled images")
+    command.add("--gallery", "LIST", "labelled images to search")
+    command.add("--probes", "LIST", "labelled images to search for")
+    command.add("--json", "FILE", "write every figure", _path)
+    command.add("--report", "FILE", "write an HTML page", _path)
+    meaning = "put photographs and names in the report; default: no"
+    command.parser.add_argument("--faces", action=argparse.BooleanOptionalAction, help=meaning)
+    command.takes_lists()
+    command.may_detect()
+
+    summary = "list training runs, with the settings that differ beside the results"
+    command = _Command(group, "runs", "figures.list_runs", summary, csv=".csv", plot=FILE)
+    command.add("folders", "FOLDER", "a run, or a folder above runs", _path, nargs="+")
+    command.add("--csv", "FILE.csv", "the table, with every figure", _path)
+    command.add("--plot", "FILE.png", "the runs' curves, in one picture", _path)
+
+
+def _converting(group: Any) -> None:
+    summary = "save a published model with its preprocessing, thresholds and licence"
+    command = _Command(group, "import", "models.import_model", summary, dest=FILE_OR_FOLDER)
+    command.parser.epilog = "The network gets (pixel - mean) / std, for pixels from 0 to 255."
+    command.takes_model("source", "SOURCE")
+    command.add("dest", "DEST", "a folder; for ONNX, an .onnx file", _path)
+    command.add("--color-order", None, "default: the makers'", str.lower, choices=("rgb", "bgr"))
+    for name in ("--mean", "--std"):
+        command.add(name, "LEVEL", "of red, green and blue, from 0 to 255", float, nargs=3)
+    command.add("--calibrate", "SET", f"{_CALIBRATE}; it also settles unknown pixels")
+    command.takes_aligned()
+
+    summary = "write a model as ONNX, or as arcface_torch's model.pt"
+    command = _Command(group, "export", "models.export_model", summary, out=FILE)
+    command.takes_model()
+    meaning = "default: onnx, unless FILE ends in .pt or .pth"
+    command.add("--format", None, meaning, choices=("onnx", "arcface-torch"))
+    command.add("--out", "FILE", "the file to write", _path, required=True)
+    command.add("--int8", "IMAGES", "quantise, with value ranges from these aligned faces")
+    command.add("--calibrate", "SET", _CALIBRATE)
+    command.takes_aligned()
+
+
+def _rewriting_sets(group: Any) -> None:
+    summary = "say what a set is and what is wrong with it"
+    outputs = {"json": ".json", "contact_sheet": FILE, "write_exclusions": FILE}
+    command = _Command(group, "check", "sets.check_set", summary, **outputs)
+    command.parser.epilog = "The exit status is 1 if an image is unreadable."
+    command.add("path", "PATH", f"{_ANY_SET}; or a .bin or a pair list")
+    command.add("--json", "FILE", "save the full report", _resolved)
+    command.add("--contact-sheet", "FILE", "save sample faces as .png or .jpg", _resolved)
+    meaning = "save unreadable images and duplicates as an exclusion list"
+    command.add("--write-exclusions", "FILE", meaning, _resolved)
+    command.add("--kind", None, "what PATH is; default: detected", choices=("training", "pairs"))
+    command.add("--detector", "FILE", "check with this YuNet that the faces are aligned", _path)
+    command.takes_workers()
+    command.takes_lists()
+
+    summary = "write a set as InsightFace RecordIO, aligning it if asked"
+    command = _Command(group, "pack", "sets.pack_set", summary, destination=FOLDER)
+    command.rewrites(_ANY_SET, "a folder")
+    command.may_detect()
+    command.add("--size", "PIXELS", "the side to resize or align to", int)
+    command.flag("--lossless", "store changed images as PNG instead of JPEG")
+    meaning = f"skip and list unreadable images up to this share; {_DEFAULT}"
+    command.add("--max-unreadable-share", "SHARE", meaning, float, default=0.01)
+    command.takes_workers()
+
+    summary = "divide a set by person, into DEST/train, DEST/validation and DEST/test"
+    command = _Command(group, "split", "sets.split_set", summary, destination=FOLDER)
+    command.rewrites(_SET, "a folder")
+    for name in ("--validation", "--test"):
+        command.add(name, "SHARE", f"of the people; {_DEFAULT}", _within(0, 1), default=0.1)
+    command.add("--seed", "N", _DEFAULT, int, default=0)
+    command.takes_workers()
+
+    summary = "draw a balanced ten-fold verification set"
+    command = _Command(group, "pairs", "sets.draw_set", summary, destination=FILE)
+    command.rewrites(_SET, "a .bin, or else a pair list")
+    command.add("--pairs", "N", "a multiple of 20; default: up to 6000", int)
+    command.add("--seed", "N", _DEFAULT, int, default=0)
+
+
+def _sorting_faces(group: Any) -> None:
+    summary = "write the same tree of names, with the aligned face of each photograph"
+    command = _Command(group, "align", "faces.align_faces", summary, destination=RESUMED_FOLDER)
+    command.parser.epilog = "The same command carries a stopped job on, and follows changes."
+    command.add("photos", "PHOTOS", "a folder, with one for each person", _path)
+    command.add("destination", "DEST", "a folder", _resolved)
+    command.takes_model("--model", help=f"choose the face most like its folder's; {_MODEL}")
+    command.takes_device()
+    command.detects()
+    command.takes_workers()
+
+    summary = "group unlabelled faces by person, into a training list"
+    command = _Command(group, "cluster", "faces.cluster_faces", summary, out=FILE)
+    command.runs_model()
+    command.add("images", "IMAGES", "a folder, or a list of paths")
+    meaning = "a list of path,label; FILE.html gets the groups' pictures"
+    command.add("--out", "FILE.csv", meaning, _path, required=True)
+    meaning = "groups join while their mean cosine is above this; default: from the model's"
+    command.add("--threshold", "COSINE", meaning, _within(-1, 1))
+    command.takes_lists(labels=False)
+    command.may_detect()
+
+    summary = "rank likely wrong labels, duplicate identities and overlap with test sets"
+    command = _Command(group, "audit", "faces.audit_faces", summary, out=FOLDER)
+    command.runs_model()
+    command.add("source", "SOURCE", "a training set")
+    meaning = "verification sets whose people should not be trained on"
+    command.add("--against", "SET", meaning, nargs="+", action="extend", default=[])
+    command.add("--out", "FOLDER", _DEFAULT, _resolved, default="audit")
+    meaning = "exclude an image that is this much nearer to another identity; default: estimated"
+    command.add("--margin", "COSINE", meaning, _within(-2, 2))
+    meaning = "take two identities above this cosine for one person; default: estimated"
+    command.add("--same-person", "COSINE", meaning, _within(-1, 1))
+    meaning = f"rows in each list, unless more are excluded; {_DEFAULT}"
+    command.add("--top", "N", meaning, _positive, default=10_000)
+    command.takes_lists()
+    command.takes_aligned()

@@ -1,0 +1,1 @@
+"""Making a training set: check, pack, split, align, cluster and audit."""

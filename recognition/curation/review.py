@@ -1,0 +1,134 @@
+"""Faces to judge by eye: a page whose ticks make an exclusion list, and contact sheets."""
+
+import random
+import secrets
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from recognition.data import ImageSet
+from recognition.data.dataset import FaceDataset
+from recognition.data.images import ALIGNED_SIZE
+from recognition.data.pairs.pair_set import PairSet
+from recognition.data.photo import Photo
+from recognition.data.text.exclusions import EXCLUSIONS_TITLE
+from recognition.errors import InputError
+from recognition.evaluation.report.page import render_page
+from recognition.files import atomic_path
+
+MOST_ENTRIES = 200  # in a section, which keeps the page to a few megabytes
+_SIDE = 96
+SHEET_SUFFIXES = (".png", ".jpg", ".jpeg")
+_ROWS, _COLUMNS, _CAPTION_HEIGHT = 10, 10, 16
+_Cell = tuple[int, str]  # an image and its caption
+Tile = tuple[Callable[[], Photo], Sequence[str]]  # how to open a picture, and the lines below it
+
+
+class Shown(NamedTuple):
+    """Some pictures under one caption."""
+
+    caption: str
+    images: ImageSet
+    indices: Sequence[int]
+
+
+@dataclass(frozen=True)
+class Entry:
+    title: str
+    groups: Sequence[Shown]
+    line: str | None = None  # what a tick adds to the exclusion list
+    is_ticked: bool = False
+
+
+class Section(NamedTuple):
+    title: str
+    explanation: str
+    entries: Sequence[Entry]
+
+
+class Members:
+    """The positions of each label."""
+
+    def __init__(self, labels: np.ndarray) -> None:
+        self._order = np.argsort(labels, kind="stable")
+        self._starts = np.concatenate([[0], np.bincount(labels).cumsum()])
+
+    def __getitem__(self, label: int) -> np.ndarray:
+        return self._order[self._starts[label] : self._starts[label + 1]]
+
+
+def review_page(title: str, sections: Sequence[Section], fixed_lines: str | None = None) -> str:
+    """With `fixed_lines`, it gives an exclusion list of those and the ticked entries' lines."""
+    return render_page(
+        "curation/review.html",
+        title=title,
+        sections=sections,
+        start=None if fixed_lines is None else EXCLUSIONS_TITLE + fixed_lines,
+        thumbnail=_thumbnail,
+        nonce=secrets.token_hex(16),
+    )
+
+
+def _thumbnail(images: ImageSet, index: int) -> Image.Image:
+    try:
+        return images.picture(index).resize((_SIDE, _SIDE), Image.Resampling.BILINEAR)
+    except InputError:
+        return Image.new("RGB", (_SIDE, _SIDE), "grey")
+
+
+def save_contact_sheet(data: FaceDataset | PairSet, path: Path) -> None:
+    """A row for each of ten identities; or rows of genuine and of impostor pairs."""
+    images = data.images if isinstance(data, PairSet) else data
+    rows = _pair_rows(data) if isinstance(data, PairSet) else _identity_rows(data)
+    tiles = [[(partial(images.photo, index), [text]) for index, text in row] for row in rows]
+    save_tiles(tiles, path)
+
+
+def _some(values: np.ndarray, count: int) -> list[int]:
+    chosen = random.Random(0).sample(range(len(values)), min(count, len(values)))
+    return values[sorted(chosen)].tolist()
+
+
+def _identity_rows(dataset: FaceDataset) -> list[list[_Cell]]:
+    return [
+        [
+            (index, dataset.class_names[label])
+            for index in _some(np.flatnonzero(dataset.labels == label), _COLUMNS)
+        ]
+        for label in _some(np.arange(dataset.num_classes), _ROWS)
+    ]
+
+
+def _pair_rows(pair_set: PairSet) -> list[list[_Cell]]:
+    rows = []
+    for same, caption in ((True, "same"), (False, "different")):
+        chosen = _some(np.flatnonzero(pair_set.same == same), _ROWS * _COLUMNS // 4)
+        cells = [(int(i), f"{n}: {caption}") for n in chosen for i in pair_set.pairs[n]]
+        rows += [cells[start : start + _COLUMNS] for start in range(0, len(cells), _COLUMNS)]
+    return rows
+
+
+def save_tiles(rows: Sequence[Sequence[Tile]], path: Path) -> None:
+    lines = max(len(captions) for tiles in rows for _, captions in tiles)
+    width, height = ALIGNED_SIZE, ALIGNED_SIZE + lines * _CAPTION_HEIGHT
+    sheet = Image.new("RGB", (max(map(len, rows)) * width, len(rows) * height), "white")
+    for row, tiles in enumerate(rows):
+        for column, (photo, captions) in enumerate(tiles):
+            tile = Image.new("RGB", (width, height), "white")
+            pen = ImageDraw.Draw(tile)
+            try:
+                tile.paste(photo().thumbnail(ALIGNED_SIZE))
+            except InputError:
+                pen.text((28, 50), "unreadable", "red")
+            for line, caption in enumerate(captions):
+                # The built-in font has few letters beyond ASCII.
+                text = caption[:40].encode("ascii", "replace").decode()
+                pen.text((2, width + 1 + line * _CAPTION_HEIGHT), text, "black")
+            sheet.paste(tile, (column * width, row * height))
+    with atomic_path(path) as unfinished:
+        sheet.save(unfinished)

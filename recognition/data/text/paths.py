@@ -1,0 +1,123 @@
+"""Names and paths in a list: how they are written so as to read back, and where they start."""
+
+import csv
+import io
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+
+from recognition.data.images import find_file, has_image_suffix, starts_like_image
+from recognition.errors import InputError
+
+# What a reader would take for a line end, a folder's slash, padding or an escape, or cannot decode.
+_NEVER_PLAIN = r"[\0-\x1f\\\ud800-\udfff\ufeff]"
+_UNSAFE = _NEVER_PLAIN + r"|\A\s|\s\Z|%(?=\{)"
+_HAS_CODE = re.compile(_NEVER_PLAIN + r"|[\s%;]")
+_ESCAPE = re.compile(r"%\{([0-9a-f]{2,4})\}")
+_SEARCHED_FOLDERS = 64
+_REMEMBERED_MISSES = 256
+NAME_THE_FOLDER = (
+    "Put the list in their folder. Or name that with --images (in training, data.images)."
+)
+
+
+def format_rows(rows: Iterable[Sequence[str]], separator: str = "\t") -> str:
+    """Text that `Table` reads back. A character that it could not hold is written as %{code}."""
+    unsafe = re.compile(_UNSAFE + "|;" * (separator == ","))
+    buffer = io.StringIO()
+    csv.writer(buffer, delimiter=separator, lineterminator="\n").writerows(
+        [unsafe.sub(lambda found: f"%{{{ord(found[0]):02x}}}", field) for field in fields]
+        for fields in rows
+    )
+    return buffer.getvalue()
+
+
+def unescaped(field: str) -> str:
+    return _ESCAPE.sub(_character_of, field) if "%" in field else field
+
+
+def _character_of(code: re.Match[str]) -> str:
+    """A code that we never write, such as "%{41}", is part of the name."""
+    character = chr(int(code[1], 16))
+    return character if _HAS_CODE.match(character) else code[0]
+
+
+def listed_path(path: str) -> str:
+    """A spreadsheet would take "=..." for a formula, and a reader "#..." for a comment."""
+    return path if path[0].isalnum() or path.startswith(("../", "/")) else f"./{path}"
+
+
+def portable_path(field: str) -> str:
+    """A path from a list, with forward slashes and no leading "./"."""
+    return unescaped(field.replace("\\", "/").removeprefix("./"))
+
+
+def spreadsheet_text(text: str) -> str:
+    """For a cell that only people read. A spreadsheet would run some text as a formula."""
+    return f"'{text}" if re.match(r"\s*[=+\-@]|[\t\r]", text) else text
+
+
+class Places:
+    """The folder `images`, or else the folders near the list `path`."""
+
+    def __init__(self, path: Path, images: Path | None = None) -> None:
+        if images is not None and not images.is_dir():
+            raise InputError(f"{images} is not a folder. Name the folder of {path.name}'s images.")
+        self._path, self._images = path, images
+        self.missed: list[Path] = []  # Were one of these there, the list would read otherwise.
+
+    def holds(self, field: str) -> bool:
+        """Whether a field is the path of an image that exists."""
+        name = portable_path(field)
+        for root in self._roots:
+            file = find_file(root / name)
+            if file and (has_image_suffix(name) or starts_like_image(file)):
+                return True
+            if has_image_suffix(name) and len(self.missed) < _REMEMBERED_MISSES:
+                self.missed.append(root / name)
+        return False
+
+    def root(
+        self,
+        names: Sequence[str],
+        find: Callable[[Path, str], object] = lambda root, name: find_file(root / name),
+    ) -> Path | None:
+        """The likeliest folder in which `find` finds any of a sample of the names."""
+        sample = names[:: max(1, len(names) // 16)]
+        for roots in self._groups():
+            found = [root for root in roots if any(find(root, name) for name in sample)]
+            if len(found) > 1:
+                raise InputError(
+                    f"The images of {self._path} could be those in {found[0]} or in {found[1]}. "
+                    + NAME_THE_FOLDER
+                )
+            if found:
+                return found[0]
+        return None
+
+    @cached_property
+    def _roots(self) -> list[Path]:
+        return list(
+            dict.fromkeys(root for roots in self._groups() for root in roots if root.is_dir())
+        )
+
+    def _groups(self) -> Iterator[list[Path]]:
+        """Groups of equally likely folders, the likeliest first."""
+        if self._images is not None:
+            yield [self._images]
+            return
+        folder = self._path.parent
+        yield [folder]
+        yield [self._path.with_suffix("")]
+        beside = sorted(entry for entry in folder.glob("[!.]*") if entry.is_dir())
+        yield beside if len(beside) <= _SEARCHED_FOLDERS else []
+        yield [folder.parent]
+        # RFW keeps txts/African/African_pairs.txt for data/African.
+        yield [folder.parent.parent / "data" / folder.name]
+
+
+def leading_path(fields: Sequence[str]) -> str:
+    """The path that starts a row, which may have been cut at its spaces."""
+    end = next((i + 1 for i, field in enumerate(fields) if has_image_suffix(field)), 1)
+    return " ".join(fields[:end])

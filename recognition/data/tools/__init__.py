@@ -1,1 +1,0 @@
-"""The work behind the `recognition data` commands."""

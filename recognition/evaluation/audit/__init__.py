@@ -1,1 +1,0 @@
-"""Finding faults in a training set with a model."""

@@ -1,1 +1,0 @@
-"""Turning an album of photographs into a tree of aligned faces."""

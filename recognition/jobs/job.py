@@ -1,0 +1,139 @@
+"""One job: alone, or as a part of a sweep in whichever process the launcher has put it."""
+
+import json
+import multiprocessing
+import os
+import signal
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.utils import env_override
+
+from recognition.backbones import allowing_code
+from recognition.config import Config, as_yaml
+from recognition.distributed import failing_together, gather_json, rank
+from recognition.errors import InputError
+from recognition.jobs.composition import Composer, checked, keys_of
+from recognition.jobs.endings import Ending, catching_stop_signals, reporting_once, tell_launcher
+from recognition.jobs.launcher import main as launch
+from recognition.runs.results import read_run
+from recognition.terminal import remark
+from recognition.training.run import train
+
+
+@dataclass(frozen=True)
+class Job:
+    composer: Composer
+    processes: int
+    sweeper_pid: int
+
+    def __call__(self, composed: Any) -> float | None:
+        """Start or resume the run, and return its best figure, or None if it has no eval.sets."""
+        section = HydraConfig.get()
+        folder, parent = Path(section.runtime.output_dir), multiprocessing.parent_process()
+        in_pool = parent is not None and parent.pid == self.sweeper_pid
+        group = os.environ.get("WANDB_RUN_GROUP") or Path(section.sweep.dir).absolute().name
+        try:
+            with reporting_once(), env_override({"WANDB_RUN_GROUP": group}):
+                composed.output_dir = str(folder)
+                with self.composer.opened(section.overrides.task):
+                    config = checked(composed, keys_of(section.overrides.task))
+                with _following(self.sweeper_pid if in_pool else None):
+                    status = (
+                        _launch(config, self.processes) if self.processes > 1 else run_job(config)
+                    )
+        except SystemExit as failure:  # Its cause has been shown.
+            status = failure.code if isinstance(failure.code, int) else 1
+        # An exit ends the sweep, and in a pool it would also kill the other jobs.
+        if status > 128 and not in_pool:
+            raise SystemExit(status)
+        if status:
+            raise InputError(
+                f"The job in {folder} did not finish, for the reason shown above. The same "
+                "command resumes it, and skips the jobs that did."
+            )
+        value = None
+        with failing_together():
+            if rank() == 0 and (value := (best := read_run(folder).best).value) is not None:
+                remark(f"The best {best.metric} is {value:.4f}, at step {best.step:,}.")
+        return gather_json(value)[0]
+
+
+def run_job(config: Config) -> int:
+    """Returns the exit status: 0, or 128 + the signal that stopped the run."""
+    with allowing_code(config.allowed_classes):
+        stop_signal = train(config, catching_stop_signals)
+    if stop_signal:
+        tell_launcher(Ending.SAVED)
+    return 128 + stop_signal if stop_signal else 0
+
+
+@contextmanager
+def keeping_signal_handlers() -> Iterator[None]:
+    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1)
+    handlers = {number: signal.getsignal(number) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+
+@contextmanager
+def _following(sweeper_pid: int | None) -> Iterator[None]:
+    """Save and stop if the sweeper dies. A pool's worker would live on, and keep the run's lock."""
+    if sweeper_pid is None:
+        yield
+        return
+    ended = threading.Event()
+
+    def is_orphan() -> bool:
+        with suppress(psutil.NoSuchProcess):
+            return psutil.Process(sweeper_pid).status() == psutil.STATUS_ZOMBIE
+        return True
+
+    def watch() -> None:
+        while not ended.wait(0.1):
+            if is_orphan():
+                os.kill(os.getpid(), signal.SIGTERM)
+                return
+
+    try:
+        if not is_orphan():
+            threading.Thread(target=watch, name="follow-sweeper", daemon=True).start()
+            yield
+    finally:
+        ended.set()
+        if is_orphan():
+            sys.stdout.flush()
+            os._exit(128 + signal.SIGTERM)
+
+
+def _launch(config: Config, processes: int) -> int:
+    """Be the job's torchrun, so that its processes save and stop if this one is killed."""
+    # Said again, as only the command line overrules the backbone of init_from.
+    typed = {"backbone.name" if key == "backbone" else key for key in config.typed_keys}
+    overrides = [
+        f"backbone.{key}={json.dumps(value, ensure_ascii=False)}"
+        for key, value in config.backbone.items()
+        if f"backbone.{key}" in typed
+    ]
+    environment = {
+        "PYTHONPATH": os.pathsep.join(sys.path),
+        "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1"),
+    }
+    with tempfile.TemporaryDirectory() as scratch, keeping_signal_handlers():
+        file = Path(scratch, "job.yaml")
+        file.write_text(as_yaml(config), encoding="utf-8")
+        options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={processes}"]
+        command = ["-m", "recognition.train", f"--config-name={file}", *overrides]
+        with env_override(environment):
+            return launch([*options, f"--saved-status={128 + signal.SIGTERM}", *command])

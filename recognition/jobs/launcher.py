@@ -1,0 +1,81 @@
+"""python -m recognition.launch: torchrun for schedulers. It ends in one line and a telling status.
+
+torchrun itself ends every stop and failure with a stack dump and the status 1.
+"""
+
+import logging
+import os
+import signal
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from torch.distributed import DistError
+from torch.distributed import run as torchrun
+from torch.distributed.elastic.multiprocessing import SignalException
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+from torch.distributed.elastic.rendezvous import RendezvousError
+
+from recognition.jobs.endings import FILE_VARIABLE, Ending, latest_ending
+
+FAILED, BAD_INPUT, TRY_AGAIN = 1, 2, 75
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = torchrun.get_args_parser()
+    parser.prog = "python -m recognition.launch"
+    parser.add_argument(
+        "--saved-status",
+        type=int,
+        help="the exit status after a signal has saved the run (default: 128 + the signal)",
+    )
+    parser.set_defaults(signals_to_handle="SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1")
+    arguments = parser.parse_args(argv)
+    with _hearing_from_ranks() as file:
+        try:
+            torchrun.run(arguments)
+        except (SignalException, ChildFailedError, RendezvousError, DistError) as error:
+            status, words = _explained(error, latest_ending(file), arguments.saved_status)
+            if words:
+                print(words, file=sys.stderr, flush=True)
+            return status
+    return 0
+
+
+@contextmanager
+def _hearing_from_ranks() -> Iterator[Path]:
+    """In place of torchrun's messages, which hold stack dumps of what the ranks have explained."""
+    with tempfile.NamedTemporaryFile() as file:
+        os.environ[FILE_VARIABLE] = file.name
+        logging.disable(logging.NOTSET if "LOGLEVEL" in os.environ else logging.ERROR)
+        try:
+            yield Path(file.name)
+        finally:  # A sweep goes on in this process.
+            logging.disable(logging.NOTSET)
+            del os.environ[FILE_VARIABLE]
+
+
+def _explained(
+    error: Exception, ending: Ending | None, saved_status: int | None
+) -> tuple[int, str]:
+    if ending is Ending.BAD_INPUT:
+        return BAD_INPUT, ""
+    if isinstance(error, SignalException):
+        if ending is Ending.SAVED:
+            return 128 + error.sigval if saved_status is None else saved_status, ""
+        name = signal.Signals(error.sigval).name
+        return 128 + error.sigval, f"{name}: stopped without a new checkpoint."
+    if ending is Ending.SAVED:
+        status = TRY_AGAIN if saved_status is None else saved_status
+        return status, "The run has saved and stopped. The same command resumes it."
+    if isinstance(error, ChildFailedError):
+        rank, failure = error.get_first_failure()
+        how = f"died of {failure.signal_name()}" if failure.exitcode < 0 else "failed"
+        is_ours = failure.exitcode < 0 or ending is not Ending.LOST_RANK
+        return (
+            FAILED if is_ours else TRY_AGAIN,
+            f"error: Rank {rank} {how}, and no restart is left.",
+        )
+    return TRY_AGAIN, f"error: Another host of this job does not answer. {error}"

@@ -1,0 +1,346 @@
+"""A run's checkpoints: saving them while it trains, keeping a few and the best, and resuming."""
+
+import json
+import logging
+import os
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+from typing import Any, Protocol, cast
+
+import torch.distributed as dist
+
+from recognition.distributed import Group, failing_together, gather_json, rank, world_size
+from recognition.errors import InputError
+from recognition.files import (
+    flush_to_disk,
+    naming_failures,
+    partial_path,
+    remove,
+    write_text_atomically,
+)
+from recognition.models import Threshold
+from recognition.models.folder import THRESHOLDS_FILE, add_thresholds
+from recognition.runs.checkpoint_files import (
+    MANIFEST,
+    CheckpointReader,
+    DamagedCheckpoint,
+    Snapshot,
+    write_manifest,
+)
+from recognition.runs.folder import RunLayout
+from recognition.runs.migration import migrated
+
+logger = logging.getLogger(__name__)
+
+
+class BackgroundWriter:
+    """Does one piece of work at a time on a thread. All ranks call each method together.
+
+    `spare_bytes` tells how much more host memory this rank could take.
+    """
+
+    def __init__(self, spare_bytes: Callable[[], float], timeout_seconds: float) -> None:
+        self._spare_bytes, self._timeout_seconds = spare_bytes, timeout_seconds
+        self._fits: bool | None = None
+        self._group: Group = None
+        self._thread: threading.Thread | None = None
+        self.error: Exception | None = None
+
+    @property
+    def is_busy(self) -> bool:
+        """On this rank."""
+        return self._thread is not None and self._thread.is_alive()
+
+    def has_room(self, snapshot_bytes: int) -> bool:
+        """Decided once. Half the spare memory is left for pages that training has yet to touch."""
+        if self._fits is None:
+            sizes = [snapshot_bytes, self._spare_bytes() / 2]
+            needed, allowed = max(gather_json(sizes), key=lambda pair: pair[0] - pair[1])
+            self._fits = needed <= allowed
+            copy = f"a copy of {needed / 2**20:,.0f} MiB a rank"
+            if not self._fits:
+                logger.info(
+                    f"Training will wait for each save. Saving in the background takes {copy}, "
+                    f"and only {max(0, allowed) / 2**20:,.0f} MiB can be spared."
+                )
+                return False
+            logger.info(f"Saves go on in the background, from {copy} in the host's memory.")
+            if world_size() > 1:  # The step's own collectives run meanwhile.
+                timeout = timedelta(seconds=self._timeout_seconds)
+                self._group = cast(Group, dist.new_group(backend="gloo", timeout=timeout))
+        return self._fits
+
+    def start(self, work: Callable[[Group], None]) -> None:
+        def attempt() -> None:
+            try:
+                work(self._group)
+            except Exception as error:
+                self.error = error
+
+        self._thread = threading.Thread(target=attempt, name="checkpoint", daemon=True)
+        self._thread.start()
+
+    def wait(self) -> None:
+        """Raises what the work raised."""
+        if self._thread is not None:
+            self._thread.join()
+        if self.error is not None:
+            raise self.error
+
+    def close(self) -> None:
+        """Lets a save finish, even after training has failed."""
+        if self._thread is not None:
+            self._thread.join(self._timeout_seconds)
+
+
+def saved_settings(run: RunLayout) -> dict[str, Any] | None:
+    """Those of the newest checkpoint that can be read. All ranks call it."""
+    return _newest_manifest(run, CheckpointReader).get("settings")
+
+
+def _newest_manifest(run: RunLayout, opener: Callable[[Path], CheckpointReader]) -> dict[str, Any]:
+    """Its step and settings, as rank 0 finds them."""
+    found = {}
+    with failing_together():
+        for folder in run.saved_checkpoints().values() if rank() == 0 else []:
+            with suppress(DamagedCheckpoint):
+                manifest = opener(folder).manifest
+                found = {key: manifest[key] for key in ("step", "settings")}
+                break
+    return gather_json(found)[0]
+
+
+class Saved(Protocol):
+    """What a checkpoint is made from, and read into."""
+
+    @property
+    def step(self) -> int: ...
+    @property
+    def snapshot_bytes(self) -> int: ...
+    def reserve_copies(self) -> None: ...
+    def snapshot(self, lasting: bool) -> Snapshot: ...
+    def read(self, reader: CheckpointReader) -> None: ...
+
+
+class Checkpoints:
+    """All ranks call each method together.
+
+    A checkpoint must agree with `settings`, and with the `content` digest of the images if it has
+    one. Without a `writer`, training waits for every save.
+    """
+
+    def __init__(
+        self,
+        run: RunLayout,
+        settings: Mapping[str, Any],
+        keep: int,
+        content: str | None = None,
+        writer: BackgroundWriter | None = None,
+    ) -> None:
+        self._run, self._keep, self._content, self._writer = run, keep, content, writer
+        self._settings = migrated(json.loads(json.dumps(settings)))
+        self._saved_step: int | None = None  # or being saved
+        self._best_step: int | None = None
+        self._thresholds: tuple[Threshold, ...] = ()  # the best's, until they are written
+        self._is_writing = self._has_warned = False
+        self._pruning = threading.Lock()
+        names = [path.name for path in run.saved_checkpoints().values()]
+        self._candidates = [run.checkpoints / name for name in gather_json(names)[0]]
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether this rank knows that a save in the background has. `wait` says why."""
+        return self._writer is not None and self._writer.error is not None
+
+    def newest_step(self) -> int | None:
+        """Refuses other settings at once, before anything is built. None if the run is new."""
+        step = _newest_manifest(self._run, self._open).get("step", 0)
+        # If every manifest is damaged, `resume` says so.
+        return step if self._candidates else None
+
+    def resume(self, state: Saved) -> None:
+        """Load the newest whole checkpoint."""
+        damaged: dict[Path, str] = {}
+        for folder in self._candidates:
+            fault = None
+            with failing_together():
+                try:
+                    state.read(self._open(folder))
+                except DamagedCheckpoint as error:
+                    fault = str(error)
+            if faults := [found for found in gather_json(fault) if found]:
+                damaged[folder] = faults[0]
+                continue
+            self._set_aside(damaged)
+            self._saved_step = state.step
+            logger.info(f"Resuming from step {self._saved_step:,}.")
+            return
+        raise InputError(
+            f"Every checkpoint in {self._run.checkpoints} is damaged: "
+            f"{'; '.join(damaged.values())}. Restore one from a copy, or choose another "
+            "output_dir to start again."
+        )
+
+    def prepare(self, state: Saved) -> None:
+        """Get the memory for saves in the background, while training goes on."""
+        self.wait()
+        if self._writer is not None and self._writer.has_room(state.snapshot_bytes):
+            self._writer.start(lambda _: state.reserve_copies())
+
+    def save(self, state: Saved, *, background: bool = False) -> None:
+        """The checkpoint appears whole or not at all. A step is saved only once."""
+        step, writer = state.step, self._writer
+        if step != self._saved_step or not background:
+            self.wait()
+        if step == self._saved_step:
+            return
+        self._saved_step, self._is_writing = step, True
+        if background and writer is not None and writer.has_room(state.snapshot_bytes):
+            writer.start(partial(self._write, state.snapshot(lasting=True)))
+        else:
+            self._write(state.snapshot(lasting=False), None)
+
+    def wait(self) -> None:
+        """Until a save in the background is done."""
+        if self._writer is not None:
+            self._writer.wait()
+
+    def keep_best(self, step: int | None, thresholds: tuple[Threshold, ...] = ()) -> None:
+        """Never prune this step, and point the run's `best` at it once it is written."""
+        with self._pruning:
+            self._best_step, self._thresholds = step, thresholds
+            if not self._is_writing:
+                self._prune()
+
+    def _write(self, snapshot: Snapshot, group: Group) -> None:
+        step = snapshot.values["step"]
+        final = self._run.checkpoint(step)
+        unfinished = final.with_name(f".partial-{final.name}")
+        try:
+            with failing_together(group):
+                unfinished.mkdir(parents=True, exist_ok=True)
+                with naming_failures(final):
+                    own_files = snapshot.write(unfinished, self._run.class_names)
+            files = {
+                name: file
+                for files in gather_json(own_files, group)
+                for name, file in files.items()
+            }
+            with failing_together(group):
+                if rank() == 0:
+                    run = {
+                        "settings": self._settings,
+                        "content": self._content,
+                        "ranks": world_size(),
+                    }
+                    with naming_failures(final):
+                        write_manifest(unfinished, {**snapshot.values, **run, "files": files})
+                    unfinished.rename(final)
+                    flush_to_disk(final.parent)
+        except InputError as error:
+            remove(unfinished)
+            raise type(error)(
+                f"Step {step:,} is not saved: {error}\nThe earlier checkpoints are whole, and the "
+                "same command resumes from them."
+            ) from error
+        with failing_together(group), self._pruning:
+            self._is_writing = False
+            self._prune()  # First, as it makes room on a full disk.
+            if rank() == 0:
+                write_text_atomically(self._run.saved_step, f"{step}\n")
+
+    def _prune(self) -> None:
+        """Keep the newest ones and the best."""
+        if rank() != 0:
+            return
+        found, best = self._run.saved_checkpoints(), self._best_step
+        if best in found and self._thresholds:
+            add_thresholds(found[best], self._thresholds)
+            self._thresholds = ()
+        problem = point_best_at(self._run, found[best], self._settings) if best in found else None
+        if problem and not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                f"{problem} The best checkpoint is kept all the same: so far, step {best}."
+            )
+        for step in list(found)[self._keep :]:
+            if step != best:
+                # Renamed first, so that a half-deleted one is never taken for a checkpoint.
+                remove(found[step].rename(found[step].with_name(f".partial-old-{step}")))
+
+    def _open(self, folder: Path) -> CheckpointReader:
+        reader = CheckpointReader(folder)
+        saved, now = reader.manifest["settings"], self._settings
+        differences = [
+            f"  {key}: {_shown(saved, key)} in the checkpoint, {_shown(now, key)} now"
+            for key in sorted(saved.keys() | now.keys())
+            if saved.get(key) != now.get(key)
+        ]
+        if differences:
+            raise InputError(
+                f"{folder} belongs to a run with other settings or data:\n"
+                + "\n".join(differences)
+                + "\nRestore them to resume. To start a new run, choose another output_dir; "
+                "init_from can name this one."
+            )
+        if self._content and reader.manifest.get("content") not in (None, self._content):
+            raise InputError(
+                f"The data has changed since {folder} was saved: some images have other bytes, or "
+                "cannot be read. Restore them to resume. To train on them as they are, choose "
+                "another output_dir; init_from can name this one."
+            )
+        return reader
+
+    def _set_aside(self, damaged: Mapping[Path, str]) -> None:
+        with failing_together():
+            for folder, fault in damaged.items() if rank() == 0 else []:
+                aside = folder.with_name(f"damaged-{os.urandom(2).hex()}-{folder.name}")
+                folder.rename(aside)
+                logger.warning(
+                    f"A checkpoint is damaged: {fault}. An older one is used. It is now {aside}, "
+                    "which you can delete."
+                )
+
+
+def _shown(settings: Mapping[str, Any], key: str) -> str:
+    return json.dumps(settings[key], ensure_ascii=False) if key in settings else "absent"
+
+
+def point_best_at(run: RunLayout, checkpoint: Path, settings: object) -> str | None:
+    """Returns why that could not be done, if it could not."""
+    is_link = run.best.is_symlink()
+    copied_step = None if is_link else _copied_step(run.best, settings)
+    is_ours = (
+        run.best.readlink().match("checkpoints/step-*") if is_link else copied_step is not None
+    )
+    if not is_ours and (is_link or run.best.exists()):
+        return f"{run.best} is not this run's link, so it stays as it is."
+    link = partial_path(run.best)
+    try:
+        link.symlink_to(checkpoint.relative_to(run.path))
+        if copied_step is not None:  # A copy of the run has turned the link into a folder.
+            if run.checkpoint(copied_step).exists():
+                remove(run.best.rename(partial_path(run.best)))
+            else:
+                run.best.rename(run.checkpoint(copied_step))
+        link.replace(run.best)
+    except OSError as error:
+        return f"The link {run.best} cannot be made ({error.strerror})."
+    finally:
+        link.unlink(missing_ok=True)
+    return None
+
+
+def _copied_step(folder: Path, settings: object) -> int | None:
+    """The step, if the folder is one of this run's checkpoints and holds nothing else."""
+    with suppress(InputError, OSError):
+        manifest = CheckpointReader(folder).manifest
+        names = {path.name for path in folder.iterdir()}
+        is_whole = names <= {MANIFEST, THRESHOLDS_FILE, *manifest["files"]}
+        if manifest["settings"] == settings and is_whole:
+            return manifest["step"]
+    return None

@@ -1,1 +1,0 @@
-"""Saving a run's state, and restoring it."""

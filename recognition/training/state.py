@@ -1,0 +1,151 @@
+"""A run's state to and from a checkpoint's files. None of it holds a collective."""
+
+import copy
+import json
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from recognition.distributed import rank
+from recognition.head.centers import large_zeros
+from recognition.models.description import Facts, joined_licences
+from recognition.models.folder import DESCRIPTION_FILE, WEIGHTS_FILE, plain_weights
+from recognition.runs.checkpoint_files import (
+    CLASSES_FILE,
+    TRAINER_FILE,
+    CheckpointReader,
+    Snapshot,
+)
+from recognition.training.step.adapters import has_adapters, without_adapters
+from recognition.training.step.trainer import Trainer
+
+_CPU = torch.device("cpu")
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> Mapping[str, Any]: ...
+
+    def load_state_dict(self, state: Mapping[str, Any], /) -> object: ...
+
+
+class RunState:
+    """The backbone, the centres, and any number of named objects.
+
+    An object's tensors go to trainer.safetensors as `name/key`, and its other values to the
+    manifest under `name`. Rank 0's copy is saved. The step is also the position in the data, and
+    all randomness derives from it.
+    """
+
+    def __init__(
+        self, trainer: Trainer, backbone_spec: Mapping[str, Any], **more: Stateful
+    ) -> None:
+        self.trainer, self._backbone_spec = trainer, backbone_spec
+        self.licence: str | None = None  # those of the models that this one is made from
+        self._first_row, self._rows = 0, {}
+        self._copies: dict[str, Tensor] = {}
+        self._objects: dict[str, Stateful] = {
+            "guard": trainer.guard,
+            "optimizer": _ByParameterName(trainer.optimizer, trainer.backbone),
+            **more,
+        }
+        if (head := trainer.head) and trainer.center_optimizer:
+            self._first_row = head.shard.start * head.sub_centers
+            self._rows = {"centers": head.centers, **trainer.center_optimizer.row_state}
+            self._objects["margin"] = head.margin
+        if has_adapters(trainer.backbone):
+            # The model's own files hold merged weights, from which no rounding leads back.
+            self._objects["adapted"] = trainer.backbone
+
+    @property
+    def step(self) -> int:
+        return self.trainer.steps_done
+
+    @property
+    def snapshot_bytes(self) -> int:
+        """What a lasting snapshot takes on this rank."""
+        tensors = list(self._rows.values())
+        if rank() == 0:
+            for owner in (self.trainer.backbone, *self._objects.values()):
+                tensors += [
+                    value for value in owner.state_dict().values() if isinstance(value, Tensor)
+                ]
+        return sum(tensor.nbytes for tensor in tensors)
+
+    def reserve_copies(self) -> None:
+        """Their memory is touched once and kept: fresh pages can take longer than a whole save."""
+        for name, rows in self._rows.items():
+            if name not in self._copies:
+                self._copies[name] = large_zeros(tuple(rows.shape), rows.dtype, _CPU).zero_()
+
+    def snapshot(self, lasting: bool) -> "Snapshot":
+        """This rank's part. A `lasting` one stays true while training goes on, until the next."""
+        if lasting:
+            self.reserve_copies()
+            for name, rows in self._rows.items():
+                self._copies[name].copy_(rows)
+        values: dict[str, Any] = {"step": self.trainer.steps_done}
+        found = Snapshot(self._first_row, self._copies if lasting else self._rows, values)
+        if rank() == 0:
+            found.model = (
+                plain_weights(without_adapters(self.trainer.backbone)),
+                self._backbone_spec,
+                Facts(licence=self.licence),
+            )
+            for name, owner in self._objects.items():
+                for key, value in owner.state_dict().items():
+                    if isinstance(value, Tensor):
+                        found.tensors[f"{name}/{key}"] = value.to(_CPU, copy=True)
+                    else:
+                        values.setdefault(name, {})[key] = copy.deepcopy(value)
+        return found
+
+    def read(self, reader: CheckpointReader) -> None:
+        """Overwrites the whole state, so a failed attempt can be followed by another."""
+        if rank() == 0:
+            reader.verify(CLASSES_FILE)
+            described = json.loads(reader.verify(DESCRIPTION_FILE).read_bytes())
+            self.licence = joined_licences(described.get("licence"), self.licence)
+        weights = reader.tensors(WEIGHTS_FILE)
+        if "adapted" not in self._objects:
+            self.trainer.backbone.load_state_dict(weights)
+        if self._rows:
+            reader.read_rows(self._first_row, self._rows)
+        tensors = [
+            (*path.split("/", 1), tensor) for path, tensor in reader.tensors(TRAINER_FILE).items()
+        ]
+        for name, owner in self._objects.items():
+            arrays = {key: tensor for of, key, tensor in tensors if of == name}
+            owner.load_state_dict(reader.manifest.get(name, {}) | arrays)
+        self.trainer.steps_done = reader.manifest["step"]
+
+
+class _ByParameterName:
+    """An optimizer's state as `parameter/key`, which does not depend on its groups' order."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer, network: nn.Module) -> None:
+        self._optimizer, self._parameters = optimizer, dict(network.named_parameters())
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return {
+            f"{name}/{key}": value
+            for name, parameter in self._parameters.items()
+            for key, value in self._optimizer.state.get(parameter, {}).items()
+            if value is not None
+        }
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        in_order = [
+            parameter for group in self._optimizer.param_groups for parameter in group["params"]
+        ]
+        numbers = {parameter: number for number, parameter in enumerate(in_order)}
+        states: dict[int, dict[str, Tensor]] = {}
+        for path, value in state.items():
+            name, _, key = path.rpartition("/")
+            parameter = self._parameters[name]
+            if value.dim() and value.shape == parameter.shape:
+                # Fused optimizers take the state to be laid out like its parameter.
+                value = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+            states.setdefault(numbers[parameter], {})[key] = value
+        self._optimizer.load_state_dict({**self._optimizer.state_dict(), "state": states})

@@ -1,0 +1,140 @@
+"""How jobs end under a launcher, and the cluster files that rely on it."""
+
+import os
+import resource
+import socket
+import subprocess
+import sys
+from unittest import mock
+
+import psutil
+import pytest
+from omegaconf import OmegaConf
+from torch.distributed.elastic.multiprocessing import SignalException
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError, ProcessFailure
+from torch.distributed.elastic.rendezvous import RendezvousTimeoutError
+
+from recognition.backbones import build_backbone
+from recognition.distributed import failing_together, rank
+from recognition.errors import InputError, PassingError, explanation
+from recognition.jobs import endings as failure
+from recognition.jobs import launcher as launch
+from recognition.jobs.endings import Ending
+from tests.training.runs import ROOT
+
+
+@pytest.mark.parametrize(
+    ("launcher", "status"), [("recognition.launch", 2), ("torch.distributed.run", 1)]
+)
+def test_a_typo_fails_once(tmp_path, launcher, status):
+    options = ["--standalone", "--local-addr=127.0.0.1", "--max-restarts=3"]
+    command = [sys.executable, "-m", launcher, *options, "-m", "recognition.train", "train.epocs=3"]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=200)
+    assert result.returncode == status
+    assert result.stderr.count("Did you mean train.epochs?") == 1
+    assert status == 1 or "Traceback" not in result.stderr
+
+
+def child_failed(exitcode):
+    return ChildFailedError("job", {1: ProcessFailure(1, 99, exitcode, "")})
+
+
+@pytest.mark.parametrize(
+    ("error", "ending", "status"),
+    [
+        (SignalException("", 15), Ending.SAVED, 143),
+        (SignalException("", 15), None, 143),
+        (child_failed(-9), Ending.NONE_YET, 1),
+        (child_failed(143), Ending.SAVED, 75),  # The peer of a pod that was pre-empted.
+        (RendezvousTimeoutError(), Ending.SAVED, 75),
+        (RendezvousTimeoutError(), None, 75),
+        (child_failed(1), Ending.LOST_RANK, 75),
+        (child_failed(-9), Ending.LOST_RANK, 1),
+        (child_failed(1), Ending.FAULT, 1),
+        (child_failed(1), Ending.BAD_INPUT, 2),
+    ],
+)
+def test_the_status_says_whether_to_try_again(error, ending, status):
+    assert launch._explained(error, ending, None)[0] == status
+    assert launch._explained(error, ending, 0)[0] == (0 if ending is Ending.SAVED else status)
+
+
+def test_kubernetes_follows_those_statuses():
+    _, job = map(OmegaConf.create, (ROOT / "scripts" / "kubernetes.yaml").read_text().split("---"))
+    rules = [rule for rule in job.spec.podFailurePolicy.rules if "onExitCodes" in rule]
+    actions = {code: rule.action for rule in rules for code in rule.onExitCodes["values"]}
+    assert actions == {launch.TRY_AGAIN: "Ignore", launch.BAD_INPUT: "FailJob"}
+    (container,) = job.spec.template.spec.containers
+    parsed = launch.torchrun.parse_args(list(container.args))
+    assert parsed.rdzv_endpoint.endswith(".svc.cluster.local:29400")
+    assert {"cpu", "memory"} <= set(container.resources.requests)
+    assert any(mount.mountPath.endswith("/.cache") for mount in container.volumeMounts)
+
+
+def kind_on_every_rank(error):
+    fail = mock.Mock(side_effect=error if rank() == 1 else None)
+    with pytest.raises(InputError) as caught, failing_together():
+        fail()
+    return failure._explained(caught.value)[0]
+
+
+@pytest.mark.parametrize(
+    ("error", "ending"),
+    [
+        (InputError("a typo"), Ending.BAD_INPUT),
+        (PassingError("the folder is locked"), Ending.FAULT),
+        (OSError(116, "Stale file handle"), Ending.FAULT),
+    ],
+)
+def test_only_a_fault_that_may_pass_is_tried_again(ranks, error, ending):
+    assert ranks(2, kind_on_every_rank, error) == [ending] * 2
+
+
+def test_a_dead_rank_gives_the_others_one_line(tmp_path):
+    script = (
+        "import os, sys\n"
+        "from recognition.distributed import barrier, process_group, rank, torch\n"
+        "from recognition.jobs.endings import reporting_once\n"
+        "with reporting_once(), process_group(torch.device('cpu')):\n"
+        "    barrier()\n"
+        "    os._exit(9) if rank() else barrier()\n"
+    )
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
+    first, second = (
+        subprocess.Popen(
+            [sys.executable, "-c", script],
+            cwd=ROOT,
+            env=os.environ | place | {"WORLD_SIZE": "2", "RANK": own},
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        for own in "01"
+    )
+    shown = first.communicate(timeout=200)[1]
+    assert (first.returncode, second.wait(60)) == (1, 9)
+    assert "error: Another rank has died" in shown
+    assert "Traceback" not in shown
+
+
+def test_a_lost_connection_without_words_is_explained():
+    assert explanation(launch.DistError()).endswith("The connection said: DistError")
+
+
+def words_for_a_huge_backbone():
+    limits = resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 2**28, limits[1]))
+    try:
+        build_backbone("iresnet18", image_size=1024, embedding_dim=4096)
+    except Exception as error:
+        return failure._explained(error)[1]
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, limits)
+
+
+def test_a_backbone_too_large_for_ulimit_is_explained(ranks):
+    (words,) = ranks(1, words_for_a_huge_backbone)
+    assert words.startswith("error: Out of memory.")
+    assert "smaller backbone" in words
+    assert explanation(RuntimeError("a fault of ours")) is None

@@ -1,0 +1,104 @@
+"""A run that a release stopped goes on by the same command, whatever keys are added."""
+
+import shutil
+from dataclasses import dataclass, field
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from recognition import config, load_model
+from recognition.runs.migration import KEYS_ADDED_LATER
+from recognition.train import main
+from tests.drawn_faces import draw, write_bitmaps
+from tests.training.runs import TINY_NET, checkpoint_steps, metrics, refusal
+
+# That release ran this with train.stop_after_steps=3, and then to the end for final.safetensors.
+COMMAND = [
+    *TINY_NET,
+    *("backbone.width=2", "backbone.image_size=16", "backbone.embedding_dim=4", "data.root=faces"),
+    *("optimizer.lr=0.002", "train.batch_size=8", "train.max_steps=6", "log.every_steps=2"),
+]
+
+
+@pytest.fixture
+def stopped(fixtures, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_bitmaps(tmp_path / "faces")
+    (folder,) = shutil.copytree(fixtures / "run_0d1e592" / "stopped", tmp_path / "runs").iterdir()
+    return folder
+
+
+@dataclass
+class LaterHead(config.HeadConfig):
+    later: float | None = 1.0
+
+
+@dataclass
+class LaterConfig(config.Config):
+    head: LaterHead = field(default_factory=LaterHead)
+
+
+@pytest.fixture
+def later_key(monkeypatch):
+    monkeypatch.setitem(config.SCHEMAS, (None, "schema"), LaterConfig)
+    monkeypatch.setitem(KEYS_ADDED_LATER, "head.later", 1.0)
+
+
+@pytest.mark.usefixtures("later_key")
+def test_it_resumes_in_its_default_folder_and_ends_as_it_would_have(stopped, fixtures, capsys):
+    assert main(COMMAND) == 0
+    assert "Resuming from step 3." in capsys.readouterr().out
+    assert list(stopped.parent.iterdir()) == [stopped]
+    assert "later: 1.0" in (stopped / "config.yaml").read_text()
+    assert checkpoint_steps(stopped) == [3, 6]
+    assert [line["step"] for line in metrics(stopped)] == [2, 4, 6]
+    expected = load_file(fixtures / "run_0d1e592" / "final.safetensors")
+    # Another CPU rounds otherwise.
+    torch.testing.assert_close(
+        dict(load_model(stopped).state_dict()), expected, rtol=1e-3, atol=1e-5
+    )
+
+
+@pytest.mark.usefixtures("later_key")
+@pytest.mark.parametrize("value", ["2.0", "null"])
+def test_another_value_of_a_later_key_is_another_run(stopped, value):
+    message = refusal([*COMMAND, f"head.later={value}", f"output_dir={stopped}"])
+    assert f"head.later: 1.0 in the checkpoint, {value} now" in message
+    assert main([*COMMAND, f"head.later={value}"]) == 0
+    assert len(list(stopped.parent.iterdir())) == 2
+    assert checkpoint_steps(stopped) == [3]
+
+
+def test_it_goes_on_without_the_tiff_files_that_it_passed_over(stopped, capsys):
+    draw(0, 5, size=16).save("faces/p0/scan.tif")
+    assert main(COMMAND) == 0
+    assert "Resuming from step 3." in capsys.readouterr().out
+    assert main([*COMMAND, "seed=1"]) == 0
+    assert "on 11 images" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("kind", "extra", "tolerance"),
+    [
+        ("adapter", "init_from=start adapter=lora adapter.rank=1", 1e-5),
+        (
+            "teacher",
+            "experiment=finetune init_from=start teacher.data=faces teacher.batch_size=4",
+            1e-5,
+        ),
+        ("jitter", "augmentation=jitter", 0.02),  # Its pixels were rounded after each operation.
+    ],
+)
+def test_the_runs_of_3ec713f_end_as_they_would_have(
+    stopped, fixtures, capsys, kind, extra, tolerance
+):
+    shutil.copytree(stopped / "checkpoints" / "step-00000003", "start")
+    shutil.rmtree("runs")
+    stored = fixtures / "run_3ec713f" / kind
+    (folder,) = shutil.copytree(stored / "stopped", stopped.parent).iterdir()
+    assert main([f"--config-name={folder}/config.yaml", "--cfg"]) == 0
+    assert main([*COMMAND, *extra.split()]) == 0
+    assert "Resuming from step 3." in capsys.readouterr().out
+    found, expected = dict(load_model(folder).state_dict()), load_file(stored / "final.safetensors")
+    torch.testing.assert_close(found, expected, rtol=max(1e-3, tolerance), atol=tolerance)
