@@ -359,21 +359,18 @@ SCHEMAS: dict[tuple[str | None, str], Any] = {
     ("schedule", "base_step"): StepConfig,
 }
 
-# These may change when a run resumes. Data and teacher are compared by content, not by path.
-_FREE_TO_CHANGE = (
-    *("name", "output_dir", "allow_code", "data", "eval", "checkpoint", "log", "wandb"),
-    *("teacher.model", "teacher.data"),
-    *("backbone.activation_checkpointing", "head.logit_budget_mb", "head.fused"),
-    *("train.stop_after_steps", "train.accumulate", "train.device", "train.channels_last"),
-    *("train.compile", "train.sync_batchnorm", "train.max_skipped_steps", "train.timeout_seconds"),
-)
-# Any other key might decide which collectives a rank calls, and a difference would hang the job.
-_FREE_ON_EACH_HOST = (
-    *("name", "output_dir", "allow_code", "data", "eval.sets", "checkpoint.keep", "wandb"),
-    *("teacher.model", "teacher.data"),
+# Data and teacher are compared by content, and not by path.
+_FREE = (
+    *("name", "output_dir", "allow_code", "data", "wandb", "teacher.model", "teacher.data"),
     *("backbone.activation_checkpointing", "head.logit_budget_mb", "head.fused"),
     *("train.device", "train.compile", "train.max_skipped_steps", "train.timeout_seconds"),
 )
+_FREE_TO_CHANGE = (  # when a run resumes
+    *(*_FREE, "eval", "checkpoint", "log", "train.stop_after_steps", "train.accumulate"),
+    *("train.channels_last", "train.sync_batchnorm"),
+)
+# Any other key might decide which collectives a rank calls, and a difference would hang the job.
+_FREE_ON_EACH_HOST = (*_FREE, "eval.sets", "checkpoint.keep")
 
 
 def built_in_augmentation(section: Mapping[str, Any]) -> Augmentation:

@@ -6,7 +6,8 @@ import math
 import operator
 import re
 import tempfile
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from numbers import Real
 from types import ModuleType
 
@@ -24,6 +25,15 @@ class InputError(ValueError):
 
 class PassingError(InputError):
     """A fault that may be gone at the next attempt, so that a launcher should try again."""
+
+
+@contextmanager
+def about(subject: object) -> Iterator[None]:
+    """Put a file or a setting before the message of an InputError."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{subject}: {error}") from error
 
 
 def is_out_of_memory(error: Exception) -> bool:

@@ -17,7 +17,7 @@ from recognition.cli.options import (
 from recognition.cli.outputs import check_outputs
 from recognition.data import open_dataset, open_photo
 from recognition.data.index.cache import uncached
-from recognition.data.sources import open_several
+from recognition.data.sources import open_images
 from recognition.distributed import failing_together, rank
 from recognition.errors import InputError
 from recognition.evaluation.seen import Lineage
@@ -35,8 +35,8 @@ _HIGHEST_RATE = 0.25
 
 
 def _threshold(
-    thresholds: "Thresholds", asked: float | None, usual: float, chances: float, promise: str
-) -> tuple["Threshold | None", str]:
+    thresholds: Thresholds, asked: float | None, usual: float, chances: float, promise: str
+) -> tuple[Threshold | None, str]:
     """The one for a question on which a stranger has `chances`, and what to say of it."""
     far = (asked or usual) / chances
     advice = f"{how_to_calibrate(far)} Or give --threshold COSINE."
@@ -125,8 +125,8 @@ def identify(arguments: argparse.Namespace) -> int:
 
 
 def _thresholds_for(
-    gallery: "Gallery", model: "OpenedModel", arguments: argparse.Namespace
-) -> "Thresholds":
+    gallery: Gallery, model: OpenedModel, arguments: argparse.Namespace
+) -> Thresholds:
     """The model's, unless they fall short and the gallery's own people are more evidence."""
     mirror, people = not arguments.no_flip, gallery.people
     stored = Thresholds(model.facts.thresholds, mirror)
@@ -157,7 +157,7 @@ def embed(arguments: argparse.Namespace) -> None:
     with on_all_ranks(arguments):
         with failing_together():
             embedder = embedder_for(open_model(arguments.model), arguments)
-            images = open_several(arguments.sets, **list_options(arguments))
+            images = open_images(*arguments.sets, **list_options(arguments))
             finder = open_finder(arguments)
         if finder:
             images = finder.faces(images)

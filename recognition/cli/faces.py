@@ -146,7 +146,7 @@ def _embed_main_faces(
 
 
 def _cluster_threshold(
-    model: "OpenedModel", embeddings: "Tensor", arguments: argparse.Namespace
+    model: OpenedModel, embeddings: Tensor, arguments: argparse.Namespace
 ) -> float:
     if arguments.threshold is not None:
         return arguments.threshold
@@ -172,9 +172,7 @@ def _cluster_threshold(
     return threshold
 
 
-def _page(
-    faces: "ImageSet", embeddings: "Tensor", labels: "np.ndarray", names: Sequence[str]
-) -> str:
+def _page(faces: ImageSet, embeddings: Tensor, labels: np.ndarray, names: Sequence[str]) -> str:
     members, entries = Members(labels), []
     for label, name in enumerate(names[:MOST_ENTRIES]):
         rows = embeddings[members[label]]

@@ -10,12 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from recognition.cli.options import (
-    embedder_for,
-    list_options,
-    on_all_ranks,
-    open_finder,
-)
+from recognition.cli.options import embedder_for, list_options, on_all_ranks, open_finder
 from recognition.cli.outputs import check_outputs
 from recognition.config import flattened
 from recognition.data.text.paths import spreadsheet_text
@@ -88,7 +83,9 @@ def evaluate(arguments: argparse.Namespace) -> None:
         curves = {name: training_curves(Path(path)) for name, path in paths.items()}
         if not arguments.faces:
             count = f"The command printed {len(warnings)} warning(s), which may name people."
-            warnings = [_UNALIGNED] * unaligned + [count] * bool(warnings)
+            warnings = [count] if warnings else []
+            if unaligned:
+                warnings.insert(0, _UNALIGNED)
         page = report_page(
             sets, outcomes, comparisons, curves, faces=arguments.faces, warnings=warnings
         )
@@ -115,7 +112,7 @@ def _keeping_warnings() -> Iterator[list[str]]:
 
 
 def _seen(
-    paths: dict[str, str], sets: dict[str, "EvaluationSet"], are_aligned: bool
+    paths: dict[str, str], sets: dict[str, EvaluationSet], are_aligned: bool
 ) -> set[tuple[str, str]]:
     """The models and sets that share people. Each is warned of."""
     seen = set()
@@ -130,7 +127,7 @@ def _seen(
     return seen
 
 
-def _open_sets(arguments: argparse.Namespace) -> dict[str, "EvaluationSet"]:
+def _open_sets(arguments: argparse.Namespace) -> dict[str, EvaluationSet]:
     if bool(arguments.gallery) != bool(arguments.probes):
         raise InputError("Identification needs both --gallery and --probes.")
     if not arguments.sets and not arguments.probes:
@@ -154,7 +151,7 @@ def _open_sets(arguments: argparse.Namespace) -> dict[str, "EvaluationSet"]:
     }
 
 
-def _open_set(path: str, arguments: argparse.Namespace) -> "EvaluationSet":
+def _open_set(path: str, arguments: argparse.Namespace) -> EvaluationSet:
     try:
         if arguments.all_pairs:
             return open_all_pairs(path, **list_options(arguments))

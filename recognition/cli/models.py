@@ -5,9 +5,7 @@ from functools import partial
 from typing import Any
 
 from recognition.cli.arguments import FILE, FOLDER
-from recognition.cli.options import (
-    if_larger,
-)
+from recognition.cli.options import if_larger
 from recognition.cli.outputs import check_output, check_outputs
 from recognition.data import PairSet, open_images
 from recognition.errors import InputError, check_range
@@ -98,7 +96,7 @@ def _pixels(arguments: argparse.Namespace) -> dict[str, Any]:
     return {key: value for key, value in given.items() if value}
 
 
-def _calibration_set(source: str | None, model: str) -> "tuple[str, PairSet] | None":
+def _calibration_set(source: str | None, model: str) -> tuple[str, PairSet] | None:
     if source is None:
         return None
     ((name, pairs),) = open_verification_sets([source]).items()
@@ -110,12 +108,12 @@ def _calibration_set(source: str | None, model: str) -> "tuple[str, PairSet] | N
 
 
 def _calibration(
-    pairs: "tuple[str, PairSet] | None", arguments: argparse.Namespace
-) -> "Calibration | None":
+    pairs: tuple[str, PairSet] | None, arguments: argparse.Namespace
+) -> Calibration | None:
     return partial(calibrate, *pairs, if_larger=if_larger(arguments)) if pairs else None
 
 
-def _print_costs(report: "OnnxExport") -> None:
+def _print_costs(report: OnnxExport) -> None:
     rows = [
         ["size, MB", *(f"{size / 1e6:.2f}" for size in report.sizes)],
         ["latency on one thread, ms", *(f"{time:.2f}" for time in report.milliseconds)],
@@ -135,7 +133,7 @@ def _print_costs(report: "OnnxExport") -> None:
         say(f"warning: int8 is slower than fp32 on this CPU, and takes {ratio:.2f} times as long.")
 
 
-def _print_facts(name: str, facts: "Facts") -> None:
+def _print_facts(name: str, facts: Facts) -> None:
     if facts.licence:
         say(licence_line(name, str(facts.licence)))
     lowest = min((entry.far for entry in facts.thresholds), default=0)

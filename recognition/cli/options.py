@@ -32,7 +32,7 @@ def if_larger(arguments: argparse.Namespace) -> str | None:
     return f"{how} to align the faces. If they are aligned already, give --aligned."
 
 
-def embedder_for(model: "OpenedModel", arguments: argparse.Namespace) -> "Embedder":
+def embedder_for(model: OpenedModel, arguments: argparse.Namespace) -> Embedder:
     device, flip = choose_device(arguments.device), not arguments.no_flip
     network = model.network.to(device)
     advice = if_larger(arguments)
@@ -50,7 +50,7 @@ def on_all_ranks(arguments: argparse.Namespace) -> Iterator[None]:
         yield
 
 
-def open_detector(arguments: argparse.Namespace) -> "FaceDetector | None":
+def open_detector(arguments: argparse.Namespace) -> FaceDetector | None:
     """None if the command was told --aligned."""
     if getattr(arguments, "aligned", False):
         if arguments.detector:
@@ -61,9 +61,7 @@ def open_detector(arguments: argparse.Namespace) -> "FaceDetector | None":
     return FaceDetector(find=network)
 
 
-def open_finder(
-    arguments: argparse.Namespace, skips_unreadable: bool = False
-) -> "FaceFinder | None":
+def open_finder(arguments: argparse.Namespace, skips_unreadable: bool = False) -> FaceFinder | None:
     """None if the images are aligned already."""
     if arguments.aligned and (arguments.detect or arguments.detector or arguments.landmarks):
         raise InputError("--aligned says that there is no face to find or align. Leave it out.")

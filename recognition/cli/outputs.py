@@ -56,7 +56,7 @@ def check_output(path: Path, kind: str, arguments: argparse.Namespace) -> None:
         )
 
 
-def check_not_among(path: Path, images: "ImageSet") -> None:
+def check_not_among(path: Path, images: ImageSet) -> None:
     """Only the opened set can tell whether a file is one of its images."""
     for index in range(len(images)) if starts_like_image(path) else ():
         with suppress(OSError):
@@ -69,13 +69,9 @@ def check_not_among(path: Path, images: "ImageSet") -> None:
 def _inputs(arguments: argparse.Namespace) -> Iterator[Path]:
     """Whatever exists of what the other arguments might name, also as name=path."""
     for key, value in vars(arguments).items():
-        values = (
-            []
-            if key in (*arguments.outputs, "run")
-            else value
-            if isinstance(value, list)
-            else [value]
-        )
+        if key in (*arguments.outputs, "run"):
+            continue
+        values = value if isinstance(value, list) else [value]
         for text in (str(item) for item in values if isinstance(item, str | Path)):
             for spelling in filter(None, {text, text.partition("=")[2]}):
                 with suppress(OSError, ValueError, RuntimeError):
@@ -86,16 +82,16 @@ def _owner(path: Path, kind: str, inputs: list[Path]) -> str | None:
     if any(path.samefile(source) or source.is_relative_to(path.resolve()) for source in inputs):
         return "is or holds an input of this command"
     # A link, and the file that it leads to.
-    for own in (path.parent.resolve() / path.name, path.resolve()):
-        suffix = own.suffix.lower()
-        if _is_of_a_run(own):
+    for place in (path.parent.resolve() / path.name, path.resolve()):
+        suffix = place.suffix.lower()
+        if _is_of_a_run(place):
             return "belongs to a run or a model"
-        is_beside_records = own.name in _BESIDE_RECORDS and any(own.parent.glob("*.rec"))
+        is_beside_records = place.name in _BESIDE_RECORDS and any(place.parent.glob("*.rec"))
         if suffix in _SET_SUFFIXES or is_beside_records:
             return "belongs to a set"
-        if own.name == "model.pt" and own.parent in inputs:
+        if place.name == "model.pt" and place.parent in inputs:
             return "is the model in an input of this command"
-        if is_image_name(own.name) and any(own.is_relative_to(folder) for folder in inputs):
+        if is_image_name(place.name) and any(place.is_relative_to(folder) for folder in inputs):
             return "is an image in an input of this command"
     if kind == path.suffix.lower() == ".csv":
         with path.open(encoding="latin-1") as file:
@@ -113,5 +109,5 @@ def _is_of_a_run(path: Path) -> bool:
     if path.is_dir() or path in (run.config, run.metrics, run.class_names):
         return run.config.exists() and run.class_names.exists()
     names = (*_MODEL_FILES, "manifest.json", "thresholds.json", run.class_names.name)
-    is_own = path.name in names or path.suffix == ".safetensors"
-    return is_own and (path.parent / _MODEL_FILES[0]).exists()
+    is_needed = path.name in names or path.suffix == ".safetensors"
+    return is_needed and (path.parent / _MODEL_FILES[0]).exists()

@@ -20,7 +20,7 @@ from recognition.backbones import (
     check_allowed,
     complete_spec,
 )
-from recognition.errors import InputError
+from recognition.errors import InputError, about
 from recognition.files import sha256_of
 from recognition.models.description import Facts, StoredModel, joined_licences
 from recognition.models.folder import (
@@ -101,10 +101,8 @@ def open_model(
         if str(network.pixels) != str(_pixels_of(stored.spec)):
             facts = replace(facts, thresholds=())
         spec = complete_spec(spec)
-    is_assumed, licence = (
-        facts.pixels_are_assumed and not pixels,
-        joined_licences(licence, facts.licence),
-    )
+    is_assumed = facts.pixels_are_assumed and not pixels
+    licence = joined_licences(licence, facts.licence)
     if is_assumed and warn:
         remark(
             f"warning: the pixels that {model} takes are assumed, so it gets {network.pixels}. "
@@ -164,10 +162,8 @@ def _read(path: Path) -> StoredModel:
 
 
 def _build(path: Path, spec: Mapping[str, Any], weights: Mapping[str, Tensor]) -> Backbone:
-    try:
+    with about(path):
         backbone = empty_backbone(spec)
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from error
     if difference := weights_difference(backbone, weights):
         raise InputError(
             f"{path} is not a whole {spec['name']}: {difference}. Copy it again. If it is a "

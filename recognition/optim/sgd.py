@@ -112,8 +112,8 @@ def _orthogonalize(stacks: list[Tensor]) -> None:
     wide = [stack.mT if stack.shape[1] > stack.shape[2] else stack for stack in stacks]
     counts, longest = [len(stack) for stack in wide], max(stack.shape[2] for stack in wide)
     batch = wide[0].new_zeros((sum(counts), wide[0].shape[1], longest))
-    for own, padded in zip(wide, batch.split(counts), strict=True):
-        padded[:, :, : own.shape[2]] = own
+    for matrices, padded in zip(wide, batch.split(counts), strict=True):
+        padded[:, :, : matrices.shape[2]] = matrices
     linear, cubic, quintic = _COEFFICIENTS
     batch /= torch.linalg.vector_norm(batch, dim=(1, 2), keepdim=True).clamp_(min=1e-7)
     for _ in range(_ROUNDS):
@@ -121,5 +121,9 @@ def _orthogonalize(stacks: list[Tensor]) -> None:
         batch = batch.baddbmm(
             gram.baddbmm(gram, gram, beta=cubic, alpha=quintic), batch, beta=linear
         )
-    for stack, own, padded in zip(stacks, wide, batch.split(counts), strict=True):
-        torch.mul(padded[:, :, : own.shape[2]], math.sqrt(stack.shape[1] / own.shape[1]), out=own)
+    for stack, matrices, padded in zip(stacks, wide, batch.split(counts), strict=True):
+        torch.mul(
+            padded[:, :, : matrices.shape[2]],
+            math.sqrt(stack.shape[1] / matrices.shape[1]),
+            out=matrices,
+        )

@@ -224,12 +224,8 @@ class Checkpoints:
             with failing_together(group):
                 unfinished.mkdir(parents=True, exist_ok=True)
                 with naming_failures(final):
-                    own_files = snapshot.write(unfinished, self._run.class_names)
-            files = {
-                name: file
-                for files in gather_json(own_files, group)
-                for name, file in files.items()
-            }
+                    written = snapshot.write(unfinished, self._run.class_names)
+            files = dict(item for part in gather_json(written, group) for item in part.items())
             with failing_together(group):
                 if rank() == 0:
                     run = {

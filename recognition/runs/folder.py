@@ -140,16 +140,7 @@ class RunFolder(RunLayout):
 
     def _remove_leftovers(self) -> None:
         """Only what a killed job of ours can have left."""
-        made = (
-            self.config,
-            self.metrics,
-            self.class_names,
-            self.unreadable,
-            self.model,
-            self.best,
-            self.saved_step,
-        )
-        names = "|".join(re.escape(path.name) for path in made)
+        names = "|".join(re.escape(path.name) for path in vars(self).values() if path != self.path)
         patterns = {
             self.path: rf"[0-9a-f]{{8}}-({names})|seen-[0-9a-f]{{16}}",
             self.checkpoints: r"(step|old)-[0-9]+",

@@ -37,16 +37,20 @@ class Best:
         figures = {key: value for key, value in _numbers(values).items() if key.startswith("eval/")}
         accuracies = sorted(filter(is_accuracy, figures), key=lambda key: is_seen(key, figures))
         self.metric = self.metric or next(iter(accuracies), None)
-        if self.metric is None or self.metric not in figures:
-            return
-        sign = -1 if self.metric.endswith("/eer") else 1
-        is_better = self.value is None or sign * figures[self.metric] > sign * self.value
+        is_better = merit(self.metric, figures) > merit(self.metric, self.figures)
         if is_better and (step > 0 or self.starts_trained):
             self.step, self.figures = step, figures
 
     @property
     def value(self) -> float | None:
         return self.figures.get(self.metric or "")
+
+
+def merit(metric: str | None, figures: Mapping[str, float]) -> float:
+    """The chosen figure, signed so that higher is better."""
+    if metric is None or metric not in figures:
+        return -math.inf
+    return -figures[metric] if metric.endswith("/eer") else figures[metric]
 
 
 @dataclass(frozen=True)

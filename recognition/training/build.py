@@ -33,7 +33,7 @@ from recognition.data.loading.augmentation import UserAugmentation
 from recognition.data.loading.workers import available_cores
 from recognition.data.views import JoinedNames, shared_names
 from recognition.distributed import derive_seed, failing_together, rank, world_size
-from recognition.errors import InputError
+from recognition.errors import InputError, about
 from recognition.head import CenterAdamW, CenterLamb, CenterOptimizer, CenterSGD, Margin, PartialFC
 from recognition.models import OpenedModel
 from recognition.optim import Lamb, Muon, Schedule, Sgd
@@ -82,7 +82,7 @@ def build_trainer(
         if is_new and config.init_from and start is None:
             start = open_start(config.init_from)
         torch.manual_seed(derive_seed(config.seed, "loss"))
-        own_term = build_loss_term(config.loss, device)
+        user_term = build_loss_term(config.loss, device)
         backbone = _build_backbone(config, is_new, start).to(device)
         memory.check_memory(_needs(config, backbone, teacher, dataset, settings, device), device)
     if config.train.sync_batchnorm:
@@ -90,7 +90,7 @@ def build_trainer(
     if settings.channels_last and backbone.takes_channels_last:
         backbone.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     head = _build_head(config, dataset, settings, device) if config.head.weight else None
-    terms = [own_term] if own_term else []
+    terms = [user_term] if user_term else []
     if teacher is not None:
         has_extra = settings.extra_batch_size > 0
         on_batch = head is None or not has_extra
@@ -216,7 +216,7 @@ def build_dataset(
 ) -> FaceDataset:
     if data.root is None and data.synthetic_classes is not None:
         return SyntheticDataset(data.synthetic_images, data.synthetic_classes, image_size)
-    try:
+    with about("data.root"):
         dataset = open_dataset(
             data.root,
             exclude=data.exclude,
@@ -226,8 +226,6 @@ def build_dataset(
             path_column=data.path_column,
             label_column=data.label_column,
         )
-    except InputError as error:
-        raise InputError(f"data.root: {error}") from error
     if data.same_names == "join":
         # Numbers are meant only where there is nothing else to join.
         names = shared_names(dataset) or shared_names(dataset, numbers=True)
@@ -258,7 +256,7 @@ def build_margin(section: Mapping[str, Any]) -> Margin:
 def build_loss_term(section: Mapping[str, Any], device: torch.device) -> LossTerm | None:
     if section["type"] is None or not section["weight"]:
         return None
-    term = _own_function("loss", section)
+    term = _user_function("loss", section)
     if isinstance(term, nn.Module):
         _untrained("loss", term).to(device)
 
@@ -277,12 +275,12 @@ def build_loss_term(section: Mapping[str, Any], device: torch.device) -> LossTer
 def build_user_augmentation(section: Mapping[str, Any], size: int) -> UserAugmentation | None:
     if section["type"] is None:
         return None
-    augmentation = UserAugmentation(section["type"], _own_function("augmentation", section))
+    augmentation = UserAugmentation(section["type"], _user_function("augmentation", section))
     augmentation.check_repeatable(size)
     return augmentation
 
 
-def _own_function(name: str, section: Mapping[str, Any]) -> Any:
+def _user_function(name: str, section: Mapping[str, Any]) -> Any:
     kind = import_class(name, section["type"])
     if taken := [key for key in inspect.signature(kind).parameters if key in RESERVED_KEYS[name]]:
         raise InputError(

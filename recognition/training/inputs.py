@@ -18,7 +18,7 @@ from recognition.data.images import may_be_photograph
 from recognition.data.loading.workers import map_overlapping, scan
 from recognition.data.views import shared_names
 from recognition.distributed import failing_together, gather_json, rank
-from recognition.errors import InputError
+from recognition.errors import InputError, about
 from recognition.evaluation import open_verification_sets
 from recognition.evaluation.seen import ADVICE, Lineage, TrainingPeople, sample_of
 from recognition.inference.finder import warn_if_unaligned
@@ -51,11 +51,8 @@ def open_inputs(config: Config) -> Inputs:
     sets = config.eval.sets
     if sets is None:
         sets = ["demo:test"] if is_demo(config.data.root) else []
-    with failing_together():
-        try:
-            pair_sets = open_verification_sets(sets)
-        except InputError as error:
-            raise InputError(f"eval.sets: {error}") from error
+    with failing_together(), about("eval.sets"):
+        pair_sets = open_verification_sets(sets)
     seen = _seen_sets(config, dataset, pair_sets)
     batch_size, metric = config.eval.batch_size, config.checkpoint.best_metric
     return Inputs(dataset, Verification(pair_sets, batch_size, metric, seen), teaching)

@@ -1,11 +1,13 @@
 """The training loop: steps, with checkpoints, verification and log lines between them."""
 
 import logging
+import math
 import signal
 import time
 from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +18,7 @@ from recognition.distributed import gather_json, rank
 from recognition.errors import PassingError, explanation
 from recognition.runs.checkpoints import Checkpoints
 from recognition.runs.logs import Log
+from recognition.runs.results import merit
 from recognition.training.state import RunState
 from recognition.training.step.trainer import StepResult, StopRequest, Trainer
 from recognition.training.verification import Verification, collapse_of
@@ -224,7 +227,7 @@ class Loop:
             if step == 0:
                 progress.first_accuracies = self.verification.accuracies()
             if step > 0 or self.starts_trained:
-                self._keep_if_best(self.verification.merit(values))
+                self._keep_if_best(values)
             if rank() == 0 and step > 0:
                 self.collapse = collapse_of(trainer, self.batches.dataset)
                 if self.collapse and step < intervals.total:
@@ -237,17 +240,16 @@ class Loop:
             if trainer.guard.is_dynamic:
                 values["train/loss_scale"] = trainer.guard.scale
             self._window_is_reported = True
-        if values and verifying:
-            self.log.write(step, values, lambda: self.verification.pictures(self.log_faces))
-        elif values:
-            self.log.write(step, values)
+        if values:
+            pictures = partial(self.verification.pictures, self.log_faces)
+            self.log.write(step, values, pictures if verifying else dict)
 
-    def _keep_if_best(self, merit: float | None) -> None:
+    def _keep_if_best(self, values: Mapping[str, float]) -> None:
         progress, metric = self.progress, self.verification.best_metric
         best = progress.best_merit if progress.best_metric == metric else None
-        if merit is not None and (best is None or merit > best):
+        if (reached := merit(metric, values)) > (-math.inf if best is None else best):
             self.checkpoints.save(self.state, background=True)
-            progress.best_metric, progress.best_merit = metric, merit
+            progress.best_metric, progress.best_merit = metric, reached
             progress.best_step = self.trainer.steps_done
             thresholds = self.verification.thresholds() if rank() == 0 else ()
             self.checkpoints.keep_best(progress.best_step, thresholds)

@@ -103,8 +103,8 @@ def _with_start(
     chosen, start, saved = copy.copy(config), None, saved_settings(folder)
     with failing_together():
         if saved is None:
-            is_teacher = inputs.teaching and config.teacher.model == config.init_from
-            start = inputs.teaching.model if inputs.teaching and is_teacher else None
+            if inputs.teaching and config.teacher.model == config.init_from:
+                start = inputs.teaching.model
             start = start if start and start.spec else open_start(config.init_from)
             chosen.backbone = spec_for_start(config.backbone, config.typed_keys, start)
         else:

@@ -12,12 +12,7 @@ from recognition.distributed import rank
 from recognition.head.centers import large_zeros
 from recognition.models.description import Facts, joined_licences
 from recognition.models.folder import DESCRIPTION_FILE, WEIGHTS_FILE, plain_weights
-from recognition.runs.checkpoint_files import (
-    CLASSES_FILE,
-    TRAINER_FILE,
-    CheckpointReader,
-    Snapshot,
-)
+from recognition.runs.checkpoint_files import CLASSES_FILE, TRAINER_FILE, CheckpointReader, Snapshot
 from recognition.training.step.adapters import has_adapters, without_adapters
 from recognition.training.step.trainer import Trainer
 
@@ -79,7 +74,7 @@ class RunState:
             if name not in self._copies:
                 self._copies[name] = large_zeros(tuple(rows.shape), rows.dtype, _CPU).zero_()
 
-    def snapshot(self, lasting: bool) -> "Snapshot":
+    def snapshot(self, lasting: bool) -> Snapshot:
         """This rank's part. A `lasting` one stays true while training goes on, until the next."""
         if lasting:
             self.reserve_copies()

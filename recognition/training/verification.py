@@ -63,12 +63,6 @@ class Verification:
             self._latest[name] = verification_metrics(pair_cosines(rows, pairs), pairs.same)
         return _values(self._latest) | {f"eval/{name}/{SEEN_KEY}": 1 for name in self._seen}
 
-    def merit(self, values: Mapping[str, float]) -> float | None:
-        """The chosen metric, signed so that higher is better."""
-        if self.best_metric is None or self.best_metric not in values:
-            return None
-        return values[self.best_metric] * (-1 if self.best_metric.endswith("/eer") else 1)
-
     def accuracies(self) -> dict[str, float]:
         """Of the latest `run`, by set."""
         return {name: metrics.accuracy for name, metrics in self._latest.items()}

@@ -36,7 +36,7 @@ class Search:
 
     def __init__(self, probes: Tensor, labels: Tensor) -> None:
         self.probes, self.labels = probes, labels
-        self.own = probes.new_full((len(probes),), _NO_SCORE)
+        self.mate = probes.new_full((len(probes),), _NO_SCORE)
         self.others = probes.new_full((len(probes), max(RANKS)), _NO_SCORE)
         self._other_labels = torch.full_like(self.others, -1, dtype=torch.int64)
 
@@ -48,9 +48,9 @@ class Search:
             by_image = self.probes[rows] @ embeddings.T
             scores = by_image.new_full((len(by_image), len(identities)), _NO_SCORE)
             scores.scatter_reduce_(1, columns.expand_as(by_image), by_image, "amax")
-            is_own = self.labels[rows, None] == identities
-            self.own[rows] = self.own[rows].maximum(scores.where(is_own, _NO_SCORE).amax(1))
-            scores.masked_fill_(is_own, _NO_SCORE)
+            is_mate = self.labels[rows, None] == identities
+            self.mate[rows] = self.mate[rows].maximum(scores.where(is_mate, _NO_SCORE).amax(1))
+            scores.masked_fill_(is_mate, _NO_SCORE)
             best, places = scores.topk(min(max(RANKS), len(identities)))
             self._merge(rows, best, identities[places])
 
@@ -99,12 +99,12 @@ class Identification:
             labels = torch.tensor(self.gallery_labels[start : start + len(features)])
             embeddings = functional.normalize(features.double()).float()
             search.add_gallery(embeddings.to(device), labels.to(device, torch.int64))
-        own_scores, other_scores = (
+        mate_scores, other_scores = (
             torch.cat(gather_rows(scores.cpu(), group)).numpy()
-            for scores in (search.own, search.others)
+            for scores in (search.mate, search.others)
         )
-        outcome = self._outcome(own_scores, other_scores)
-        if repeated := int(np.count_nonzero(own_scores > _SAME_IMAGE)):
+        outcome = self._outcome(mate_scores, other_scores)
+        if repeated := int(np.count_nonzero(mate_scores > _SAME_IMAGE)):
             outcome.details["probes_in_the_gallery"] = repeated
             outcome.protocol += (
                 f" {repeated:,} probe(s) have the embedding of a gallery image, which inflates "

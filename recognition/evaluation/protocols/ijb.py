@@ -12,7 +12,7 @@ from recognition.data.images import find_file
 from recognition.data.text.paths import portable_path
 from recognition.data.text.tables import Row, Table, is_number, read_plain_integers, whole_number
 from recognition.data.views import AlignedImages
-from recognition.errors import InputError
+from recognition.errors import InputError, about
 from recognition.evaluation.metrics.verification import check_both_kinds
 from recognition.evaluation.protocols.templates import (
     TemplatePairs,
@@ -64,10 +64,8 @@ def read_template_pairs(path: Path, template_ids: np.ndarray) -> TemplatePairs:
             values.extend(_pair(table, row))
         rows = np.frombuffer(values, dtype=np.int32).reshape(-1, 3)
     same = rows[:, 2] == 1
-    try:
+    with about(path):
         check_both_kinds(same)
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from error
     first, second = (_positions(rows[:, side], template_ids, path) for side in (0, 1))
     return TemplatePairs(first, second, same)
 

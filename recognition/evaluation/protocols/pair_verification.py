@@ -9,7 +9,7 @@ import torch
 
 from recognition.data import ImageSet, PairSet, open_pair_set
 from recognition.data.views import FacesInPhotos
-from recognition.errors import InputError
+from recognition.errors import InputError, about
 from recognition.evaluation.metrics.outcome import Outcome, People
 from recognition.evaluation.metrics.verification import (
     VerificationMetrics,
@@ -31,10 +31,8 @@ def open_checked_pairs(path: str, images: str | None = None) -> PairSet:
             ".bin, a pair list or folders of identities here."
         )
     pair_set = open_pair_set(path, images=images)
-    try:
+    with about(path):
         check_pair_labels(np.asarray(pair_set.same, dtype=bool))
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from error
     return pair_set
 
 

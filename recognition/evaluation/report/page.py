@@ -61,8 +61,11 @@ def _set_plots(scored: EvaluationSet, outcomes: Mapping[str, Outcome]) -> Iterat
     rocs = {model: outcome.roc for model, outcome in outcomes.items()}
     if not isinstance(scored, Identification):
         yield "ROC", roc_plot(rocs)
-        for model, own in outcomes.items():
-            yield f"Scores of {model}", score_histogram(own.roc, own.thresholds.get("accuracy"))
+        for model, outcome in outcomes.items():
+            yield (
+                f"Scores of {model}",
+                score_histogram(outcome.roc, outcome.thresholds.get("accuracy")),
+            )
     elif all(len(roc.impostor) for roc in rocs.values()):
         yield "Open-set identification", roc_plot(rocs, ("FPIR", "TPIR"))
 

@@ -9,16 +9,14 @@ from typing import Any
 from recognition.backbones import PIXEL_KEYS, Backbone, check_allowed, complete_spec
 from recognition.config import TeacherConfig
 from recognition.data import FaceDataset, open_dataset
-from recognition.errors import InputError
+from recognition.errors import InputError, about
 from recognition.models import OpenedModel, open_model, open_trainable
 from recognition.models.load import empty_backbone, weights_difference
 
 
 def open_start(init_from: str) -> OpenedModel:
-    try:
+    with about("init_from"):
         return open_trainable(init_from)
-    except InputError as error:
-        raise InputError(f"init_from: {error}") from error
 
 
 def spec_for_start(
@@ -77,14 +75,10 @@ class Teaching:
 def open_teaching(teacher: TeacherConfig) -> Teaching | None:
     if teacher.model is None or not teacher.is_used:
         return None
-    try:
+    with about("teacher.model"):
         model = open_model(teacher.model)
-    except InputError as error:
-        raise InputError(f"teacher.model: {error}") from error
-    try:
+    with about("teacher.data"):
         images = None if teacher.data is None else open_dataset(teacher.data, labelled=False)
-    except InputError as error:
-        raise InputError(f"teacher.data: {error}") from error
     return Teaching(model, images)
 
 
