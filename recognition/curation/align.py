@@ -4,7 +4,6 @@ The faces mirror the photographs. What is gone from the album, or unreadable, le
 """
 
 import csv
-import io
 import itertools
 from array import array
 from collections import Counter
@@ -29,6 +28,7 @@ from recognition.data.formats.files import (
     ImageFiles,
     open_image_folder,
 )
+from recognition.data.images import encode_image
 from recognition.data.index.cache import uncached
 from recognition.data.photo import open_photo
 from recognition.data.text.paths import format_rows, listed_path, spreadsheet_text
@@ -67,10 +67,7 @@ class AlignedTree:
         return self.folder / (f"{name}.png" if name == ALIGN_SHEET else name)
 
     def encode(self, index: int, face: Image.Image) -> bytes:
-        file, kind = io.BytesIO(), Image.registered_extensions()[self.path(index).suffix.lower()]
-        face.info.clear()
-        face.save(file, kind, **({"quality": 95} if kind in ("JPEG", "WEBP") else {}))
-        return file.getvalue()
+        return encode_image(face, Image.registered_extensions()[self.path(index).suffix.lower()])
 
     def write(self, index: int, encoded: bytes) -> None:
         path = self.path(index)

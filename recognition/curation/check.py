@@ -37,16 +37,13 @@ def check_dataset(dataset: FaceDataset, workers: int | None = None) -> dict[str,
     """A report that is ready for JSON."""
     counts = np.bincount(dataset.labels)
     report, duplicates = _check_images(dataset, workers)
-    groups = [
-        {
-            "images": [dataset.image_name(index) for index in group],
-            "identities": [dataset.class_names[dataset.labels[index]] for index in group],
-        }
-        for group in duplicates
-    ]
-    for group, indices in zip(groups, duplicates, strict=True):
-        if (files := list(map(dataset.origin, indices))) != group["images"]:
-            group["files"] = files
+    groups = []
+    for indices in duplicates:
+        names, files = list(map(dataset.image_name, indices)), list(map(dataset.origin, indices))
+        people = [dataset.class_names[label] for label in dataset.labels[indices]]
+        groups.append({"images": names, "identities": people})
+        if files != names:
+            groups[-1]["files"] = files
     return report | {
         "classes": dataset.num_classes,
         "images_per_class": {

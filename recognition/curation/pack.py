@@ -8,9 +8,10 @@ from collections import Counter
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO
 
 import numpy as np
+from PIL import Image
 
 from recognition.data.dataset import FaceDataset
 from recognition.data.formats.built_in import is_demo
@@ -52,12 +53,6 @@ class Packed:
     skipped: int
 
 
-class _Payload(NamedTuple):
-    data: bytes | Path
-    size: tuple[int, int]
-    may_be_photograph: bool = False
-
-
 def pack(
     dataset: FaceDataset,
     destination: Path,
@@ -78,29 +73,26 @@ def pack(
     """
     _check_request(dataset, size, max_unreadable_share)
 
-    def waiting(index: int, data: bytes) -> bytes | Path:
-        check_image_bytes(RECORD_HEADER.size + len(data), dataset.describe(index))
-        if len(data) <= _WAITING_BYTES:
-            return data
-        (file := folder / f"waiting-{index}").write_bytes(data)
-        return file
-
-    def payload_of(index: int) -> _Payload | None:
-        if landmarks is not None:
-            photo = dataset.photo(index)
+    def payload_of(index: int) -> tuple[bytes | Path, tuple[int, int], bool] | None:
+        """The image to store, its size, and whether it may be a photograph. None if faceless."""
+        if landmarks is None:
+            picture = dataset.picture(index)
+            is_large = may_be_photograph(picture.size, size or 0)
+        else:
+            photo, is_large = dataset.photo(index), False
             if np.isnan(landmarks[index]).any() or lies_outside(landmarks[index], photo.size):
                 return None
             picture = photo.aligned(as_written(landmarks[index]), size or ALIGNED_SIZE)
-            data = encode_image(picture, lossless=lossless)
-            return _Payload(waiting(index, data), picture.size)
-        picture = dataset.picture(index)
-        is_large = may_be_photograph(picture.size, size or 0)
-        if size is not None and picture.size != (size, size):
-            picture = resize(picture, size)
-            data = encode_image(picture, lossless=lossless)
-        elif not reads_alike_everywhere(data := dataset.encoded(index)):
-            data = encode_image(picture, lossless=True)
-        return _Payload(waiting(index, data), picture.size, is_large)
+        if landmarks is None and (size is None or picture.size == (size, size)):
+            data = _unchanged(dataset.encoded(index), picture)
+        else:
+            picture = resize(picture, size or ALIGNED_SIZE)
+            data = encode_image(picture, "PNG" if lossless else "JPEG")
+        check_image_bytes(RECORD_HEADER.size + len(data), dataset.describe(index))
+        if len(data) <= _WAITING_BYTES:
+            return data, picture.size, is_large
+        (file := folder / f"waiting-{index}").write_bytes(data)
+        return file, picture.size, is_large
 
     unreadable: list[str] = []
     faceless: list[str] = []
@@ -113,9 +105,8 @@ def pack(
             writer = _Writer(file)
             for index, result in enumerate(payloads):
                 if result is None:
-                    faceless.append(
-                        f"{dataset.describe(index)} has no face, or no landmarks in it."
-                    )
+                    where = dataset.describe(index)
+                    faceless.append(f"{where} has no face, or no landmarks in it.")
                 elif isinstance(result, InputError):
                     unreadable.append(str(result))
                     if len(unreadable) > max_unreadable_share * len(dataset):
@@ -124,22 +115,20 @@ def pack(
                             f"{dataset.source} are unreadable. The first: {unreadable[0]}"
                         )
                 else:
-                    writer.add(index, int(dataset.labels[index]), result.data)
-                    sizes[result.size] += 1
-                    large += result.may_be_photograph
+                    data, stored_size, is_large = result
+                    writer.add(index, int(dataset.labels[index]), data)
+                    sizes[stored_size] += 1
+                    large += is_large
             if not sizes:
                 raise InputError(f"Nothing was packed. The first: {[*unreadable, *faceless][0]}")
             classes, indices = writer.finish(dataset.num_classes, folder / "train.idx")
         write_origins(folder / "train.rec", map(dataset.origin, indices.data))
         _write_descriptions(folder, dataset, sizes.most_common(1)[0][0], unreadable + faceless)
-    for kind, skipped in (
-        ("unreadable image(s)", unreadable),
-        ("image(s) without a face", faceless),
-    ):
-        if skipped:
-            logger.warning(
-                f"{len(skipped):,} {kind} were skipped: see {destination / SKIPPED_FILE}."
-            )
+    listed = f"were skipped: see {destination / SKIPPED_FILE}."
+    if unreadable:
+        logger.warning(f"{len(unreadable):,} unreadable image(s) {listed}")
+    if faceless:
+        logger.warning(f"{len(faceless):,} image(s) without a face {listed}")
     if large and if_larger:
         logger.warning(f"{large:,} image(s) may be whole photographs, and not faces. {if_larger}")
     if sizes.total() + dataset.num_classes + 1 > MAX_EXACT_LABEL:
@@ -148,6 +137,11 @@ def pack(
             "other trainers rely on. Every label is exact, and this trainer reads the set exactly."
         )
     return Packed(sizes.total(), classes, len(unreadable) + len(faceless))
+
+
+def _unchanged(data: bytes, picture: Image.Image) -> bytes:
+    """The same pixels, in a form that other programs read as we do."""
+    return data if reads_alike_everywhere(data) else encode_image(picture, "PNG")
 
 
 class _Writer:
@@ -221,7 +215,10 @@ def save_drawn_pairs(
     pair_set = drawn_pair_set(dataset, count, seed)
     files = dataset.whole if isinstance(dataset, FilteredDataset) else dataset
     if destination.suffix.lower() == ".bin":
-        _save_bin(pair_set, destination)
+        images = pair_set.images
+        encoded = [_unchanged(images.encoded(i), images.picture(i)) for i in range(len(images))]
+        with atomic_path(destination) as partial:
+            partial.write_bytes(format_bin(encoded, pair_set.pairs, pair_set.same))
     elif isinstance(files, ImageFiles) and not is_demo(dataset.source):
         _save_list(pair_set, files.root, destination)
     else:
@@ -232,26 +229,11 @@ def save_drawn_pairs(
     return pair_set
 
 
-def _save_bin(pair_set: PairSet, destination: Path) -> None:
-    encoded = []
-    for index in range(len(pair_set.images)):
-        picture, data = pair_set.images.picture(index), pair_set.images.encoded(index)
-        encoded.append(
-            data if reads_alike_everywhere(data) else encode_image(picture, lossless=True)
-        )
-    with atomic_path(destination) as partial:
-        partial.write_bytes(format_bin(encoded, pair_set.pairs, pair_set.same))
-
-
 def _save_list(pair_set: PairSet, root: Path, destination: Path) -> None:
-    paths = []
-    for index in range(len(pair_set.images)):
-        # An unreadable image should fail here, not in an evaluation.
-        pair_set.images.picture(index)
-        path = os.path.relpath(
-            root / pair_set.images.image_name(index), destination.parent.resolve()
-        )
-        paths.append(listed_path(path))
+    images, folder, paths = pair_set.images, destination.parent.resolve(), []
+    for index in range(len(images)):
+        images.picture(index)  # An unreadable image should fail here, not in an evaluation.
+        paths.append(listed_path(os.path.relpath(root / images.image_name(index), folder)))
     separator = "," if destination.suffix.lower() == ".csv" else "\t"
     rows = [
         (paths[first], paths[second], str(int(same)))

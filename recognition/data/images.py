@@ -5,6 +5,7 @@ import os
 import re
 import unicodedata
 import warnings
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -87,7 +88,10 @@ def decode_image(
         picture.load()
         if is_deep and 0 < np.asarray(picture).max() < 16:  # Pillow has kept the top byte alone.
             raise ValueError("its colours use only the low 12 of their 16 bits")
-        return to_rgb(_turned_upright(picture) if upright else picture)
+        if upright:
+            with suppress(Exception):  # Damaged metadata does not spoil the pixels.
+                ImageOps.exif_transpose(picture, in_place=True)
+        return to_rgb(picture)
     except Exception as error:  # Pillow raises a dozen kinds of error for damaged files.
         # Text, as the error in a local would form a cycle that keeps the pixels in memory.
         cause = f"{str(error).rstrip('.')}."
@@ -131,14 +135,6 @@ def _check_size(size: tuple[int, int], limit: int) -> None:
         raise ValueError(f"it has {size[0]}×{size[1]} pixels, and a side may have {MAX_SIDE:,}")
 
 
-def _turned_upright(picture: Image.Image) -> Image.Image:
-    try:
-        ImageOps.exif_transpose(picture, in_place=True)
-    except Exception:  # Damaged metadata does not spoil the pixels.
-        return picture
-    return picture
-
-
 def to_rgb(picture: Image.Image) -> Image.Image:
     if picture.mode == "F":
         raise ValueError("its pixels are floating-point numbers")
@@ -162,17 +158,15 @@ def reads_alike_everywhere(data: bytes) -> bool:
         return False
     try:
         return picture.getexif().get(ExifTags.Base.Orientation, 1) == 1
-    except Exception:  # as in _turned_upright
+    except Exception:  # damaged metadata
         return False
 
 
-def encode_image(picture: Image.Image, *, lossless: bool) -> bytes:
+def encode_image(picture: Image.Image, kind: str) -> bytes:
+    """Without metadata. `kind` is Pillow's name for a format."""
     buffer = io.BytesIO()
     picture.info.clear()
-    if lossless:
-        picture.save(buffer, "PNG")
-    else:
-        picture.save(buffer, "JPEG", quality=95)
+    picture.save(buffer, kind, **({"quality": 95} if kind in ("JPEG", "WEBP") else {}))
     return buffer.getvalue()
 
 

@@ -77,18 +77,25 @@ def open_dataset(
             f"One set is named twice in {', '.join(part.source for part in parts)}, which would "
             "make two classes of each person. Name it once."
         )
-    if exclude is not None and not isinstance(exclude, str | Path):
-        if exclude and len(exclude) != len(parts):
-            raise InputError(
-                f"There are {len(exclude)} exclusion lists for {len(parts)} data sets. Give one "
-                "for each set, null where it has none."
-            )
-        for number, path in enumerate(exclude):
-            if path is not None:
-                parts[number] = without_excluded(parts[number], resolve_source(path))
-        exclude = None
-    dataset = parts[0] if len(parts) == 1 else MixedDataset(parts)
+    if exclude is None or isinstance(exclude, str | Path):
+        return _without(parts[0] if len(parts) == 1 else MixedDataset(parts), exclude)
+    parts = list(map(_without, parts, _one_for_each(listed, exclude, "exclusion lists")))
+    return parts[0] if len(parts) == 1 else MixedDataset(parts)
+
+
+def _without(dataset: FaceDataset, exclude: Source | None) -> FaceDataset:
     return dataset if exclude is None else without_excluded(dataset, resolve_source(exclude))
+
+
+def _one_for_each(
+    sources: Sequence[Source], given: Sequence[Source | None], what: str
+) -> Sequence[Source | None]:
+    if given and len(given) != len(sources):
+        raise InputError(
+            f"There are {len(given)} {what} for {len(sources)} data sets. Give one for each set, "
+            "null where it has none."
+        )
+    return given or [None] * len(sources)
 
 
 def _list_options(
@@ -103,12 +110,7 @@ def _list_options(
         if images is not None and not any(map(_is_list, sources)):
             raise _not_a_list(sources[0], "folder of images")
     else:
-        folders = images or [None] * len(sources)
-        if len(folders) != len(sources):
-            raise InputError(
-                f"There are {len(folders)} folders of images for {len(sources)} data sets. Give "
-                "one for each set, null where it has none."
-            )
+        folders = _one_for_each(sources, images, "folders of images")
         for source, folder in zip(sources, folders, strict=True):
             if folder is not None and not _is_list(source):
                 raise _not_a_list(source, "folder of images")
@@ -173,16 +175,6 @@ def _open_shards(source: Path, shards: list[Path], options: ListOptions) -> Face
     return (ParquetShards if kinds.pop() else TarShards)(source, shards, options)
 
 
-def open_images(
-    source: Source, *, images: Source | None = None, path_column: str | None = None
-) -> ImageSet:
-    """Images without labels: any folder, a list of paths, RecordIO, or one image.
-
-    `images` and `path_column` are those of `open_dataset`.
-    """
-    return _open_images(source, *_list_options([source], images, path_column, None))
-
-
 def _open_images(source: Source, options: ListOptions) -> ImageSet:
     if is_demo(source):
         return DemoDataset(str(source))
@@ -196,15 +188,19 @@ def _open_images(source: Source, options: ListOptions) -> ImageSet:
     return open_path_list(path, options)
 
 
-def open_several(
-    sources: Sequence[str], *, images: Source | None = None, path_column: str | None = None
+def open_images(
+    *sources: Source, images: Source | None = None, path_column: str | None = None
 ) -> ImageSet:
-    """With more than one source, an image's name begins with its source as it was typed."""
+    """Images without labels: any folder, a list of paths, RecordIO, or one image.
+
+    With more than one source, an image's name begins with its source as it was typed. `images` and
+    `path_column` are those of `open_dataset`.
+    """
     parts = list(map(_open_images, sources, _list_options(sources, images, path_column, None)))
     prefixes = [
         source.removesuffix(Path(source).name)
         if is_image_name(source)
         else f"{source.rstrip('/')}/"
-        for source in sources
+        for source in map(str, sources)
     ]
     return parts[0] if len(parts) == 1 else JoinedImages(parts, prefixes)

@@ -212,7 +212,7 @@ class JoinedNames(ChosenImages, FaceDataset):
         firsts: dict[str, int] = {}
         owners = [
             firsts.setdefault(name, label) if name in names else label
-            for label, name in enumerate(map(_own_name, mix.class_names))
+            for label, name in enumerate(map(_name_in_its_set, mix.class_names))
         ]
         kept, classes = np.unique(owners, return_inverse=True)
         self.labels = classes.astype(np.int32)[mix.labels]
@@ -225,10 +225,10 @@ class JoinedNames(ChosenImages, FaceDataset):
 def shared_names(dataset: FaceDataset, numbers: bool = False) -> set[str]:
     """Those in several sets of a mix. A number usually means a person only within its own set."""
     mix = dataset.whole if isinstance(dataset, FilteredDataset) else dataset
-    names = map(_own_name, dataset.class_names if isinstance(mix, MixedDataset) else ())
+    names = map(_name_in_its_set, dataset.class_names if isinstance(mix, MixedDataset) else ())
     counts = Counter(name for name in names if name and name.lstrip("-").isdecimal() == numbers)
     return {name for name, count in counts.items() if count > 1}
 
 
-def _own_name(name_in_mix: str) -> str:
+def _name_in_its_set(name_in_mix: str) -> str:
     return composed(name_in_mix.partition(":")[2])

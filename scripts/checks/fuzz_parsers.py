@@ -78,7 +78,7 @@ def fuzz_pair_list(data: bytes, folder: Path) -> None:
     else:
         path = saved(data, folder / "pairs.txt")
         pair_lists.looks_like_pair_list(path)
-    assert all(pair.first and pair.second for pair in pair_lists.read_pair_list(path))
+    assert all(pair.first and pair.second for pair in pair_lists.read_pair_list(path)[0])
 
 
 def fuzz_exclusions(data: bytes, folder: Path) -> None:

@@ -41,7 +41,7 @@ def review(folder):
 
 
 def files(folder):
-    return {str(own.relative_to(folder)): own.read_bytes() for own in folder.rglob("[!.]*.*")}
+    return {str(file.relative_to(folder)): file.read_bytes() for file in folder.rglob("[!.]*.*")}
 
 
 def test_the_tree_is_kept_and_what_is_left_out_is_listed(tmp_path):

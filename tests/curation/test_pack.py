@@ -172,7 +172,7 @@ def test_wrong_landmarks_are_refused(tmp_path, landmarks, message):
 
 
 def pack_with_landmarks(folder, landmarks):
-    lines = [" ".join([name, *map(str, own.ravel())]) for name, own in landmarks.items()]
+    lines = [" ".join([name, *map(str, face.ravel())]) for name, face in landmarks.items()]
     (folder / "points.txt").write_text("\n".join(lines))
     source = open_dataset(write_files(folder / "a", FILES))
     return pack(source, folder / "b", landmarks=landmarks_for(source, folder / "points.txt"))

@@ -8,6 +8,7 @@ import tarfile
 import numpy as np
 from PIL import Image
 
+from recognition.data.text.columns import ListOptions
 from recognition.data.text.image_lists import ImageList
 from recognition.data.text.landmarks import LandmarkFile
 from recognition.data.text.paths import Places, leading_path
@@ -97,4 +98,4 @@ def read_landmarks(path):
 
 
 def read_image_list(path):
-    return ImageList(path).entries()
+    return ImageList(path, ListOptions()).entries()

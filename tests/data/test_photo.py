@@ -52,7 +52,9 @@ def test_a_path_a_picture_and_a_tensor_give_one_face(tmp_path):
     picture, points = scene(150)
     picture.save(tmp_path / "photo.bmp")
     tensor = torch.from_numpy(np.array(picture)).permute(2, 0, 1)
-    first, *others = (align_face(own, points) for own in (tmp_path / "photo.bmp", picture, tensor))
+    first, *others = (
+        align_face(form, points) for form in (tmp_path / "photo.bmp", picture, tensor)
+    )
     assert (first.dtype, first.shape) == (torch.uint8, (3, 112, 112))
     assert all(torch.equal(first, other) for other in others)
     for wrong in (tensor.float(), tensor.permute(1, 2, 0), np.array(picture), None):

@@ -165,10 +165,10 @@ def test_mixed_sets_keep_their_labels_apart(folder, tmp_path):
         open_dataset([first, first / "train.rec"])
 
     write_exclusions(tmp_path / "mix.txt", ["2:0", "3:ann/1.jpg"], ["1:5"])
-    write_exclusions(tmp_path / "own.txt", ["0"], [])
+    write_exclusions(tmp_path / "second.txt", ["0"], [])
     for_all = open_dataset([first, second, folder], exclude=tmp_path / "mix.txt")
     assert names(for_all)[:4] == ["1:1", "2:1", "3:Zoë/1.jpg", "3:ann/2.jpg"]
-    for_one = open_dataset([first, second], exclude=[None, tmp_path / "own.txt"])
+    for_one = open_dataset([first, second], exclude=[None, tmp_path / "second.txt"])
     assert names(for_one) == ["1:0", "1:1", "2:1"]
 
 

@@ -1,8 +1,6 @@
 """Sets that need no files of the user's: the demo's ORL faces, and made-up images.
 
 Credit: Olivetti Research Laboratory, Cambridge (Samaria and Harter, 1994).
-
-{1}
 """
 
 import hashlib
@@ -121,7 +119,7 @@ class SyntheticDataset(FaceDataset):
         return Image.blend(pattern, noise, 0.25)
 
     def encoded(self, index: int) -> bytes:
-        return encode_image(self.picture(index), lossless=True)
+        return encode_image(self.picture(index), "PNG")
 
     def _layout_digest(self) -> str:
         return f"synthetic/{self._count}/{self.num_classes}/{self._size}/{self._seed}"

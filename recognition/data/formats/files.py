@@ -112,7 +112,7 @@ def open_image_folder(root: Path) -> ImageFiles:
     def build(watch: Watch) -> Index:
         names, walk = NamePacker(), _Walk(watch, IMAGE_SUFFIXES)
         with progress(f"Listing {root.name}") as bar:
-            for name in walk.images_below(str(root), "", frozenset()):
+            for name in walk.images_below(str(root), ""):
                 names.append(name)
                 bar.update()
         if not names:
@@ -129,9 +129,7 @@ def _index_identities(root: Path, walk: "_Walk") -> Index:
     identities, any_direct, later_types = [], False, 0
     with progress(f"Listing {root.name}", len(folders), " folders") as bar:
         for folder in in_class_order(folders):
-            found = list(
-                walk.images_below(f"{root}/{folder}", f"{folder}/", frozenset([str(root)]))
-            )
+            found = list(walk.images_below(f"{root}/{folder}", f"{folder}/", str(root)))
             for name in found:
                 names.append(name)
                 labels.append(folder)
@@ -229,16 +227,16 @@ class _Walk:
             images = [name for name in images if name != ALIGN_SHEET]
         return sorted(images), sorted(folders)
 
-    def images_below(self, folder: str, prefix: str, above: frozenset[str]) -> Iterator[str]:
+    def images_below(self, folder: str, prefix: str, *above: str) -> Iterator[str]:
         images, folders = self.entries(folder)
         if folders:
             real = os.path.realpath(folder)
             if real in above:  # a link back up the tree
                 return
-            above |= {real}
+            above += (real,)
         yield from (prefix + name for name in images)
         for name in folders:
-            yield from self.images_below(f"{folder}/{name}", f"{prefix}{name}/", above)
+            yield from self.images_below(f"{folder}/{name}", f"{prefix}{name}/", *above)
 
     def notes(self) -> list[str]:
         if not self._unsupported:
@@ -252,7 +250,8 @@ class _Walk:
 def open_image_list(path: Path, options: ListOptions) -> LabelledFiles:
     def build(watch: Watch) -> Index:
         watch.add(path)
-        listed, names, labels = ImageList(path, options), NamePacker(), LabelCollector()
+        listed = ImageList(path, options, warns=False)  # The index does, at every open.
+        names, labels = NamePacker(), LabelCollector()
         with progress(f"Reading {path.name}") as bar:
             for name, label in listed.entries():
                 names.append(name)
@@ -262,19 +261,17 @@ def open_image_list(path: Path, options: ListOptions) -> LabelledFiles:
             watch.add(missed)
         arrays = names.arrays("images") | labels.arrays()
         # Nothing is kept of a list that was read without its images.
-        _images_root(path, options, PackedNames(arrays, "images"))
-        notes = listed.reading.warnings(path) + label_doubt(arrays, path)
-        return Index(arrays, notes, reading=listed.reading.report())
+        _images_root(path, options, names.names())
+        notes = listed.table.warnings() + label_doubt(arrays, path)
+        return Index(arrays, notes, reading=listed.table.report())
 
-    index = cached_index("list", path, build, f"reader 3, {options}")
+    index = cached_index("list", path, build, f"reader 4, {options}")
     root = _images_root(path, options, PackedNames(index.arrays, "images"))
     return LabelledFiles(root, index, path, "list file")
 
 
 def open_path_list(path: Path, options: ListOptions) -> ImageFiles:
-    listed = ImageList(path, options)
-    names = PackedNames(NamePacker(listed.paths()).arrays("images"), "images")
-    listed.reading.warn(path)
+    names = NamePacker(ImageList(path, options).paths()).names()
     return ImageFiles(_images_root(path, options, names), names, path)
 
 

@@ -3,6 +3,7 @@
 import itertools
 import json
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -25,39 +26,40 @@ class ParquetShards(Shards):
     _label: str | None = None
 
     def _samples(self, shard: Path) -> Iterator[Sample]:
-        arrow = import_extra("pyarrow", "parquet")
+        with self._opened(shard, f"{shard} is truncated or not Parquet") as (file, image):
+            # The first shard decides for all.
+            self._label = label = self._label_column(file, image, shard)
+            names = _class_label_names(file.schema_arrow, label)
+            parts = {part.name for part in file.schema_arrow.field(image).flatten()}
+            columns = [label, *parts & {f"{image}.path"}]
+            rows = itertools.count()
+            for group in range(file.num_row_groups):
+                table = file.read_row_group(group, columns, use_threads=False)
+                for position, values in enumerate(table.to_pylist()):
+                    name = f"{shard.name}/{next(rows)}"
+                    name = (values.get(image) or {}).get("path") or name
+                    value = values[label]
+                    if names and isinstance(value, int):
+                        value = names[value] if 0 <= value < len(names) else None
+                    yield str(name), value, (group, position)
+
+    @contextmanager
+    def _opened(self, shard: Path, failure: str) -> Iterator[tuple[Any, str]]:
+        """The file, and the name of its column of images."""
+        arrow, parquet = (import_extra(name, "parquet") for name in ("pyarrow", "pyarrow.parquet"))
         try:
-            with import_extra("pyarrow.parquet", "parquet").ParquetFile(shard) as file:
-                image = _image_column(file.schema_arrow, shard, self._options.path_column)
-                # The first shard decides for all.
-                self._label = label = self._label_column(file, image, shard)
-                names = _class_label_names(file.schema_arrow, label)
-                image_type = file.schema_arrow.field(image).type
-                has_paths = (
-                    arrow.types.is_struct(image_type) and image_type.get_field_index("path") >= 0
-                )
-                rows = itertools.count()
-                for group in range(file.num_row_groups):
-                    columns = [label, f"{image}.path"] if has_paths else [label]
-                    table = file.read_row_group(group, columns, use_threads=False)
-                    for position, values in enumerate(table.to_pylist()):
-                        name = f"{shard.name}/{next(rows)}"
-                        name = (values.get(image) or {}).get("path") or name
-                        value = values[label]
-                        if names and isinstance(value, int):
-                            value = names[value] if 0 <= value < len(names) else None
-                        yield str(name), value, (group, position)
+            # Arrow's thread pools do not survive a fork.
+            with parquet.ParquetFile(shard, pre_buffer=False) as file:
+                yield file, _image_column(file.schema_arrow, shard, self._options.path_column)
         except (arrow.ArrowException, OSError) as error:
-            raise InputError(f"{shard} is truncated or not Parquet: {error}") from error
+            raise InputError(f"{failure}: {error}") from error
 
     def _label_column(self, file: Any, image: str, shard: Path) -> str:
         header = file.schema_arrow.names
 
         def values(column: int) -> list[object]:
             batches = file.iter_batches(COMPARED_ROWS, columns=[header[column]], use_threads=False)
-            return [
-                v for batch in itertools.islice(batches, 1) for v in batch.column(0).to_pylist()
-            ]
+            return next((batch.column(0).to_pylist() for batch in batches), [])
 
         if choice := self._label or self._options.label_column:
             return header[chosen_column(header, len(header), choice, shard)]
@@ -72,15 +74,8 @@ class ParquetShards(Shards):
     def encoded(self, index: int) -> bytes:
         shard, group, position = self._locate(index)
         if self._group is None or self._group[0] != (shard, group):
-            arrow = import_extra("pyarrow", "parquet")
-            try:
-                parquet = import_extra("pyarrow.parquet", "parquet")
-                # Arrow's thread pools do not survive a fork.
-                with parquet.ParquetFile(shard, pre_buffer=False) as file:
-                    image = _image_column(file.schema_arrow, shard, self._options.path_column)
-                    table = file.read_row_group(group, [image], use_threads=False)
-            except (arrow.ArrowException, OSError) as error:
-                raise InputError(f"{self.describe(index)} cannot be read: {error}") from error
+            with self._opened(shard, f"{self.describe(index)} cannot be read") as (file, image):
+                table = file.read_row_group(group, [image], use_threads=False)
             self._group = (shard, group), table.column(0)
         value = self._group[1][position].as_py()
         if isinstance(value, dict):

@@ -63,9 +63,8 @@ def build_record_index(rec: Path, idx: Path | None) -> Index:
     if len(keys) == 0:
         raise InputError(f"{rec} holds no images: no record from offset 0 on has a payload.")
     distinct, labels = _number_labels(raw_labels)
-    return Index(
-        {"keys": keys, "offsets": offsets, "labels": labels, "raw_labels": distinct}, notes
-    )
+    arrays = {"keys": keys, "offsets": offsets, "labels": labels, "raw_labels": distinct}
+    return Index(arrays, notes)
 
 
 def _number_labels(raw: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -81,14 +80,19 @@ def read_idx(idx: Path) -> tuple[np.ndarray, np.ndarray]:
     if pairs is not None and pairs.shape[1] == 2:
         return pairs[:, 0], pairs[:, 1]
     table, values = _idx_table(idx), array("Q")
-    swapped = find_column(table.header, "offset") == 0
+    key, offset = (find_column(table.header, name) for name in ("key", "offset"))
     for row in table:
-        numbers = [n for n in map(whole_number, row.fields) if n is not None and 0 <= n < 2**64]
-        if not len(row.fields) == len(numbers) == 2:
+        numbers = list(map(whole_number, row.fields))
+        if key is not None and offset is not None:
+            numbers = numbers[key : key + 1] + numbers[offset : offset + 1]
+        elif offset == 0:
+            numbers.reverse()
+        pair = [number for number in numbers if number is not None and 0 <= number < 2**64]
+        if not len(numbers) == len(pair) == 2:
             raise table.error(
                 row, "expected a key and an offset. Delete the index and it will be rebuilt."
             )
-        values.extend(reversed(numbers) if swapped else numbers)
+        values.extend(pair)
     if not values:
         raise InputError(f"{idx} lists no records. Delete it and it will be rebuilt.")
     pairs = np.frombuffer(values, np.uint64).reshape(-1, 2)
@@ -156,11 +160,8 @@ class _Scanner:
             offset = int(offsets[i])
             self._check_start(offset, int(entries[i]))
             record = self._record_at(offset)
-            labels[i], payloads[i], sizes[i] = (
-                record.label,
-                len(record.payload),
-                record.end - offset,
-            )
+            labels[i], payloads[i] = record.label, len(record.payload)
+            sizes[i] = record.end - offset
         return labels, payloads > 0, int(sizes.sum())
 
     def _check_start(self, offset: int, entry: int) -> None:

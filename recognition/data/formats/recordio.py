@@ -168,7 +168,7 @@ class RecordIODataset(RecordImages, FaceDataset):
             raise InputError(
                 f"{file} cannot be used: {error}. Delete it, and raw labels will serve as names."
             ) from error
-        return PackedNames(packer.arrays("classes"), "classes")
+        return packer.names()
 
     def _layout_digest(self) -> str:
         return self._index.digest

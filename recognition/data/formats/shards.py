@@ -64,7 +64,7 @@ class Shards(FaceDataset):
                 watch.add(path)
             return self._build_index()
 
-        self._index = cached_index("shards", source, build, f"reader 2, {options}")
+        self._index = cached_index("shards", source, build, f"reader 3, {options}")
         self.labels = self._index.arrays["labels"]
         self.class_names = PackedNames(self._index.arrays, "classes")
         self._names = PackedNames(self._index.arrays, "images")

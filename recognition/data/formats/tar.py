@@ -18,6 +18,7 @@ from recognition.errors import InputError
 _LABEL_MEMBERS = ("cls", "cls.txt", "label", "identity", "id", "json", "txt")
 _MAX_LABEL_BYTES = 2**20
 _TAR_ERRORS = (tarfile.TarError, EOFError, OSError, zlib.error)
+_HEADER_ERRORS = (ValueError, LookupError, OverflowError, MemoryError, RecursionError)
 
 
 def _open_tar(shard: Path) -> IO[bytes] | gzip.GzipFile:
@@ -49,14 +50,13 @@ class TarShards(Shards):
 def tar_samples(shard: Path, field: str | None = None) -> Iterator[Sample]:
     """`field` is the key of the label in each sample's JSON."""
     images, texts = _tar_members(shard)
+    kinds = ("json",) if field else _LABEL_MEMBERS
     folders: dict[str, str] = {}
     for name, place in images:
         # WebDataset's key ends at the first dot, but real file names hold dots too.
         folder, slash, file = name.rpartition("/")
         keys = (name.rpartition(".")[0], folder + slash + file.partition(".")[0])
-        members = (
-            f"{key}.{kind}" for key in keys for kind in (["json"] if field else _LABEL_MEMBERS)
-        )
+        members = (f"{key}.{kind}" for key in keys for kind in kinds)
         member = next((member for member in members if member in texts), None)
         if member is not None:
             label = _member_label(texts[member], member, shard, field)
@@ -105,14 +105,7 @@ def _tar_members(shard: Path) -> tuple[list[tuple[str, tuple[int, int]]], dict[s
                 raise tarfile.ReadError("it has no end mark")
     except InputError:
         raise
-    except (
-        *_TAR_ERRORS,
-        ValueError,
-        LookupError,
-        OverflowError,
-        MemoryError,
-        RecursionError,
-    ) as error:
+    except (*_TAR_ERRORS, *_HEADER_ERRORS) as error:
         raise InputError(
             f"{shard} is truncated or damaged at or after offset {offset}: {error}. Copy it again."
         ) from error

@@ -57,6 +57,9 @@ class NamePacker:
             f"{key}_ends": np.frombuffer(self._ends, np.int64),
         }
 
+    def names(self) -> "PackedNames":
+        return PackedNames(self.arrays("names"), "names")
+
 
 class PackedNames(LazyNames):
     """The names that `NamePacker.arrays(key)` holds."""

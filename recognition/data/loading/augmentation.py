@@ -4,11 +4,10 @@ The loader flips. All else acts on whole batches on the training device, in a fi
 launches, and is mirrored where the image was flipped.
 """
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -33,7 +32,6 @@ _FILTERS = (
     Image.Resampling.BICUBIC,
     Image.Resampling.LANCZOS,
 )
-Size = tuple[int, int]
 Box = tuple[int, int, int, int]
 _LUMA = np.array([0.299, 0.587, 0.114])
 
@@ -79,43 +77,26 @@ class Augmentation:
             if draws[first] < getattr(self, name)
         }
 
-    def to_source(self, size: Size, draws: Sequence[float]) -> tuple[float, ...]:
+    def to_source(self, side: int, draws: Sequence[float]) -> tuple[float, ...]:
         """The two rows of the affine map from a pixel's place to the place that it shows."""
-        angle = math.radians(_within(self.affine_degrees, draws[0]))
-        scale = 1 + _within(self.affine_scale, draws[1])
-        x, y = size[0] / 2, size[1] / 2
-        moved_x = x + _within(self.affine_shift, draws[2]) * size[0]
-        moved_y = y + _within(self.affine_shift, draws[3]) * size[1]
-        cos, sin = math.cos(angle) / scale, math.sin(angle) / scale
-        return (
-            *(cos, sin, x - cos * moved_x - sin * moved_y),
-            *(-sin, cos, y + sin * moved_x - cos * moved_y),
-        )
+        limits = self.affine_degrees, self.affine_scale, self.affine_shift, self.affine_shift
+        degrees, zoom, *shifts = map(_within, limits, draws)
+        angle, middle = math.radians(degrees), side / 2
+        x, y = (middle + shift * side for shift in shifts)
+        cos, sin = math.cos(angle) / (1 + zoom), math.sin(angle) / (1 + zoom)
+        return cos, sin, middle - cos * x - sin * y, -sin, cos, middle + sin * x - cos * y
 
-    def kept_box(self, size: Size, draws: Sequence[float]) -> Box:
-        return _rectangle(size, _between(self.crop_min_area, 1, draws[0]), 4 / 3, draws[1:])
+    def kept_box(self, side: int, draws: Sequence[float]) -> Box:
+        return _rectangle(side, _between(self.crop_min_area, 1, draws[0]), 4 / 3, draws[1:])
 
-    def erased_box(self, size: Size, draws: Sequence[float]) -> Box:
+    def erased_box(self, side: int, draws: Sequence[float]) -> Box:
         area = _between(min(0.02, self.erase_max_area), self.erase_max_area, draws[0])
-        return _rectangle(size, area, 3, draws[1:])
-
-    def shrinking(
-        self, size: Size, draws: Sequence[float]
-    ) -> tuple[Size, Image.Resampling, Image.Resampling]:
-        """The small size, and the filters for the way down and the way up."""
-        share = _between(self.low_resolution_min_side, 1, draws[0])
-        down, up = (_FILTERS[int(draw * len(_FILTERS))] for draw in draws[1:3])
-        return (max(1, round(share * size[0])), max(1, round(share * size[1]))), down, up
-
-    def sigma(self, size: Size, draws: Sequence[float]) -> float:
-        return draws[0] * self.blur_max_sigma * size[0] / ALIGNED_SIZE
+        return _rectangle(side, area, 3, draws[1:])
 
     def color_factors(self, draws: Sequence[float]) -> list[float]:
         """For brightness, contrast and saturation."""
         strengths = self.color_brightness, self.color_contrast, self.color_saturation
-        return [
-            1 + _within(strength, draw) for strength, draw in zip(strengths, draws, strict=False)
-        ]
+        return [1 + change for change in map(_within, strengths, draws)]
 
 
 @dataclass(frozen=True)
@@ -127,11 +108,8 @@ class UserAugmentation:
 
     def apply(self, picture: Image.Image, seed: int) -> Image.Image:
         # A copy, as the user's code may draw on a picture that its set keeps.
-        result = self.change(picture.copy(), np.random.default_rng(seed))
-        if not isinstance(result, Image.Image) or (result.mode, result.size) != (
-            "RGB",
-            picture.size,
-        ):
+        result, size = self.change(picture.copy(), np.random.default_rng(seed)), picture.size
+        if not isinstance(result, Image.Image) or result.mode != "RGB" or result.size != size:
             raise InputError(
                 f"augmentation: {self.name} must return a PIL image in RGB, of the size that it is "
                 f"given, but returned {result!r:.80}."
@@ -158,12 +136,12 @@ def _within(limit: float, draw: float) -> float:
     return _between(-limit, limit, draw)
 
 
-def _rectangle(size: Size, area: float, max_aspect: float, draws: Sequence[float]) -> Box:
+def _rectangle(side: int, area: float, max_aspect: float, draws: Sequence[float]) -> Box:
     """A box with the share `area` of the picture, as elongated as fits."""
     stretch = min(max_aspect, 1 / max(area, 1e-9)) ** _within(1, draws[0])
-    width = round(size[0] * math.sqrt(area * stretch))
-    height = round(size[1] * math.sqrt(area / stretch))
-    left, top = int(draws[1] * (size[0] - width + 1)), int(draws[2] * (size[1] - height + 1))
+    width = round(side * math.sqrt(area * stretch))
+    height = round(side * math.sqrt(area / stretch))
+    left, top = int(draws[1] * (side - width + 1)), int(draws[2] * (side - height + 1))
     return left, top, left + width, top + height
 
 
@@ -184,38 +162,35 @@ class BatchChanges:
     def plan(
         augmentation: Augmentation, draws: Sequence[Sequence[float]], side: int, pin_memory: bool
     ) -> "BatchChanges":
-        chosen, size = list(map(augmentation.chosen, draws)), (side, side)
+        chosen = list(map(augmentation.chosen, draws))
         needed, arrays = set[str]().union(*chosen), {}
 
         def each(name: str, parameters: Callable[[Any], object], otherwise: object) -> np.ndarray:
-            return np.array(
-                [parameters(sample[name]) if name in sample else otherwise for sample in chosen]
-            )
+            return np.array([parameters(row[name]) if name in row else otherwise for row in chosen])
 
-        mirrored, grey = (each(name, lambda _: True, False) for name in ("flip", "grey"))
+        def applies(name: str) -> np.ndarray:
+            return np.array([name in sample for sample in chosen])
+
+        mirrored, grey = applies("flip"), applies("grey")
         if "affine" in needed:
-            maps = each("affine", partial(augmentation.to_source, size), (1, 0, 0, 0, 1, 0))
+            maps = each("affine", partial(augmentation.to_source, side), (1, 0, 0, 0, 1, 0))
             arrays["warps"] = _warps(maps.reshape(-1, 2, 3), mirrored, side)
         if "crop" in needed:
-            boxes = each("crop", partial(augmentation.kept_box, size), (0, 0, *size))
+            boxes = each("crop", partial(augmentation.kept_box, side), (0, 0, side, side))
             arrays["kept"] = _inside(boxes, mirrored, side)
-        if rows := [
-            n for n, sample in enumerate(chosen) if sample.keys() & {"low_resolution", "blur"}
-        ]:
-            arrays["filtered"] = np.array(rows)
+        if needed & {"low_resolution", "blur"}:
+            rows = np.flatnonzero(applies("low_resolution") | applies("blur"))
+            arrays["filtered"] = rows
             arrays["filters"] = np.stack([_filter(augmentation, chosen[n], side) for n in rows])
         if needed & {"color", "grey"}:
             arrays["colors"] = _colors(each("color", augmentation.color_factors, [1.0] * 3), grey)
         if "erase" in needed:
-            boxes = each("erase", partial(augmentation.erased_box, size), (0, 0, 0, 0))
+            boxes = each("erase", partial(augmentation.erased_box, side), (0, 0, 0, 0))
             arrays["erased"] = _inside(boxes, mirrored, side)
         tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
-        return BatchChanges(
-            {
-                name: tensor.pin_memory() if pin_memory else tensor
-                for name, tensor in tensors.items()
-            }
-        )
+        if pin_memory:
+            tensors = {name: tensor.pin_memory() for name, tensor in tensors.items()}
+        return BatchChanges(tensors)
 
     def apply(self, images: Tensor) -> Tensor:
         """uint8 (N, 3, S, S) in and out, on any device."""
@@ -280,18 +255,20 @@ def _filter(
     augmentation: Augmentation, chosen: dict[str, Sequence[float]], side: int
 ) -> np.ndarray:
     matrix = np.eye(side, dtype=np.float32)
-    if "low_resolution" in chosen:
-        (small, _), down, up = augmentation.shrinking((side, side), chosen["low_resolution"])
+    if draws := chosen.get("low_resolution"):
+        small = max(1, round(_between(augmentation.low_resolution_min_side, 1, draws[0]) * side))
+        down, up = (_FILTERS[int(draw * len(_FILTERS))] for draw in draws[1:3])
         matrix = _resampling(small, side, up) @ _resampling(side, small, down)
-    if "blur" in chosen:
-        sigma, places = max(augmentation.sigma((side, side), chosen["blur"]), 0.01), np.arange(side)
+    if draws := chosen.get("blur"):
+        sigma = max(draws[0] * augmentation.blur_max_sigma * side / ALIGNED_SIZE, 0.01)
+        places = np.arange(side)
         weights = np.exp(-0.5 * (places / sigma) ** 2)
         weights = np.where(weights > 1e-6, weights, 0)[abs(places[:, None] - places)]
         matrix = (weights / weights.sum(1, keepdims=True)).astype(np.float32) @ matrix
     return matrix
 
 
-@functools.lru_cache(maxsize=1024)
+@lru_cache(maxsize=1024)
 def _resampling(before: int, after: int, kind: Image.Resampling) -> np.ndarray:
     """(after, before): what Pillow's resizing does along one axis."""
     identity = Image.fromarray(np.eye(before, dtype=np.float32))

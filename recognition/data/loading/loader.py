@@ -8,13 +8,13 @@ import sys
 import threading
 from collections.abc import Callable, Generator
 from contextlib import closing, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import TypeAlias
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from torch import Tensor
 
 from recognition.data.dataset import FaceDataset
@@ -33,6 +33,7 @@ from recognition.errors import InputError
 logger = logging.getLogger(__name__)
 _MAX_REPLACEMENTS = 200
 _BATCHES_AHEAD = 2
+_Read: TypeAlias = tuple[int, Image.Image | str]  # an index, and its picture or why it has none
 
 
 @dataclass
@@ -57,24 +58,6 @@ class Batch:
         extra = None if self.extra_images is None else moved(self.extra_images, self.extra_changes)
         images, labels = moved(self.images, self.changes), self.labels.to(device, non_blocking=True)
         return Batch(images, labels, self.indices, self.unreadable, extra)
-
-
-class _Picture(NamedTuple):
-    place: int
-    resized: Image.Image
-
-
-class _Unreadable(NamedTuple):
-    place: int
-    reason: str
-
-
-@dataclass
-class _Loaded:
-    """What a worker reports besides the pixels."""
-
-    indices: np.ndarray
-    unreadable: list[_Unreadable] = field(default_factory=list)
 
 
 class TrainingBatches:
@@ -120,11 +103,11 @@ class TrainingBatches:
         Too many unreadable images raise InputError, on the ranks that met them.
         """
         if self._extra is None:
-            yield from self._own_batches(step, cancelled)
+            yield from self._batches(step, cancelled)
             return
         warned = False
         with (
-            closing(self._own_batches(step, cancelled)) as batches,
+            closing(self._batches(step, cancelled)) as batches,
             closing(self._extra.starting_at(step, cancelled)) as more,
         ):
             for batch, extra in zip(batches, more, strict=False):
@@ -137,7 +120,7 @@ class TrainingBatches:
                 batch.extra_images, batch.extra_changes = extra.images, extra.changes
                 yield batch
 
-    def _own_batches(
+    def _batches(
         self, step: int, cancelled: threading.Event | None
     ) -> Generator[Batch, None, None]:
         shape = (len(self._shard), 3, self._image_size, self._image_size)
@@ -151,84 +134,80 @@ class TrainingBatches:
             lambda k: self._load(k, slots[k % count]), steps, self.workers, cancelled
         )
         with closing(results):
-            for current, loaded in zip(steps, results, strict=False):
-                if loaded.unreadable:
-                    unreadable.update(loaded.unreadable)
+            for current, (indices, replaced) in zip(steps, results, strict=False):
+                if replaced:
+                    unreadable.update(replaced)
                     self._check_share(unreadable, (current - step + 1) * len(self._shard))
                 images = torch.empty(
                     shape, dtype=torch.uint8, device="cpu", pin_memory=self._pin_memory
                 )
                 images.numpy()[...] = slots[current % count]
-                labels = torch.from_numpy(self.dataset.labels[loaded.indices].astype(np.int64))
+                labels = torch.from_numpy(self.dataset.labels[indices].astype(np.int64))
+                changes = BatchChanges.plan(
+                    self._augmentation, self._draws(current), self._image_size, self._pin_memory
+                )
                 yield Batch(
                     images,
                     labels.pin_memory() if self._pin_memory else labels,
-                    torch.from_numpy(loaded.indices),
-                    [self.dataset.image_name(index) for index, _ in loaded.unreadable],
-                    changes=self._changes(current),
+                    torch.from_numpy(indices),
+                    [self.dataset.image_name(index) for index, _ in replaced],
+                    changes=changes,
                 )
 
     def _positions(self, step: int) -> np.ndarray:
         return step * self._batch_size + np.arange(self._shard.start, self._shard.stop)
 
     def _draws(self, step: int) -> list[list[float]]:
-        return uniform_draws(
-            self._seed, "augmentation", self._positions(step), DRAWS_PER_SAMPLE
-        ).tolist()
+        positions = self._positions(step)
+        return uniform_draws(self._seed, "augmentation", positions, DRAWS_PER_SAMPLE).tolist()
 
-    def _changes(self, step: int) -> BatchChanges:
-        return BatchChanges.plan(
-            self._augmentation, self._draws(step), self._image_size, self._pin_memory
-        )
+    def _load(self, step: int, pixels: np.ndarray) -> tuple[np.ndarray, list[tuple[int, str]]]:
+        """Fills `pixels`. Returns the images' indices, and those that were replaced, with why."""
+        positions, draws, size = self._positions(step), self._draws(step), self._image_size
+        indices, replaced = sample_indices(self._seed, len(self.dataset), positions), []
 
-    def _load(self, step: int, pixels: np.ndarray) -> _Loaded:
-        positions, draws = self._positions(step), self._draws(step)
-        loaded = _Loaded(sample_indices(self._seed, len(self.dataset), positions))
+        def readable(read: _Read, position: int) -> tuple[int, Image.Image]:
+            """The image that was read, or else a replacement drawn from the whole set."""
+            for attempt in range(_MAX_REPLACEMENTS):
+                index, found = read
+                if not isinstance(found, str):
+                    return index, found
+                if attempt == 0:
+                    replaced.append((index, found))
+                draw = derive_seed(self._seed, "replacement", position, attempt)
+                read = self._read(draw % len(self.dataset))
+            raise InputError(
+                f"{_MAX_REPLACEMENTS} images of {self.dataset.source} in a row are unreadable. "
+                f"The first: {replaced[-1][1]}"
+            )
+
+        def any_face(position: int, draw: float) -> Image.Image:
+            index, mirrored = divmod(int(draw * 2 * len(self.dataset)), 2)
+            _, picture = readable(self._read(index), position)
+            return ImageOps.mirror(picture) if mirrored else picture
+
         blends = []
         if self._blend:
             blends = uniform_draws(self._seed, "blend", positions, 1 + DRAWS_PER_BLEND).tolist()
-        size = self._image_size
-        reads = map_overlapping(self._read, loaded.indices.tolist())
+        reads = map_overlapping(self._read, indices.tolist())
         for row, (position, read) in enumerate(zip(positions.tolist(), reads, strict=True)):
-            index, picture = self._readable(read, position, loaded)
-            loaded.indices[row] = index
+            indices[row], picture = readable(read, position)
             if blends and blends[row][0] < self._blend:
-                picture = blend(picture, partial(self._any_face, position, loaded), blends[row][1:])
+                picture = blend(picture, partial(any_face, position), blends[row][1:])
             if self._user_augmentation:
                 seed = derive_seed(self._seed, "own augmentation", position)
                 picture = self._user_augmentation.apply(picture, seed)
             if self._augmentation.flips(draws[row]):
-                picture = picture.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+                picture = ImageOps.mirror(picture)
             interleaved = np.frombuffer(picture.tobytes(), np.uint8).reshape(size, size, 3)
             pixels[row] = interleaved.transpose(2, 0, 1)
-        return loaded
+        return indices, replaced
 
-    def _any_face(self, position: int, loaded: _Loaded, draw: float) -> Image.Image:
-        index, mirrored = divmod(int(draw * 2 * len(self.dataset)), 2)
-        picture = self._readable(self._read(index), position, loaded).resized
-        return picture.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if mirrored else picture
-
-    def _read(self, index: int) -> _Picture | _Unreadable:
+    def _read(self, index: int) -> _Read:
         try:
-            picture = self.dataset.picture(index)
+            return index, resize(self.dataset.picture(index), self._image_size)
         except InputError as error:
-            return _Unreadable(index, str(error))
-        return _Picture(index, resize(picture, self._image_size))
-
-    def _readable(self, read: _Picture | _Unreadable, position: int, loaded: _Loaded) -> _Picture:
-        """The image that was read, or else a replacement drawn from the whole set."""
-        for attempt in range(_MAX_REPLACEMENTS):
-            if isinstance(read, _Picture):
-                return read
-            if attempt == 0:
-                loaded.unreadable.append(read)
-            read = self._read(
-                derive_seed(self._seed, "replacement", position, attempt) % len(self.dataset)
-            )
-        raise InputError(
-            f"{_MAX_REPLACEMENTS} images of {self.dataset.source} in a row are unreadable. "
-            f"The first: {loaded.unreadable[-1][1]}"
-        )
+            return index, str(error)
 
     def _check_share(self, unreadable: dict[int, str], drawn: int) -> None:
         """Stop once the set's share is over the limit, for certain or well beyond chance."""

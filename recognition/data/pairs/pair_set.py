@@ -16,7 +16,6 @@ from recognition.data.pairs.drawing import FOLDS, draw_pairs
 from recognition.data.sources import Source, open_dataset, resolve_source
 from recognition.data.text.pair_lists import is_cfp_split, read_pair_list
 from recognition.data.text.paths import Places
-from recognition.data.text.tables import Reading
 from recognition.data.views import ChosenImages
 from recognition.distributed import balanced_shard
 from recognition.errors import InputError
@@ -81,18 +80,15 @@ def open_pair_set(
         for split in (path / "Split" / "FP", path / "Protocol" / "Split" / "FP", path / "FP"):
             if is_cfp_split(split):
                 raise InputError(f"{path} holds CFP's protocols. Name one, such as {split}.")
-    dataset = open_dataset(source)
-    return drawn_pair_set(dataset, num_pairs, seed)
+    return drawn_pair_set(open_dataset(source), num_pairs, seed)
 
 
 def drawn_pair_set(dataset: FaceDataset, count: int | None, seed: int) -> PairSet:
     pairs, same = draw_pairs(dataset.labels, dataset.source, count=count, seed=seed)
     used, renumbered = np.unique(pairs, return_inverse=True)
-    people = {dataset.class_names[label] for label in dataset.labels[used].tolist()}
-    images = ChosenImages(dataset, used.tolist())
-    return PairSet(
-        images, renumbered.reshape(-1, 2), same, people=people, labels=dataset.labels[used]
-    )
+    images, labels = ChosenImages(dataset, used.tolist()), dataset.labels[used]
+    people = {dataset.class_names[label] for label in labels.tolist()}
+    return PairSet(images, renumbered.reshape(-1, 2), same, people=people, labels=labels)
 
 
 def fold_order(same: np.ndarray) -> np.ndarray:
@@ -106,23 +102,23 @@ def fold_order(same: np.ndarray) -> np.ndarray:
     genuine, impostor = np.flatnonzero(same), np.flatnonzero(~same)
     order = []
     for fold in range(FOLDS):
-        whole, genuines = (
-            balanced_shard(total, FOLDS, fold) for total in (len(same), len(genuine))
-        )
+        whole = balanced_shard(len(same), FOLDS, fold)
+        genuines = balanced_shard(len(genuine), FOLDS, fold)
         order += [genuine[genuines.start : genuines.stop]]
         order += [impostor[whole.start - genuines.start : whole.stop - genuines.stop]]
     return np.concatenate(order)
 
 
 def _open_list(path: Path, folder: Path | None, allow_missing: bool) -> PairSet:
-    reading = Reading()
-    listed = read_pair_list(path, folder, reading)
+    listed, reading = read_pair_list(path, folder)
     lines: dict[str, int] = {}
     for pair in listed:
         lines.setdefault(pair.first, pair.line)
         lines.setdefault(pair.second, pair.line)
     names = list(lines)
-    root = folder or _find_root(path, names)
+    if path.is_dir():  # CFP's paths start at its Protocol folder.
+        folder = folder or path.parent.parent
+    root = folder or Places(path).root(names, _find_image) or path.parent
     found = [_find_image(root, name) for name in names]
     missing = [name for name, file in zip(names, found, strict=True) if file is None]
     if missing and not allow_missing:
@@ -132,7 +128,7 @@ def _open_list(path: Path, folder: Path | None, allow_missing: bool) -> PairSet:
             "or beside the folder of its images, or name that folder."
         )
     files = ImageFiles(root, [file or name for name, file in zip(names, found, strict=True)], path)
-    files.format, files.reading = "pair list", reading.report() if path.is_file() else None
+    files.format, files.reading = "pair list", reading
     number = {name: index for index, name in enumerate(names)}
     listed = [listed[i] for i in fold_order(np.array([pair.same for pair in listed]))]
     return PairSet(
@@ -142,12 +138,6 @@ def _open_list(path: Path, folder: Path | None, allow_missing: bool) -> PairSet:
         None if listed[0].group is None else [pair.group or "" for pair in listed],
         {PurePosixPath(name).parent.name for name in names},
     )
-
-
-def _find_root(path: Path, names: list[str]) -> Path:
-    if path.is_dir():  # CFP's paths start at its Protocol folder.
-        return path.parent.parent
-    return Places(path).root(names, _find_image) or path.parent
 
 
 def _find_image(root: Path, name: str) -> str | None:

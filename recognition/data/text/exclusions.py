@@ -27,22 +27,17 @@ _EXPECTED = "expected 'image' or 'identity' and then a name, or only the path of
 _FORMULA = re.compile(r"'*[=+\-@]")
 
 
-def read_exclusions(path: Path | str) -> tuple[set[str], set[str]]:
+def read_exclusions(
+    path: Path | str, names_image: RowTest = lambda fields: False
+) -> tuple[set[str], set[str]]:
     """The names of the images and of the identities to leave out."""
-    return _read(path, lambda fields: False)
-
-
-def _read(path: Path | str, names_image: RowTest) -> tuple[set[str], set[str]]:
     table = Table(path, _is_entry, names_image)
     images: set[str] = set()
     identities: set[str] = set()
     for row in [*(title for title in table.titles if _names_something(title.fields)), *table]:
         fields = row.fields
-        if (
-            not _has_kind(fields)
-            and _is_path(fields)
-            and (table.separator == " " or not fields[1:])
-        ):
+        is_one_field = table.separator == " " or len(fields) == 1
+        if is_one_field and _is_path(fields) and not _has_kind(fields):
             fields = ["image", *fields]
         if not _has_kind(fields) or len(fields) < 2 or not fields[1]:
             raise table.error(row, _EXPECTED)
@@ -106,7 +101,7 @@ def _named_otherwise(dataset: FaceDataset, names: list[str], path: Path) -> dict
 
 
 def without_excluded(dataset: FaceDataset, path: Path) -> FaceDataset:
-    images, identities = _read(path, starts_with_image_of(dataset))
+    images, identities = read_exclusions(path, starts_with_image_of(dataset))
     if not images and not identities:
         return dataset
     found_images = dataset.find_images(images)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
@@ -17,8 +18,14 @@ from recognition.data.text.columns import (
     identity_column,
 )
 from recognition.data.text.landmarks import has_label_before_points
-from recognition.data.text.paths import Places, leading_path, portable_path, unescaped
-from recognition.data.text.tables import Reading, Row, Table, is_number, whole_number
+from recognition.data.text.paths import (
+    Places,
+    leading_path,
+    portable_path,
+    unescaped,
+    with_whole_path,
+)
+from recognition.data.text.tables import Row, Table, is_number, whole_number
 from recognition.errors import InputError
 
 _PATH_COLUMNS = ("path", "image_path", "file_path", "filepath", "file_name", "filename", "file")
@@ -27,42 +34,40 @@ _NAME_THE_PATH = (
 )
 # What pandas, R and spreadsheets write for no value. "Nan" and "Na" are people's names.
 _MISSING_LABEL = re.compile(r"|nan|NaN|-?inf|NA|n/a|N/A|<NA>|None|null|NULL|#N/A|#[A-Z/0]+[!?]")
+_FULL_WIDTH = {ord(digit) + 0xFEE0: digit for digit in "0123456789."}  # from CJK keyboards
+_TWO_CELLS = re.compile(r"[,;]\S")
 
 
 class ImageList:
-    """`reading` is complete once `paths` or `entries` has run to its end."""
+    """The table's report and warnings are complete once `paths` or `entries` has run to its end."""
 
-    def __init__(self, path: Path, options: ListOptions | None = None) -> None:
-        self._options = options or ListOptions()
-        self.places, self.reading = Places(path, self._options.images), Reading()
-        plain = Table(path, _is_entry, reading=Reading()).sample
-        self._is_numbered = any(is_number(row.fields[0]) for row in plain)
-        self._table = table = Table(path, _is_entry, self._names_image, self.reading)
+    def __init__(self, path: Path, options: ListOptions, warns: bool = True) -> None:
+        self._options, self._path, self.places = options, path, Places(path, options.images)
+        self.table = table = Table(path, _is_entry, self._names_image, warns)
         if not table.sample:
             raise InputError(f"{path} names no images. Each line should hold a path and a label.")
         typical = (row for row in table.sample if any(map(has_image_suffix, row.fields)))
         self._first = next(typical, table.sample[0])
-        width = len(self._fields(self._first))
+        self._width = width = len(self._fields(self._first))
         # Spaces also cut a title, or the names in a header, into any number of words.
         fits = len(table.header) == width if table.separator == " " else len(table.header) >= width
         self._header = table.header if fits else []
-        self._width = width
 
     def paths(self) -> Iterator[str]:
         """The images, whether or not they have labels."""
         chosen = self._chosen(self._options.path_column)
-        for row in self._table:
+        for row in self.table:
             fields = self._fields(row)
             names = fields[chosen : chosen + 1] if chosen is not None else self._images(fields)
             if len(names) != 1 or not names[0]:
-                raise self._table.error(row, f"expected the path of one image. {_NAME_THE_PATH}")
+                raise self.table.error(row, f"expected the path of one image. {_NAME_THE_PATH}")
             yield portable_path(names[0])
 
     def entries(self) -> Iterator[tuple[str, str]]:
         """The path and the label on each line."""
-        table, path = self._table, self._path_column()
+        table, path = self.table, self._path_column()
         label = self._label_column(path)
-        self.reading.columns = {
+        table.columns = {
             "path": column_name(self._header, path),
             "label": "the path's folder" if label is None else column_name(self._header, label),
         }
@@ -81,21 +86,25 @@ class ImageList:
                 raise table.error(row, f"expected the path of an image in column {path + 1}.")
             name = portable_path(name)
             try:
-                identity = (
-                    _folder(name, above) if label is None else unescaped(label_text(fields[label]))
-                )
+                identity = _folder(name, above) if label is None else label_text(fields[label])
             except ValueError as error:
                 raise table.error(row, f"{error}.") from None
-            yield name, identity
+            if label is not None and table.separator == " " and _TWO_CELLS.search(identity):
+                raise table.error(row, "use one separator, and not both spaces and , or ;.")
+            yield name, identity if label is None else unescaped(identity)
 
     def _names_image(self, fields: Sequence[str]) -> bool:
         if self.places.holds(leading_path(fields)):
             return True
         # "# ..." is a remark, and "#7" among numbered rows is one of them, struck out.
         mark, rest = fields[0][:1], fields[0].lstrip("#")
-        if mark == "#" and (not rest[:1].strip() or (self._is_numbered and is_number(rest))):
+        if mark == "#" and (not rest[:1].strip() or (is_number(rest) and self._is_numbered)):
             return False
         return not has_image_suffix(fields[0]) and any(map(self.places.holds, fields[1:4]))
+
+    @cached_property
+    def _is_numbered(self) -> bool:
+        return any(is_number(row.fields[0]) for row in Table(self._path, _is_entry).sample)
 
     def _images(self, fields: Sequence[str]) -> list[str]:
         return list(filter(has_image_suffix, fields)) or list(filter(self.places.holds, fields))
@@ -103,39 +112,33 @@ class ImageList:
     def _fields(self, row: Row) -> list[str]:
         """The row's fields, where a path with spaces in a space-separated list is joined again."""
         fields = row.fields
-        if self._table.separator != " " or len(fields) < 3:
+        if self.table.separator != " " or len(fields) in (1, 2, len(self.table.header)):
             return fields
-        end = next((i + 1 for i, field in enumerate(fields) if has_image_suffix(field)), 0)
         start = next((i for i, field in enumerate(fields) if not is_number(field)), 0)
-        if end - start < 2 or (start == 0 and end == len(fields)):
-            return fields
-        if len(self._table.header) == len(fields):
-            return fields
-        return [*fields[:start], " ".join(fields[start:end]), *fields[end:]]
+        joined = with_whole_path(fields, start)
+        return joined if len(joined) > 1 else fields
 
     def _chosen(self, choice: str | None) -> int | None:
         width = max(self._width, len(self._header))
-        if choice is None:
-            return None
-        return chosen_column(self._header, width, choice, self._table.path)
+        return None if choice is None else chosen_column(self._header, width, choice, self._path)
 
     def _path_column(self) -> int:
         fields = self._fields(self._first)
         images = self._images(fields)
         column = self._chosen(self._options.path_column)
         if column is None:
-            named = find_column(self._table.header, *_PATH_COLUMNS, "image")
+            named = find_column(self.table.header, *_PATH_COLUMNS, "image")
             column = fields.index(images[0]) if len(images) == 1 else named
         if column is None or column >= len(fields):
             problem = "expected the path of an image and a label."
             if len(images) > 1:
                 problem = "two images on a line make a pair list, unless one is the image to use."
-            raise self._table.error(self._first, f"{problem} {_NAME_THE_PATH}")
+            raise self.table.error(self._first, f"{problem} {_NAME_THE_PATH}")
         return column
 
     def _label_column(self, path: int) -> int | None:
         """None where the list has only paths."""
-        table, width = self._table, self._width
+        table, width = self.table, self._width
 
         def values(column: int) -> list[str]:
             rows = map(self._fields, islice(table, COMPARED_ROWS))
@@ -143,9 +146,7 @@ class ImageList:
 
         label = self._chosen(self._options.label_column)
         if label == path:
-            raise InputError(
-                f"Column {path + 1} of {table.path} holds the paths. Name the labels'."
-            )
+            raise InputError(f"Column {path + 1} of {table.path} holds paths. Name the labels'.")
         if label is None:
             label = identity_column(self._header, path, values, table.path)
         if label is not None or width == 1:
@@ -166,6 +167,8 @@ class ImageList:
 
 def label_text(label: str) -> str:
     """A label as its class is named: "3.000000" is "3", and nothing is ever rounded."""
+    if not label.isascii() and is_number(digits := label.translate(_FULL_WIDTH)):
+        label = digits
     if label.isdigit():
         return label
     if _MISSING_LABEL.fullmatch(label):

@@ -14,7 +14,7 @@ from recognition.data.images import has_image_suffix
 from recognition.data.index.names import composed
 from recognition.data.photo import MAX_COORDINATE, lies_outside, template_distances
 from recognition.data.text.matching import match_images, starts_with_image_of
-from recognition.data.text.paths import portable_path
+from recognition.data.text.paths import portable_path, with_whole_path
 from recognition.data.text.tables import Row, RowTest, Table, is_number
 from recognition.errors import InputError
 
@@ -78,7 +78,7 @@ class LandmarkFile:
             fits = fits and len(fields) == self._width <= max(last + 1, 12)
         if not fits or not all(is_number(fields[column]) for column in self._columns):
             raise table.error(row, "expected an image, then x1 y1 ... x5 y5, and perhaps a score.")
-        values = [float(fields[column].replace(",", ".")) for column in self._columns]
+        values = _numbers(fields, self._columns)
         if max(map(abs, values)) >= MAX_COORDINATE:
             raise table.error(row, "a landmark lies far outside any image.")
         if 0 < max(max(axis) - min(axis) for axis in (values[::2], values[1::2])) < 1:
@@ -86,12 +86,7 @@ class LandmarkFile:
         return portable_path(fields[self._name]), values
 
     def _fields(self, row: Row) -> list[str]:
-        """A path that was cut at its spaces is joined again."""
-        if self._start is None:
-            return row.fields
-        before, rest = row.fields[: self._start], row.fields[self._start :]
-        end = next((i + 1 for i, field in enumerate(rest) if has_image_suffix(field)), 1)
-        return [*before, " ".join(rest[:end]), *rest[end:]]
+        return row.fields if self._start is None else with_whole_path(row.fields, self._start)
 
 
 def landmarks_for(images: ImageSet, path: Path) -> np.ndarray:
@@ -122,29 +117,35 @@ def has_label_before_points(rows: Sequence[Sequence[str]]) -> bool:
     rows = [row for row in rows if len(row) == 12 and all(map(is_number, row[2:]))]
     if not all(is_number(row[1]) for row in rows):
         return True
-    numbers = _numbers(rows, range(1, 12))
-    votes = template_distances(numbers[:, 1:]) < 0.8 * template_distances(numbers[:, :10])
-    return 2 * int(votes.sum()) > len(rows)
+    return _fit_better(rows, range(2, 12), range(1, 11), 0.8)
 
 
 def _is_entry(fields: Sequence[str]) -> bool:
     return any(map(has_image_suffix, fields)) or sum(map(is_number, fields)) >= 10
 
 
-def _numbers(rows: Sequence[Sequence[str]], columns: range) -> np.ndarray:
-    values = [float(row[column].replace(",", ".")) for row in rows for column in columns]
-    return np.reshape(values, (-1, len(columns)))
+def _fit_better(
+    rows: Sequence[Sequence[str]], columns: Sequence[int], rival: Sequence[int], factor: float
+) -> bool:
+    """Whether in most rows these ten columns are `factor` times as far from a face, or nearer."""
+
+    def distances(chosen: Sequence[int]) -> np.ndarray:
+        return template_distances(np.reshape([_numbers(row, chosen) for row in rows], (-1, 10)))
+
+    return 2 * int((distances(columns) < factor * distances(rival)).sum()) > len(rows)
+
+
+def _numbers(fields: Sequence[str], columns: Sequence[int]) -> list[float]:
+    return [float(fields[column].replace(",", ".")) for column in columns]
 
 
 def _unnamed_columns(rows: Sequence[Sequence[str]]) -> list[int]:
     """The columns of the image and of x1, y1, ..., y5."""
     if len(rows[0]) == _INSIGHTFACE_WIDTH and rows[0][0] in ("0", "1"):
         full = [row for row in rows if len(row) == len(rows[0]) and all(map(is_number, row[7:]))]
-        numbers = _numbers(full, range(7, _INSIGHTFACE_WIDTH))
         # Some tools write this layout with x and y in turns.
-        in_turns = template_distances(numbers) < template_distances(numbers[:, _X_BEFORE_Y]) / 2
-        order = range(10) if 2 * np.count_nonzero(in_turns) > len(full) else _X_BEFORE_Y
-        return [1, *(7 + column for column in order)]
+        in_turns, usual = range(7, _INSIGHTFACE_WIDTH), [7 + column for column in _X_BEFORE_Y]
+        return [1, *(in_turns if _fit_better(full, in_turns, usual, 0.5) else usual)]
     first = 2 if has_label_before_points(rows) else 1
     return [0, *range(first, first + 10)]
 

@@ -6,7 +6,7 @@ Names are held as 64-bit hashes, so that tens of millions of them fit in memory.
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
-from itertools import islice
+from itertools import chain, islice
 
 import numpy as np
 
@@ -42,12 +42,11 @@ class KeyIndex:
         places = np.where(count > 0, self._places.take(start, mode="clip"), -1)
         return places if several is None else np.where(count > 1, several, places)
 
-    def repeats(self) -> np.ndarray:
-        """The places whose key stood at an earlier one too."""
-        return self._places[1:][self._keys[1:] == self._keys[:-1]]
-
-    def __len__(self) -> int:
-        return len(self._keys)
+    def firsts(self) -> np.ndarray:
+        """For each position, whether its key stands at no earlier one."""
+        is_first = np.ones(len(self._keys), bool)
+        is_first[self._places[1:][self._keys[1:] == self._keys[:-1]]] = False
+        return is_first
 
 
 def match_images(images: ImageSet, listed: Iterable[str], source: object) -> np.ndarray:
@@ -56,11 +55,9 @@ def match_images(images: ImageSet, listed: Iterable[str], source: object) -> np.
     if _is_key(current[0]) and not _is_key(former[0]) and not _is_key(next(iter(listed))):
         return match_names(former, listed, source)  # The key 7 has nothing to do with ann/7.jpg.
     places = match_names(current, listed, source)
-    return (
-        places
-        if places.max() >= 0 or current[0] == former[0]
-        else match_names(former, listed, source)
-    )
+    if places.max() < 0 and current[0] != former[0]:
+        return match_names(former, listed, source)
+    return places
 
 
 def match_names(names: Sequence[str], listed: Iterable[str], source: object) -> np.ndarray:
@@ -72,8 +69,7 @@ def match_names(names: Sequence[str], listed: Iterable[str], source: object) -> 
     index, found = KeyIndex(name_keys(listed)), np.empty(len(names), np.int32)
     for start in range(0, len(names), _AT_ONCE):
         found[start : start + _AT_ONCE] = index.find(name_keys(names[start : start + _AT_ONCE]))
-    is_first = np.ones(len(index), bool)
-    is_first[index.repeats()] = False
+    is_first = index.firsts()
     del index
     if 2 * np.count_nonzero(found >= 0) < min(len(names), int(is_first.sum())):
         _match_ends(names, listed, is_first, found, source)
@@ -100,12 +96,11 @@ def _match_ends(
     for start in range(0, len(names), _AT_ONCE):
         indices = (start + np.flatnonzero(found[start : start + _AT_ONCE] < 0)).tolist()
         all_tails = [list(_ends(names[index])) for index in indices]
-        as_whole = iter(
-            whole.find(name_keys(e for tails in all_tails for e in tails), _SEVERAL).tolist()
-        )
+        tail_keys = name_keys(chain.from_iterable(all_tails))
+        as_whole = iter(whole.find(tail_keys, _SEVERAL).tolist())
         as_end = ends.find(name_keys(tails[0] for tails in all_tails), _SEVERAL).tolist()
-        for index, own, longer in zip(indices, all_tails, as_end, strict=True):
-            same, *shorter = islice(as_whole, len(own))
+        for index, tails, longer in zip(indices, all_tails, as_end, strict=True):
+            same, *shorter = islice(as_whole, len(tails))
             place = next((place for place in (same, longer, *shorter) if place != -1), -1)
             if place == _SEVERAL:
                 raise InputError(
@@ -126,9 +121,7 @@ def starts_with_image_of(images: ImageSet) -> RowTest:
 
     @cache
     def marked() -> set[str]:
-        names = (
-            naming(i) for i in range(len(images)) for naming in (images.image_name, images.origin)
-        )
+        names = (name(i) for i in range(len(images)) for name in (images.image_name, images.origin))
         return {end for name in names if "#" in name for end in _ends(name)}
 
     def test(fields: Sequence[str]) -> bool:

@@ -5,13 +5,13 @@ import re
 from collections.abc import Iterator, Sequence
 from itertools import groupby, islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from recognition.data.images import has_image_suffix
 from recognition.data.index.names import composed, spelling_doubt
 from recognition.data.text.columns import column_name, find_column
 from recognition.data.text.paths import Places, leading_path, portable_path
-from recognition.data.text.tables import Reading, Row, Table, is_number, whole_number
+from recognition.data.text.tables import Row, Table, is_number, whole_number
 from recognition.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -21,6 +21,7 @@ _WORDS = {
 }
 _LABEL_COLUMNS = ("same", "issame", "is_same", "same_person", "label", "match", "genuine")
 _GROUP_COLUMNS = ("group", "race", "ethnicity", "gender", "subset")
+_LAYOUTS = "`name i j`, `name1 i name2 j` (both with no more columns), or `path1 path2 label`."
 _MOST_TWO_LINE_PAIRS = 100_000  # A longer list of that layout is taken for a training list.
 
 
@@ -33,35 +34,32 @@ class ListedPair(NamedTuple):
 
 
 def read_pair_list(
-    path: Path, images: Path | None = None, reading: Reading | None = None
-) -> list[ListedPair]:
-    """The pairs in the order of the file. `path` is a list, or CFP's folder Split/FF or FP."""
+    path: Path, images: Path | None = None
+) -> tuple[list[ListedPair], dict[str, Any] | None]:
+    """The pairs in the order of the file, and how that was read. CFP's `path` is a folder."""
     if path.is_dir():
-        pairs = [ListedPair(a, b, same, None, line) for a, b, same, line in cfp_pairs(path)]
-    else:
-        table = _open_table(path, images, reading or Reading())
-        first = table.sample[0].fields if table.sample else []
-        count = sum(map(has_image_suffix, first))
-        read = (_lfw_pairs, _two_line_pairs, _one_line_pairs)[min(count, 2)]
-        pairs = list(_unlabelled_pairs(table) if len(first) == count == 1 else read(table))
-        table.reading.warn(path)
-        if len(first) == count == 1:
-            _check_balance(pairs, path)
+        return list(_cfp_pairs(path)), None
+    table = _open_table(path, images, warns=True)
+    first = table.sample[0].fields if table.sample else []
+    count = sum(map(has_image_suffix, first))
+    pairs = list((_lfw_pairs, _two_line_pairs, _one_line_pairs)[min(count, 2)](table))
     if not pairs:
-        raise InputError(f"{path} holds no pairs. Write `path1 path2 label` on each line.")
+        raise InputError(f"{path} holds no pairs. Each line must be {_LAYOUTS}")
+    if len(first) == 1 == count:
+        _check_balance(pairs, path)
     if doubt := spelling_doubt(sorted({pair.group for pair in pairs if pair.group})):
         logger.warning(f"Check the groups in {path}: {doubt}.")
-    return pairs
+    return pairs, table.report()
 
 
-def _open_table(path: Path, images: Path | None, reading: Reading) -> Table:
+def _open_table(path: Path, images: Path | None, warns: bool) -> Table:
     places = Places(path, images)
 
     def names_image(fields: Sequence[str]) -> bool:
         shot = whole_number(fields[1]) if len(fields) in (3, 4) else None
         return places.holds(leading_path(fields) if shot is None else _lfw_path(fields[0], shot))
 
-    return Table(path, _is_entry, names_image, reading)
+    return Table(path, _is_entry, names_image, warns)
 
 
 def _lfw_path(person: str, shot: int | None) -> str:
@@ -76,7 +74,7 @@ def _rows(table: Table, label: int | None = None) -> Iterator[Row]:
         if named is not None and label not in (None, named):
             raise table.error(row, "this header orders the columns otherwise than the rows above.")
         if named is not None or (words and row.fields[0].lower() in ("name", "name1", "path")):
-            table.reading.skip("header", row.line)
+            table.skipped["header"] += 1
         else:
             yield row
 
@@ -91,7 +89,7 @@ def _is_entry(fields: Sequence[str]) -> bool:
 
 def looks_like_pair_list(path: Path, images: Path | None = None) -> bool:
     """Whether a list holds pairs rather than an image and its identity on each line."""
-    table = _open_table(path, images, Reading())
+    table = _open_table(path, images, warns=False)
     rows = [row.fields for row in table.sample]
     rows = list(filter(_is_entry, rows)) or rows  # A joined list may end in a header.
     if not rows:
@@ -100,15 +98,13 @@ def looks_like_pair_list(path: Path, images: Path | None = None) -> bool:
     if count != 1:
         return count == 2 or not any("/" in field for field in rows[-1])
     # SLLFW and CALFW are laid out as training lists are, but half of their pairs are genuine.
-    has_labels = len(rows[-1]) > 1
-    listed = _two_line_pairs(table, largest_label=10) if has_labels else _unlabelled_pairs(table)
     try:
-        pairs = list(islice(listed, _MOST_TWO_LINE_PAIRS))
+        pairs = list(islice(_two_line_pairs(table, largest_label=10), _MOST_TWO_LINE_PAIRS))
     except InputError:
         return False
     if not _is_balanced(pairs) or len(pairs) == _MOST_TWO_LINE_PAIRS:
         return False
-    return (len(pairs) >= 20 or images is not None) if has_labels else not _is_by_person(pairs)
+    return (len(pairs) >= 20 or images is not None) if rows[-1][1:] else not _is_by_person(pairs)
 
 
 def _is_balanced(pairs: Sequence[ListedPair]) -> bool:
@@ -117,8 +113,8 @@ def _is_balanced(pairs: Sequence[ListedPair]) -> bool:
 
 def _is_by_person(pairs: Sequence[ListedPair]) -> bool:
     """Whether each image stands once and each folder in one run, as in a training list."""
-    names = [name for pair in pairs for name in pair[:2]]
-    runs = [folder for folder, _ in groupby(map(_folder, map(str, names)))]
+    names = [name for pair in pairs for name in (pair.first, pair.second)]
+    runs = [folder for folder, _ in groupby(map(_folder, names))]
     return len(set(names)) == len(names) and len(set(runs)) == len(runs)
 
 
@@ -149,7 +145,7 @@ def _same(table: Table, row: Row, label: str) -> bool:
 
 
 def _lfw_pairs(table: Table) -> Iterator[ListedPair]:
-    table.reading.columns = {"pairs": "`name i j` or `name1 i name2 j`"}
+    table.columns = {"pairs": "`name i j` or `name1 i name2 j`"}
     header, promised, count = None, 0, 0
 
     def check_count() -> None:
@@ -167,62 +163,47 @@ def _lfw_pairs(table: Table) -> Iterator[ListedPair]:
             check_count()
             promised = 2 * (numbers[-1] or 0) * ((numbers[0] or 0) if len(fields) == 2 else 1)
             header, count = row, 0
-            table.reading.skip("header", row.line)
+            table.skipped["header"] += 1
             continue
         if len(fields) == 3:
             people, shots = (fields[0], fields[0]), (numbers[1], numbers[2])
         elif len(fields) == 4:
             people, shots = (fields[0], fields[2]), (numbers[1], numbers[3])
         if len(fields) not in (3, 4) or None in shots or not all(people):
-            raise table.error(
-                row, "expected `name i j`, `name1 i name2 j`, or two image files and a label."
-            )
+            raise table.error(row, f"expected {_LAYOUTS}")
         first, second = map(_lfw_path, people, shots)
         count += 1
         yield ListedPair(first, second, len(fields) == 3, None, row.line)
     check_count()
 
 
-def _row_pairs(table: Table) -> Iterator[tuple[Row, Row]]:
+def _two_line_pairs(table: Table, largest_label: float = float("inf")) -> Iterator[ListedPair]:
+    """Each line is an image and a label, or `person/file` alone."""
+    has_labels = len(table.sample[0].fields) > 1
+    has_remarks = len(table.header) > 2 and find_column(table.header, *_LABEL_COLUMNS) in (0, 1)
+    source = "beside each image" if has_labels else "whether the folders are equal"
+    table.columns = {"pairs": "two lines each", "label": source}
+
+    def entry(row: Row) -> tuple[str, str]:
+        fields = row.fields[:2] if has_remarks else row.fields
+        name, *labels = fields[::-1] if has_image_suffix(fields[-1]) else fields
+        path = portable_path(name)
+        if len(labels) != has_labels or not has_image_suffix(path) or not (labels or _folder(path)):
+            expected = "an image and a label" if has_labels else "person/file"
+            raise table.error(row, f"expected {expected}; two such lines make a pair.")
+        return path, labels[0] if labels else _folder(path)
+
     rows = _rows(table)
     for row in rows:
-        partner = next(rows, None)
-        if partner is None:
+        if (partner := next(rows, None)) is None:
             raise table.error(row, "this image has no partner on a next line.")
-        yield row, partner
-
-
-def _unlabelled_pairs(table: Table) -> Iterator[ListedPair]:
-    def entry(row: Row) -> str:
-        path = portable_path(row.fields[0])
-        if len(row.fields) > 1 or not has_image_suffix(path) or not _folder(path):
-            raise table.error(row, "expected person/file; two such lines make a pair.")
-        return path
-
-    table.reading.columns = {"pairs": "two lines each", "label": "whether the folders are equal"}
-    for row, partner in _row_pairs(table):
-        first, second = entry(row), entry(partner)
-        yield ListedPair(first, second, _folder(first) == _folder(second), None, row.line)
-
-
-def _two_line_pairs(table: Table, largest_label: float = float("inf")) -> Iterator[ListedPair]:
-    def entry(row: Row) -> tuple[str, bool]:
-        fields = row.fields[::-1] if has_image_suffix(row.fields[-1]) else row.fields
-        if len(fields) != 2 or not has_image_suffix(fields[0]):
-            raise table.error(row, "expected an image and a label; two such lines make a pair.")
-        number = whole_number(fields[1])  # CALFW numbers its genuine pairs by fold.
-        same = number is not None and 0 < number <= largest_label
-        return portable_path(fields[0]), same or _same(table, row, fields[1])
-
-    table.reading.columns = {"pairs": "two lines each", "label": "beside each image"}
-    for row, partner in _row_pairs(table):
-        first, same = entry(row)
-        second, partner_same = entry(partner)
-        labels = ({f for f in r.fields if not has_image_suffix(f)} for r in (row, partner))
-        if same != partner_same or next(labels) != next(labels):
-            raise table.error(
-                partner, f"the label differs from that on line {row.line}, the pair's first half."
-            )
+        (first, label), (second, partner_label) = entry(row), entry(partner)
+        same = label == partner_label
+        if has_labels:
+            if not same:
+                raise table.error(partner, f"the label differs from that on line {row.line}.")
+            fold = whole_number(label) or 0  # CALFW numbers its genuine pairs so.
+            same = 0 < fold <= largest_label or _same(table, row, label)
         yield ListedPair(first, second, same, None, row.line)
 
 
@@ -252,7 +233,7 @@ def _one_line_pairs(table: Table) -> Iterator[ListedPair]:
         raise table.error(first_row, "expected two images and a label.")
     header = table.header if has_header else []
     columns = {"first": images[0], "second": images[1], "label": label, "group": group}
-    table.reading.columns = {k: column_name(header, i) for k, i in columns.items() if i is not None}
+    table.columns = {k: column_name(header, i) for k, i in columns.items() if i is not None}
     for row in _rows(table, label):
         fields = row.fields
         if (has_header or group == width - 1) and label < len(fields):
@@ -273,32 +254,31 @@ def is_cfp_split(path: Path) -> bool:
     return (path / "01" / "same.txt").is_file()
 
 
-def cfp_pairs(split: Path) -> Iterator[tuple[str, str, bool, int]]:
-    """Each pair's images, whether it is genuine, and its line."""
+def _cfp_pairs(split: Path) -> Iterator[ListedPair]:
     if split.name.upper() not in ("FF", "FP"):
         raise InputError(f"{split} must be named FF or FP, which says what its numbers refer to.")
     protocol = split.parent.parent
-    frontal = _images(protocol / "Pair_list_F.txt")
-    other = _images(protocol / "Pair_list_P.txt") if split.name.upper() == "FP" else frontal
+    frontal = _cfp_images(protocol / "Pair_list_F.txt")
+    other = _cfp_images(protocol / "Pair_list_P.txt") if split.name.upper() == "FP" else frontal
     for fold in sorted(split.glob("[0-9][0-9]")):
         for file, same in (("same.txt", True), ("diff.txt", False)):
-            table = _table(fold / file)
+            table = _cfp_table(fold / file)
             for row in table:
                 numbers = [whole_number(field) for field in row.fields]
                 if len(numbers) != 2 or numbers[0] not in frontal or numbers[1] not in other:
                     raise table.error(row, f"expected two numbers from the lists in {protocol}.")
-                yield frontal[numbers[0]], other[numbers[1]], same, row.line
+                yield ListedPair(frontal[numbers[0]], other[numbers[1]], same, None, row.line)
 
 
-def _table(path: Path) -> Table:
+def _cfp_table(path: Path) -> Table:
     table = Table(path)
     if not table.sample:
         raise InputError(f"{path} holds no entries. Copy CFP's protocol folder again.")
     return table
 
 
-def _images(path: Path) -> dict[int | None, str]:
-    table = _table(path)
+def _cfp_images(path: Path) -> dict[int | None, str]:
+    table = _cfp_table(path)
     images: dict[int | None, str] = {}
     for row in table:
         number = whole_number(row.fields[0])

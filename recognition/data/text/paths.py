@@ -5,6 +5,7 @@ import io
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 
 from recognition.data.images import find_file, has_image_suffix, starts_like_image
@@ -98,9 +99,7 @@ class Places:
 
     @cached_property
     def _roots(self) -> list[Path]:
-        return list(
-            dict.fromkeys(root for roots in self._groups() for root in roots if root.is_dir())
-        )
+        return [root for root in dict.fromkeys(chain(*self._groups())) if root.is_dir()]
 
     def _groups(self) -> Iterator[list[Path]]:
         """Groups of equally likely folders, the likeliest first."""
@@ -117,7 +116,12 @@ class Places:
         yield [folder.parent.parent / "data" / folder.name]
 
 
+def with_whole_path(fields: Sequence[str], start: int = 0) -> list[str]:
+    """The fields, with the path at `start` joined again if it was cut at its spaces."""
+    ends = (i + 1 for i in range(start, len(fields)) if has_image_suffix(fields[i]))
+    end = next(ends, start + 1)
+    return [*fields[:start], " ".join(fields[start:end]), *fields[end:]]
+
+
 def leading_path(fields: Sequence[str]) -> str:
-    """The path that starts a row, which may have been cut at its spaces."""
-    end = next((i + 1 for i, field in enumerate(fields) if has_image_suffix(field)), 1)
-    return " ".join(fields[:end])
+    return with_whole_path(fields)[0]

@@ -7,7 +7,6 @@ import re
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
 from decimal import Decimal
 from itertools import islice
 from pathlib import Path
@@ -29,47 +28,11 @@ _WHOLE_NUMBER = re.compile(r"([+-]?[0-9]{1,30})(?:[.,]0*)?")
 _SCIENTIFIC = re.compile(r"[+-]?[0-9](?:\.[0-9]{1,20})?[eE][+-]?[0-9]{1,2}")
 # Excel's "sep=;" line and a Markdown fence count as comments; a failed formula does not.
 _COMMENT = re.compile(r"\s*(?:#(?!N/A|[A-Z/0]{3,6}[!?])|```|(?i:sep=).?$)")
+# No Western name has four accents in a row, or what UTF-8's accents look like in Windows-1252.
+_GARBLED = re.compile(r"[^\0-\x7f]{4}|[Â-Å][^\0-\x7fÀ-ÿ]")
 _SAVE = "Save it as text in UTF-8; a spreadsheet, as CSV UTF-8."
 _TOO_LONG = f"a line may have at most {MAX_LINE_CHARACTERS:,} characters. Give each entry its own."
 RowTest: TypeAlias = Callable[[Sequence[str]], bool]
-
-
-@dataclass
-class Reading:
-    encoding: str = ""
-    separator: str = "\t"
-    columns: dict[str, str] = field(default_factory=dict)  # what was read, and from where
-    skipped: Counter[str] = field(default_factory=Counter)  # rows, by what they were taken for
-    _doubts: int = 0
-    _first_doubt: str = ""
-
-    def start(self) -> None:
-        self.skipped.clear()
-        self._doubts, self._first_doubt = 0, ""
-
-    def skip(self, kind: str, line: int, is_doubtful: bool = False) -> None:
-        """A doubtful row may have been meant as an entry."""
-        self.skipped[kind] += 1
-        if is_doubtful:
-            self._doubts += 1
-            self._first_doubt = self._first_doubt or f"line {line}, was taken for a {kind}"
-
-    def warnings(self, path: Path) -> list[str]:
-        lost = f"{self._doubts:,} row(s) of {path} are left out. The first, {self._first_doubt}."
-        return [lost] * bool(self._doubts)
-
-    def warn(self, path: Path) -> None:
-        for warning in self.warnings(path):
-            logger.warning(warning)
-
-    def report(self) -> dict[str, Any]:
-        """Ready for JSON."""
-        return {
-            "encoding": self.encoding.upper().replace("_", "-").replace("CP", "Windows-"),
-            "separator": _SEPARATOR_NAMES[self.separator],
-            "columns": self.columns,
-            "skipped_rows": dict(self.skipped),
-        }
 
 
 class Row(NamedTuple):
@@ -98,7 +61,7 @@ class Table:
     """Iterating streams the data rows. `sample` holds the first ones.
 
     `is_data` tells them from the titles above, the last of which is the `header`. A row that
-    `names_image` is never a title or a comment. Who gives a `reading` also gives its warnings.
+    `names_image` is never a title or a comment. If it `warns`, it does so once, at the last row.
     """
 
     def __init__(
@@ -106,12 +69,15 @@ class Table:
         path: Path | str,
         is_data: RowTest = has_number_or_image,
         names_image: RowTest = lambda fields: False,
-        reading: Reading | None = None,
+        warns: bool = True,
     ) -> None:
         self.path, self._is_data, self._names_image = Path(path), is_data, names_image
-        self.reading, self._warns = reading or Reading(), False
-        self.encoding = self.reading.encoding = _encoding_of(self.path)
-        self.separator = self.reading.separator = self._find_separator()
+        self.encoding = _encoding_of(self.path)
+        self.separator = self._find_separator()
+        self.columns: dict[str, str] = {}  # what the caller has read, and from where
+        self.skipped: Counter[str] = Counter()  # rows, by what they were taken for
+        self._doubts: list[tuple[int, str]] = []  # those that may have been meant as entries
+        self._warns = False
         self.titles: list[Row] = []
         rows = list(islice(self, _SAMPLE_ROWS))
         data = (i for i, (_, fields) in enumerate(rows) if is_data(fields) or names_image(fields))
@@ -125,32 +91,54 @@ class Table:
         self.titles = rows[:first]
         self.header = [field.lower() for field in rows[first - 1].fields] if first else []
         self.sample = list(islice(self, _SAMPLE_ROWS))
-        self._warns = reading is None
+        self._warns = warns
 
     def __iter__(self) -> Iterator[Row]:
-        self.reading.start()
+        self.skipped, self._doubts = Counter(), []
         titles = [title.fields for title in self.titles]  # Files that were joined repeat them.
         for line, text in self._lines():
             fields = _split(text, self.separator)
             if len(fields) == 1 and self.separator == "\t" and not has_image_suffix(fields[0]):
                 fields = _split(text, " ")  # a line added by hand
             if not fields or not text.strip(' \t,;|"\xa0'):
-                self.reading.skip("blank", line)
+                self._skip("blank", line)
             elif _COMMENT.match(text) and not self._names_image(fields):
-                self.reading.skip("comment", line, text[1:2] > " " and self._is_data(fields))
+                self._skip("comment", line, text[1:2] > " " and self._is_data(fields))
             elif fields in titles:
                 is_header = fields == titles[-1] and not re.search(r"[/\\]|\.\w", text)
-                self.reading.skip("header" if is_header else "title", line, not is_header)
+                self._skip("header" if is_header else "title", line, not is_header)
             elif self.encoding == "cp1252" and _seems_foreign(text, fields):
                 raise InputError(
-                    f"{self.path}, line {line}: this is not UTF-8, and may not be Windows-1252 "
-                    f"either, so names could be garbled or become one. {_SAVE}"
+                    f"{self.path}, line {line}: the file is not UTF-8 throughout, and may not be "
+                    f"Windows-1252 either, so names could be garbled or become one. {_SAVE}"
                 )
             else:
                 yield Row(line, fields)
         if self._warns:
             self._warns = False
-            self.reading.warn(self.path)
+            for warning in self.warnings():
+                logger.warning(warning)
+
+    def _skip(self, kind: str, line: int, is_doubtful: bool = False) -> None:
+        self.skipped[kind] += 1
+        if is_doubtful:
+            self._doubts.append((line, kind))
+
+    def warnings(self) -> list[str]:
+        return [
+            f"{len(self._doubts):,} row(s) of {self.path} are left out. The first, line {line}, "
+            f"was taken for a {kind}."
+            for line, kind in self._doubts[:1]
+        ]
+
+    def report(self) -> dict[str, Any]:
+        """How it was read, ready for JSON."""
+        return {
+            "encoding": self.encoding.upper().replace("_", "-").replace("CP", "Windows-"),
+            "separator": _SEPARATOR_NAMES[self.separator],
+            "columns": self.columns,
+            "skipped_rows": dict(self.skipped),
+        }
 
     def error(self, row: Row, problem: str) -> InputError:
         found = " | ".join(row.fields)
@@ -161,21 +149,17 @@ class Table:
         for comments in (False, True):  # Every entry may start with "#".
             lines = (text for _, text in self._lines() if comments or not _COMMENT.match(text))
             texts = list(islice(filter(str.strip, lines), _SAMPLE_ROWS))
-            splits = {
-                separator: [_split(text, separator) for text in texts] for separator in "\t;,| "
-            }
             data = {
-                separator: list(filter(self._is_data, rows)) for separator, rows in splits.items()
+                separator: [row for text in texts if self._is_data(row := _split(text, separator))]
+                for separator in _SEPARATOR_NAMES
             }
             if any(data.values()):
                 break
-        scores = {
-            separator: sum(len(fields) > 1 for fields in rows) for separator, rows in data.items()
-        }
+        cut = {separator: sum(len(row) > 1 for row in rows) for separator, rows in data.items()}
         # Spaces come last, since they also stand inside the fields of the other kinds.
-        best = next(
-            separator for separator, score in scores.items() if 2 * score >= max(scores.values())
-        )
+        best = next(separator for separator in cut if 2 * cut[separator] >= max(cut.values()))
+        if not cut[best]:  # A single column, whose rows may still end in a separator.
+            return max(data, key=lambda separator: len(data[separator]))
         whole = (text for text in map(str.strip, texts) if best in text and has_image_suffix(text))
         return "\t" if any(self._names_image([text]) for text in whole) else best
 
@@ -194,9 +178,9 @@ class Table:
 
 
 def _seems_foreign(text: str, fields: list[str]) -> bool:
-    """No Western name has four accents in a row. Byte A0, trimmed as a space, may be a letter."""
+    """Byte A0, trimmed as a space, may be a letter."""
     is_trimmed = text.count("\xa0") > "".join(fields).count("\xa0")
-    return is_trimmed or bool(re.search(r"[^\0-\x7f]{4}", text))
+    return is_trimmed or bool(_GARBLED.search(text))
 
 
 def _encoding_of(path: Path) -> str:
@@ -213,8 +197,9 @@ def _encoding_of(path: Path) -> str:
 
 
 def _split(text: str, separator: str) -> list[str]:
+    if separator == " ":  # A spreadsheet holds such a row in one cell, and may add empty ones.
+        text = text.replace("\t", " ").strip().rstrip(",;")
     if '"' in text:
-        text = text.replace("\t", " ").strip() if separator == " " else text
         fields = next(csv.reader([text], delimiter=separator, skipinitialspace=True), [])
     else:
         fields = text.split(None if separator == " " else separator)
@@ -228,10 +213,8 @@ def read_plain_integers(path: Path, dtype: type, **layout: Any) -> np.ndarray | 
     """numpy's parser, which is twenty times as fast as `Table`. None leaves the file to that."""
     with path.open("rb") as file:
         # numpy would hold a line of any length, six times over.
-        if any(
-            len(block) == 2**16 and b"\n" not in block
-            for block in iter(lambda: file.read(2**16), b"")
-        ):
+        blocks = iter(lambda: file.read(2**16), b"")
+        if any(len(block) == 2**16 and b"\n" not in block for block in blocks):
             return None
     try:
         # numpy 1 cuts 0.7 to 0 and wraps what is too large, with only a warning.

@@ -70,11 +70,31 @@ def test_a_space_that_may_be_a_letter_is_not_dropped_in_silence(
     folder, label, encoding, is_doubtful
 ):
     with (
-        pytest.raises(InputError, match="line 2: this is not UTF-8")
+        pytest.raises(InputError, match="line 2: the file is not UTF-8")
         if is_doubtful
         else nullcontext()
     ):
         listed(folder, f"ann/1.jpg,Tom\nbob/1.jpg,{label}\n".encode(encoding))
+
+
+def test_remarks_that_a_spreadsheet_added_do_not_become_labels(folder):
+    with pytest.raises(InputError, match="line 2: use one separator"):
+        listed(folder, "ann/1.jpg 0,\nann/2.jpg 0,blurred\nbob/1.jpg 1,\n")
+
+
+@pytest.mark.parametrize("end", [",", ";;", "\t", "|"])
+def test_paths_alone_may_be_followed_by_empty_cells(folder, end):
+    dataset = listed(folder, "".join(f"{name}{end}\r\n" for name in FILES))
+    assert (names(dataset), identities(dataset)) == (list(FILES), OWNERS)
+    assert read_exclusions(folder / "list.txt") == (set(FILES), set())
+    pairs, _ = read_pair_list(folder / "list.txt")
+    assert [pair[:3] for pair in pairs] == [
+        (f"{who}/1.jpg", f"{who}/2.jpg", True) for who in ("ann", "bob")
+    ]
+
+
+def test_full_width_digits_name_the_same_person(folder):
+    assert identities(listed(folder, "ann/1.jpg,12\nann/2.jpg,\uff11\uff12\n")) == ["12", "12"]
 
 
 def test_a_code_that_we_never_write_is_part_of_the_name(folder):
@@ -85,7 +105,7 @@ def test_a_code_that_we_never_write_is_part_of_the_name(folder):
 
 
 def test_a_second_encoding_far_down_is_refused(folder):
-    with pytest.raises(InputError, match="not in one encoding"):
+    with pytest.raises(InputError, match="not UTF-8 throughout"):
         listed(folder, "ann/1.jpg,Zoë\n".encode() * 6_000 + "ann/2.jpg,Zoë\n".encode("cp1252"))
 
 
@@ -270,7 +290,7 @@ def test_lists_with_any_names_read_back(tmp_path_factory, entries, separator):
 
     rows = [(listed_path(path), listed_path(paths[0]), "1") for path in paths]
     file.write_text(format_rows(rows, separator), "utf-8")
-    assert [pair[:2] for pair in read_pair_list(file)] == [(path, paths[0]) for path in paths]
+    assert [pair[:2] for pair in read_pair_list(file)[0]] == [(path, paths[0]) for path in paths]
 
 
 ODD = ["a\\b", "two\nlines", os.fsdecode(b"\xff"), " ann", "#1"]

@@ -14,7 +14,8 @@ def read_pairs(path):
 
 
 @pytest.mark.parametrize(("read", "row"), [(read_idx, "0\t0\n"), (read_pairs, "1 2 1\n")])
-def test_a_huge_line_is_refused_without_being_held(tmp_path, read, row):
+def test_once_its_encoding_is_known_a_huge_line_is_not_held(tmp_path, monkeypatch, read, row):
+    monkeypatch.setattr("recognition.data.text.tables._encoding_of", lambda path: "utf_8")
     (tmp_path / "file").write_text(row * 1000 + "1" * 2**23)
     tracemalloc.start()
     try:
@@ -35,3 +36,9 @@ def test_a_fraction_is_refused_where_numpy_would_cut_it(tmp_path, monkeypatch):
     (tmp_path / "pairs").write_text("1 2 1\n1 2 0.7\n")
     with pytest.raises(InputError, match="line 2"):
         read_pairs(tmp_path / "pairs")
+
+
+@pytest.mark.parametrize("text", ["key,offset,note\n1,8,checked\n", "offset,id\n8,1\n"])
+def test_a_header_says_where_keys_and_offsets_are(tmp_path, text):
+    (tmp_path / "train.idx").write_text(text)
+    assert [column.tolist() for column in read_idx(tmp_path / "train.idx")] == [[1], [8]]

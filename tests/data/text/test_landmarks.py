@@ -30,7 +30,7 @@ def numbers(points):
 
 
 def write(folder, points, spell=str):
-    text = "".join(f"{spell(name)} {numbers(own)}\n" for name, own in points.items())
+    text = "".join(f"{spell(name)} {numbers(face)}\n" for name, face in points.items())
     return write_files(folder, {"points.txt": text}) / "points.txt"
 
 
@@ -71,27 +71,27 @@ def test_the_keys_of_a_packed_set_are_not_taken_for_file_names(tmp_path):
 )
 def test_one_file_gives_labels_and_landmarks(folder, separator, row):
     lines = []
-    for label, (name, own) in zip("7789", POINTS.items(), strict=True):
-        xy, xx = (numbers(points).replace(" ", "|") for points in (own, own.T))
+    for label, (name, face) in zip("7789", POINTS.items(), strict=True):
+        xy, xx = (numbers(points).replace(" ", "|") for points in (face, face.T))
         lines.append(row.format(name=name, label=label, xy=xy, xx=xx).replace("|", separator))
     path = write_files(folder, {"both.txt": "\n".join(lines)}) / "both.txt"
     succeed("data", "pack", path, folder.parent / "packed", "--landmarks", path, "--lossless")
     packed = open_dataset(folder.parent / "packed")
     assert [label.lstrip("p") for label in identities(packed)] == list("7789")
-    for index, (name, own) in enumerate(POINTS.items()):
-        assert packed.image(index).equal(align_face(folder / name, own))
+    for index, (name, face) in enumerate(POINTS.items()):
+        assert packed.image(index).equal(align_face(folder / name, face))
 
 
 @pytest.mark.parametrize("end", ["", " 1"])
 def test_a_coordinate_or_a_score_is_never_taken_for_a_label(folder, end):
-    text = "".join(f"{name} {numbers(own.round())}{end}\n" for name, own in POINTS.items())
+    text = "".join(f"{name} {numbers(face.round())}{end}\n" for name, face in POINTS.items())
     with pytest.raises(InputError, match="unclear which column"):
         open_dataset(write_files(folder, {"points.txt": text}) / "points.txt")
 
 
 def test_embed_refuses_five_x_and_then_five_y(folder, tmp_path):
     write_model(tmp_path / "model")
-    path = write(folder, {name: own.T for name, own in POINTS.items()})
+    path = write(folder, {name: face.T for name, face in POINTS.items()})
     arguments = [tmp_path / "model", folder, "--landmarks", path, "--out", tmp_path / "e.npz"]
     assert "all x before all y" in refusal("embed", *arguments)
 
@@ -121,7 +121,7 @@ def test_landmarks_that_cannot_be_right_are_named(folder, tmp_path, caplog, poin
 
 
 def test_the_landmarks_of_larger_photographs_are_reported_before_the_work(folder):
-    path = write(folder, {name: own * 4 for name, own in POINTS.items()})
+    path = write(folder, {name: face * 4 for name, face in POINTS.items()})
     with pytest.raises(InputError, match="which is 130×130"):
         landmarks_for(open_dataset(folder), path)
 

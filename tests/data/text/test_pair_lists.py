@@ -9,7 +9,7 @@ from tests.data.makers import people, write_files
 
 
 def read(folder, text):
-    return [pair[:3] for pair in read_pair_list(write_files(folder, {"p.txt": text}) / "p.txt")]
+    return [pair[:3] for pair in read_pair_list(write_files(folder, {"p.txt": text}) / "p.txt")[0]]
 
 
 def test_two_paths_are_genuine_if_their_folders_are_equal(tmp_path):
@@ -68,5 +68,10 @@ def test_a_pair_that_starts_with_a_hash_is_kept_if_its_image_exists(tmp_path, ro
 @pytest.mark.parametrize("groups", [("", "old"), ("young", "")])
 def test_a_group_may_be_blank(tmp_path, header, groups):
     text = header + "a/1.jpg,a/2.jpg,1,{}\na/1.jpg,b/1.jpg,0,{}\n".format(*groups)
-    pairs = read_pair_list(write_files(tmp_path, {"p.csv": text}) / "p.csv")
+    pairs = read_pair_list(write_files(tmp_path, {"p.csv": text}) / "p.csv")[0]
     assert [(pair.same, pair.group) for pair in pairs] == [(True, groups[0]), (False, groups[1])]
+
+
+def test_two_line_pairs_may_have_remarks_under_a_header(tmp_path):
+    text = "file,same,remarks\na.jpg,1,blurred\nb.jpg,1,\n"
+    assert read(tmp_path, text) == [("a.jpg", "b.jpg", True)]

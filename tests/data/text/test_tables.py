@@ -51,7 +51,7 @@ EXPECTED = {
 
 def read(path):
     if path.name.startswith("pairs"):
-        return [pair[:4] for pair in read_pair_list(path)]
+        return [pair[:4] for pair in read_pair_list(path)[0]]
     if path.name.startswith("exclusions"):
         return read_exclusions(path)
     if path.name.startswith("landmarks"):
@@ -74,6 +74,8 @@ def saved_forms(rows, header):
         yield text.replace("\n", f"{separator}\n").encode()
         yield "\n".join(separator.join(f'"{field}"' for field in row) for row in rows).encode()
         yield f"sep=;\nOur faces\n\n# a remark\n{separator.join(header)}\n{text}# end\n".encode()
+        if separator == " ":  # A spreadsheet holds each row in one cell.
+            yield text.replace("\n", ",,\n").encode()
         if separator == ";":
             yield re.sub(r"(\d)\.(\d)", r"\1,\2", text).encode()
 
