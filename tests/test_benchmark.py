@@ -62,13 +62,13 @@ def test_each_head_is_set_against_the_floor_round_by_round(results, tmp_path, mo
     heads = results(
         "head", "--case=3072,0.5,8", "--dim=16", "--repeats=3", f"--plot={tmp_path}/plot.png"
     )
-    assert [(own["contender"], own["centers"]) for own in heads] == [
+    assert [(row["contender"], row["centers"]) for row in heads] == [
         (name, kind) for name in ("sgd", "lamb", "dense", "pml") for kind in ("random", "trained")
     ]
-    for own in heads:
+    for row in heads:
         # The floor runs two tiles of 1,024 for 1,536 classes, so three quarters of it count.
-        assert (own["milliseconds"], own["floor_milliseconds"]) == (8000, 1500)
-        assert own["time_ratio"] == 4
+        assert (row["milliseconds"], row["floor_milliseconds"]) == (8000, 1500)
+        assert row["time_ratio"] == 4
     assert "lamb trained 8,000 1,500 4 " in " ".join(capsys.readouterr().out.split())
     assert Image.open(tmp_path / "plot.png").format == "PNG"
 
@@ -76,7 +76,7 @@ def test_each_head_is_set_against_the_floor_round_by_round(results, tmp_path, mo
 def test_growth_is_relative_to_the_first_size(results, monkeypatch):
     script_the_clock(monkeypatch, [1, 2, 4], [3, 10, 8])
     found = results("growth", "--classes", "200", "2000", "--sampled=150", "--repeats=3")
-    assert [(own["milliseconds"], own["time_ratio"]) for own in found] == [(2000, 1), (8000, 3)]
+    assert [(row["milliseconds"], row["time_ratio"]) for row in found] == [(2000, 1), (8000, 3)]
 
 
 @linux_only
@@ -87,27 +87,27 @@ def test_the_step_is_set_against_backbone_plus_floor(results, monkeypatch):
 
 
 def test_loaders_are_set_against_image_folder(results, monkeypatch, tmp_path):
-    script_the_clock(monkeypatch, [4, 4, 4], *[[1, 2, 8]] * 9)
+    script_the_clock(monkeypatch, [4, 4, 4], *[[1, 2, 8]] * 8)
     monkeypatch.setattr(reading, "_BATCHES_A_ROUND", 1)
     stock, *ours = results("loader", reading._draw_folder(tmp_path / "drawn", 128), "--repeats=3")
     assert (stock["images_per_second"], stock["speed_ratio"]) == (32, 1)
-    assert [(own["images_per_second"], own["speed_ratio"]) for own in ours] == [(64, 2)] * 9
+    assert [(row["images_per_second"], row["speed_ratio"]) for row in ours] == [(64, 2)] * 8
 
 
 @linux_only
 def test_a_checkpoint_is_saved_and_then_loaded(results, tmp_path):
     command = ["checkpoint", tmp_path / "run", *TINY_NET, "data.synthetic_classes=100"]
     saves = ["save", "reserving memory", "background save"]
-    assert [[own["work"] for own in results(*command)] for _ in range(2)] == [saves, ["resume"]]
+    assert [[row["work"] for row in results(*command)] for _ in range(2)] == [saves, ["resume"]]
 
 
 @linux_only
 def test_the_index_and_the_templates_are_checked_as_they_are_measured(results, monkeypatch):
     for module in (reading, templates):  # A new process would spend seconds on imports.
         monkeypatch.setattr(module, "in_new_process", lambda function, *given: function(*given))
-    monkeypatch.setattr(reading, "_STEPS", (1, 2))
-    assert [own["records"] for own in results("index", "--records=500")] == [50, 500]
-    assert [own["pairs"] for own in results("templates", "--fraction=0.001")] == [15_658] * 2
+    monkeypatch.setattr(reading, "_STEPS", {1: "early", 2: "late"})
+    assert [row["records"] for row in results("index", "--records=500")] == [50, 500]
+    assert [row["pairs"] for row in results("templates", "--fraction=0.001")] == [15_658] * 2
 
 
 @linux_only
@@ -138,8 +138,8 @@ def test_the_head_takes_few_launches_and_moves_little(results, margin):
     pytest.importorskip("triton")
     cases = ["--case=93431,1,1024", "--case=2e6,0.2,1024"]
     found = results("launches", *cases, "--ranks=8", f"--margin={margin}")
-    for own, sampled, limit in zip(found, (11_679, 50_000), (0.57e9, 1.96e9), strict=True):
-        assert 40 < own["launches"] <= 80
-        assert (own["waits"], own["collectives"]) == (0, 3)
+    for row, sampled, limit in zip(found, (11_679, 50_000), (0.57e9, 1.96e9), strict=True):
+        assert 40 < row["launches"] <= 80
+        assert (row["waits"], row["collectives"]) == (0, 3)
         # At the least, the update reads and writes the centres and their momentum.
-        assert 16 * 512 * sampled < own["bytes"] <= limit
+        assert 16 * 512 * sampled < row["bytes"] <= limit

@@ -1,12 +1,11 @@
 """python -m recognition.benchmark COMMAND, alone or under torchrun.
 
-A command's options are the arguments of `measure_COMMAND`, which yields lists of dataclasses.
+A command's options are the arguments of `measure_COMMAND`, which yields tables as lists of rows.
 """
 
 import argparse
 import importlib
 import json
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -48,8 +47,7 @@ def main(argv: list[str] | None = None) -> None:
         with process_group(device):
             title = f"{name}: {world_size()} {device.type} process(es), {threads} thread(s) each"
             results = []
-            for table in measure(**options):
-                rows = list(map(asdict, table))
+            for rows in measure(**options):
                 results += rows
                 if rows and rank() == 0:
                     cells = [list(map(_cell, row.values())) for row in rows]
@@ -102,14 +100,8 @@ def _parser() -> argparse.ArgumentParser:
         metavar="HEAD",
         help="; ".join(f"{name}: {meaning}" for name, meaning in _CONTENDERS.items()),
     )
-    add(
-        "--centers",
-        type=lambda name: [name],
-        choices=[["random"], ["trained"]],
-        default=["random", "trained"],
-        metavar="random|trained",
-        help="default: both",
-    )
+    kinds = ["random", "trained"]
+    add("--centers", nargs=1, choices=kinds, default=kinds, help="default: both")
     add("--memory-gib", type=float, help="skip larger heads (default: half of all)")
     add("--plot", type=Path, metavar="FILE")
 
@@ -126,11 +118,7 @@ def _parser() -> argparse.ArgumentParser:
     add = command("step", "the trainer's whole step", on_devices=True)
     add("overrides", nargs="*", metavar="KEY=VALUE", help="on top of data=synthetic")
 
-    add = command(
-        "checkpoint",
-        "save 1M classes, directly and in the background; run it again to load them",
-        repeats=0,
-    )
+    add = command("checkpoint", "save 1M classes; run it again to load them", repeats=0)
     add("folder", type=Path)
     add("overrides", nargs="*", metavar="KEY=VALUE")
 
@@ -142,7 +130,6 @@ def _parser() -> argparse.ArgumentParser:
 
     add = command("templates", "scoring a made-up set of IJB-C's size", repeats=0)
     add("--fraction", type=float, default=1.0, help="of IJB-C's images and pairs")
-    add("--anywhere", action="store_true", help="pair any two templates, not gallery with probe")
 
     add = command("pairs", "`evaluate --all-pairs` on made-up embeddings", repeats=3)
     add("--faces", type=int, default=30_000, help="default: %(default)s")

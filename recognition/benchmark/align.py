@@ -7,30 +7,16 @@ import shutil
 import statistics
 import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-import torch
-
-from recognition.benchmark.measure import median_ratio, process_peak_bytes, seconds_of
+from recognition.benchmark.measure import Row, median_ratio, process_peak_bytes, timed
 from recognition.curation.align import align_album
 from recognition.data import ALIGNMENT_TEMPLATE, open_images
 from recognition.errors import check_range, import_extra
 from recognition.inference.detector import FaceDetector
 from recognition.inference.finder import scan_photos
 from recognition.inference.yunet import YuNet
-
-
-@dataclass(frozen=True)
-class AlignResult:
-    method: str
-    workers: int
-    photographs: int
-    milliseconds_each: float
-    times_opencv: float
-    gain_over_one_worker: float
-    peak_gb: float  # of the largest process so far
 
 
 def single_pass(photos: list[Path], detector: Path, out: Path, workers: int) -> None:
@@ -52,7 +38,7 @@ def single_pass(photos: list[Path], detector: Path, out: Path, workers: int) -> 
 
 def measure_align(
     photos: Path, detector: Path | None, copies: int, repeats: int
-) -> Iterator[list[AlignResult]]:
+) -> Iterator[list[Row]]:
     check_range("--copies", copies, at_least=1)
     network = YuNet(detector)
     with tempfile.TemporaryDirectory() as folder:
@@ -67,19 +53,19 @@ def measure_align(
         }
         times: dict[tuple[str, int], list[float]] = {}
         for _, workers, name in itertools.product(range(repeats), (1, 2), methods):
-            work = partial(methods[name], workers=workers)
-            times.setdefault((name, workers), []).append(seconds_of(work, torch.device("cpu")))
+            _, seconds = timed(partial(methods[name], workers=workers))
+            times.setdefault((name, workers), []).append(seconds)
             shutil.rmtree(out)
     peak = max(process_peak_bytes(), 1024 * resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
     yield [
-        AlignResult(
-            name,
-            workers,
-            len(paths),
-            1000 * statistics.median(seconds) / len(paths),
-            median_ratio(seconds, times["OpenCV", workers]),
-            median_ratio(times[name, 1], seconds),
-            peak / 1e9,
-        )
-        for (name, workers), seconds in times.items()
+        {
+            "method": name,
+            "workers": workers,
+            "photographs": len(paths),
+            "milliseconds_each": 1000 * statistics.median(rounds) / len(paths),
+            "times_opencv": median_ratio(rounds, times["OpenCV", workers]),
+            "gain_over_one_worker": median_ratio(times[name, 1], rounds),
+            "peak_gb": peak / 1e9,  # of the largest process so far
+        }
+        for (name, workers), rounds in times.items()
     ]

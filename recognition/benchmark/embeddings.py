@@ -3,9 +3,8 @@
 The floor multiplies each pair once, in tiles that reuse one buffer, and takes each tile's maximum.
 """
 
-import time
+import statistics
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -13,10 +12,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from recognition.benchmark.measure import (
+    Row,
     in_new_process,
     median_ratio,
     process_peak_bytes,
-    seconds_of,
+    timed,
 )
 from recognition.curation.cluster import cluster
 from recognition.errors import check_range
@@ -28,38 +28,29 @@ _ROWS, _COLUMNS = 512, 4096
 DIMENSION, PROBES, THRESHOLD = 512, 1000, 0.35
 
 
-@dataclass(frozen=True)
-class PairsResult:
-    pairs: int
-    seconds: float
-    floor_seconds: float
-    time_ratio: float
-    interval_seconds: float
-    peak_gib: float  # of the whole process, intervals included
-
-
-def measure_pairs(
-    faces: int, per_person: int, dim: int, repeats: int
-) -> Iterator[list[PairsResult]]:
+def measure_pairs(faces: int, per_person: int, dim: int, repeats: int) -> Iterator[list[Row]]:
     check_range("--per-person", per_person, at_least=2)
     check_range("--faces", faces, above=per_person)
     check_range("--dim", dim, at_least=2)
-    generator, cpu = torch.Generator().manual_seed(0), torch.device("cpu")
+    generator = torch.Generator().manual_seed(0)
     labels = torch.randperm(faces, generator=generator) // per_person
     # Weak looks, so that genuine scores lie among the impostors', where they cost the most.
     looks = 0.4 * torch.randn(faces // per_person + 1, dim, generator=generator)
     embeddings = functional.normalize(looks[labels] + torch.randn(faces, dim, generator=generator))
     ours, floors = [], []
     for _ in range(repeats):
-        floors.append(seconds_of(lambda: _floor(embeddings), cpu))
-        start = time.perf_counter()
-        outcome = all_pairs_outcome(embeddings, labels.numpy())
-        ours.append(time.perf_counter() - start)
-    interval_seconds = seconds_of(lambda: compare({"model": outcome}), cpu)
-    seconds, floor_seconds = np.median([ours, floors], axis=1).tolist()
-    ratio, peak = median_ratio(ours, floors), process_peak_bytes() / 2**30
-    pairs = outcome.details["pairs"]
-    yield [PairsResult(pairs, seconds, floor_seconds, ratio, interval_seconds, peak)]
+        floors.append(timed(_floor, embeddings)[1])
+        outcome, seconds = timed(all_pairs_outcome, embeddings, labels.numpy())
+        ours.append(seconds)
+    row = {
+        "pairs": outcome.details["pairs"],
+        "seconds": statistics.median(ours),
+        "floor_seconds": statistics.median(floors),
+        "time_ratio": median_ratio(ours, floors),
+        "interval_seconds": timed(compare, {"model": outcome})[1],
+        "peak_gib": process_peak_bytes() / 2**30,  # of the whole process, intervals included
+    }
+    yield [row]
 
 
 def _floor(embeddings: Tensor) -> None:
@@ -69,15 +60,6 @@ def _floor(embeddings: Tensor) -> None:
         for columns in embeddings[start:].split(_COLUMNS):
             out = buffer[: len(rows) * len(columns)].view(len(rows), -1)
             torch.mm(rows, columns.T, out=out).amax()
-
-
-@dataclass(frozen=True)
-class SearchResult:
-    task: str
-    faces: int
-    seconds: float
-    peak_gb: float
-    right: float  # the share of probes named rightly, or the pairwise F score
 
 
 def made_up_faces(count: int) -> tuple[Tensor, np.ndarray]:
@@ -99,25 +81,26 @@ def pairwise_f(found: np.ndarray, truth: np.ndarray) -> float:
     return 2 * pairs(np.stack([found, truth], axis=1)) / (pairs(found) + pairs(truth))
 
 
-def _identify(count: int) -> SearchResult:
+def _identify(count: int) -> Row:
+    """`right` is the share of probes that are named rightly."""
     faces, labels = made_up_faces(count + PROBES)
-    start = time.perf_counter()
-    cosines, rows = nearest(faces[count:], faces[:count])
-    seconds = time.perf_counter() - start
+    (cosines, rows), seconds = timed(nearest, faces[count:], faces[:count])
     named = np.where(cosines > THRESHOLD, labels[rows], -1)
     truth = np.where(np.isin(labels[count:], labels[:count]), labels[count:], -1)
-    right = float(np.mean(named == truth))
-    return SearchResult(f"identify {PROBES:,}", count, seconds, process_peak_bytes() / 1e9, right)
+    return _cost(f"identify {PROBES:,}", count, seconds) | {"right": float(np.mean(named == truth))}
 
 
-def _cluster(count: int) -> SearchResult:
+def _cluster(count: int) -> Row:
+    """`right` is the pairwise F score."""
     faces, labels = made_up_faces(count)
-    start = time.perf_counter()
-    found = cluster(faces, THRESHOLD)
-    seconds, peak = time.perf_counter() - start, process_peak_bytes() / 1e9
-    return SearchResult("cluster", count, seconds, peak, pairwise_f(found, labels))
+    found, seconds = timed(cluster, faces, THRESHOLD)
+    return _cost("cluster", count, seconds) | {"right": pairwise_f(found, labels)}
 
 
-def measure_search(faces: int) -> Iterator[list[SearchResult]]:
+def _cost(task: str, faces: int, seconds: float) -> Row:
+    return {"task": task, "faces": faces, "seconds": seconds, "peak_gb": process_peak_bytes() / 1e9}
+
+
+def measure_search(faces: int) -> Iterator[list[Row]]:
     check_range("--faces", faces, at_least=100)
     yield [in_new_process(task, faces) for task in (_identify, _cluster)]

@@ -1,4 +1,4 @@
-"""Interleaved timing, and peak memory. Measuring a CPU's memory needs Linux."""
+"""Timing, and peak memory. Measuring a CPU's memory needs Linux."""
 
 import ctypes
 import gc
@@ -10,22 +10,28 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 
 from recognition.distributed import barrier, gather_json
 
 _CALLS_ON_A_GPU = 4
+Result = TypeVar("Result")
+Row: TypeAlias = dict[str, Any]  # figures by the names that the table and --json give them
+
+
+def timed(function: Callable[..., Result], *arguments: object) -> tuple[Result, float]:
+    """What the function returns, and the seconds that it took this process."""
+    start = time.perf_counter()
+    return function(*arguments), time.perf_counter() - start
 
 
 def seconds_of(work: Callable[[], object], device: torch.device) -> float:
     """On the slowest rank. The ranks start together, and no barrier is timed."""
     barrier()
     if device.type == "cpu":
-        start = time.perf_counter()
-        work()
-        return max(gather_json(time.perf_counter() - start))
+        return max(gather_json(timed(work)[1]))
     first, last = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     work()  # As in training, the host is then ahead of the GPU if it can be.
     first.record()

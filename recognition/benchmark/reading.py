@@ -1,15 +1,13 @@
 """One loader process against torchvision's ImageFolder, and opening a long RecordIO file."""
 
-import io
 import itertools
 import os
 import shutil
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -21,10 +19,12 @@ from PIL import Image
 from torchvision import datasets, transforms
 
 from recognition.benchmark.measure import (
+    Row,
     in_new_process,
     interleaved,
     median_ratio,
     process_peak_bytes,
+    timed,
 )
 from recognition.curation.pack import pack
 from recognition.data import (
@@ -46,18 +46,12 @@ _BATCH, _BATCHES_A_ROUND = 128, 10
 _CPU = torch.device("cpu")
 _BASELINE = "ImageFolder with flip, ToTensor and Normalize"
 _IMAGES_PER_IDENTITY = 20
-_STEPS = (40, 400)  # after which a worker's own memory is read; each has 1,024 samples
+# The steps, of 1,024 samples each, after which a worker's private memory is read.
+_STEPS = {40: "worker_mib_early", 400: "worker_mib_late"}
 _RECORD = np.dtype("<u4, <u4, <u4, <f4, <u8, <u8, <u8")
 
 
-@dataclass(frozen=True)
-class LoaderResult:
-    loader: str
-    images_per_second: float
-    speed_ratio: float
-
-
-def measure_loader(folder: Path | None, repeats: int) -> Iterator[list[LoaderResult]]:
+def measure_loader(folder: Path | None, repeats: int) -> Iterator[list[Row]]:
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["XDG_CACHE_HOME"] = scratch
         folder = folder or _draw_folder(Path(scratch, "drawn"), 2048)
@@ -65,9 +59,12 @@ def measure_loader(folder: Path | None, repeats: int) -> Iterator[list[LoaderRes
         streams = _contenders(folder, Path(scratch, "packed"))
         works = {name: partial(_take_a_round, stream) for name, stream in streams.items()}
         times = interleaved(works, repeats, _CPU)
-    images, baseline = _BATCHES_A_ROUND * _BATCH, times[_BASELINE]
     yield [
-        LoaderResult(name, images / statistics.median(seconds), median_ratio(baseline, seconds))
+        {
+            "loader": name,
+            "images_per_second": _BATCHES_A_ROUND * _BATCH / statistics.median(seconds),
+            "speed_ratio": median_ratio(times[_BASELINE], seconds),
+        }
         for name, seconds in times.items()
     ]
 
@@ -116,10 +113,10 @@ def _contenders(folder: Path, packed: Path) -> dict[str, Iterator[object]]:
     def ours(source: Path, preset: str) -> Iterator[torch.Tensor]:
         return (batch.on(_CPU).images for batch in batches(source, preset))
 
-    def decoding(decode: Callable[[bytes], object]) -> Iterator[None]:
+    def decoding() -> Iterator[None]:
         while True:
             for payload in itertools.islice(payloads, _BATCH):
-                decode(payload)
+                decode_image(payload, "")
             yield
 
     return {
@@ -131,30 +128,19 @@ def _contenders(folder: Path, packed: Path) -> dict[str, Iterator[object]]:
         "RecordIO, jitter, the loader's part": batches(packed, "jitter"),
         "RecordIO, flip, 1 ms a read": _on_slow_storage(ours(packed, "flip")),
         "folders, flip": ours(folder, "flip"),
-        "decoding alone, as we do it": decoding(lambda data: decode_image(data, "")),
-        "decoding alone, Image.open": decoding(lambda data: Image.open(io.BytesIO(data)).load()),
+        "decoding alone": decoding(),
     }
 
 
-@dataclass(frozen=True)
-class IndexResult:
-    records: int
-    first_open_seconds: float  # the best of the repeats
-    first_open_peak_gib: float
-    cached_open_seconds: float
-    resident_bytes_a_record: float  # once the whole index has been read
-    worker_mib_early: float
-    worker_mib_late: float
-
-
-def measure_index(records: int, repeats: int) -> Iterator[list[IndexResult]]:
+def measure_index(records: int, repeats: int) -> Iterator[list[Row]]:
     check_range("--records", records, at_least=10)
     for count in (records // 10, records):
         with tempfile.TemporaryDirectory() as scratch:
             os.environ["XDG_CACHE_HOME"] = scratch
             _write_set(folder := Path(scratch, "set"), count)
-            first = min(in_new_process(_first_open, folder) for _ in range(repeats))
-            yield [IndexResult(count, *first, *in_new_process(_cached_open, folder, count))]
+            seconds, peak = min(in_new_process(_first_open, folder) for _ in range(repeats))
+            row = {"records": count, "first_open_seconds": seconds, "first_open_peak_gib": peak}
+            yield [row | in_new_process(_cached_open, folder, count)]
 
 
 class _NumberedRecords(RecordIODataset):
@@ -186,30 +172,27 @@ def _write_set(folder: Path, count: int) -> None:
 
 def _first_open(folder: Path) -> tuple[float, float]:
     shutil.rmtree(cache_folder(), ignore_errors=True)
-    start = time.perf_counter()
-    RecordIODataset(folder)
-    return time.perf_counter() - start, process_peak_bytes() / 2**30
+    return timed(RecordIODataset, folder)[1], process_peak_bytes() / 2**30
 
 
-def _cached_open(folder: Path, count: int) -> tuple[float, ...]:
+def _cached_open(folder: Path, count: int) -> Row:
     process = psutil.Process()
     before = process.memory_info().rss
-    start = time.perf_counter()
-    dataset = _NumberedRecords(folder)
-    _ = dataset.fingerprint
-    seconds = time.perf_counter() - start
+    dataset, seconds = timed(_NumberedRecords, folder)
+    seconds += timed(lambda: dataset.fingerprint)[1]
     for values in dataset._index.arrays.values():
         values.max()  # Touch every page.
     resident = (process.memory_info().rss - before) / count
+    row = {"cached_open_seconds": seconds, "resident_bytes_a_record": resident}
 
-    private = []
     batches = TrainingBatches(
         dataset, batch_size=1024, image_size=1, augmentation=Augmentation(), seed=0, workers=4
     )
     with closing(batches.starting_at(0)) as stream:
-        for step, _ in zip(range(1, _STEPS[-1] + 1), stream, strict=False):
+        for step, _ in zip(range(1, max(_STEPS) + 1), stream, strict=False):
             if step in _STEPS:
-                private.append(max(c.memory_full_info().uss for c in process.children()) / 2**20)
+                private = max(worker.memory_full_info().uss for worker in process.children())
+                row[_STEPS[step]] = private / 2**20
     if len(dataset) != count or (dataset.labels != np.arange(count) // _IMAGES_PER_IDENTITY).any():
         raise AssertionError("the labels were misread")
-    return seconds, resident, *private
+    return row

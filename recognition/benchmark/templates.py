@@ -5,15 +5,15 @@ to one score a pair. Both use the same fast reader for the list, and fp32 for th
 """
 
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
-from recognition.benchmark.measure import in_new_process, process_peak_bytes
+from recognition.benchmark.measure import Row, in_new_process, process_peak_bytes, timed
 from recognition.errors import check_range
 from recognition.evaluation.protocols.ijb import read_template_pairs
 from recognition.evaluation.protocols.templates import (
@@ -25,14 +25,6 @@ from recognition.evaluation.protocols.templates import (
 from recognition.evaluation.report.comparison import compare
 
 IMAGES, GALLERY, PROBES, PAIRS, DIMENSION = 469_375, 3_531, 19_593, 15_658_489, 512
-
-
-@dataclass(frozen=True)
-class TemplateResult:
-    method: str
-    pairs: int
-    seconds: float
-    peak_gb: float
 
 
 @dataclass
@@ -63,21 +55,18 @@ def make_faces(fraction: float) -> Faces:
     return Faces(features, ids[templates], media, scores)
 
 
-def write_pairs(path: Path, fraction: float, anywhere: bool) -> None:
+def write_pairs(path: Path, fraction: float) -> None:
     """As in IJB-C, each gallery template meets its own probes and a share of the others."""
     generator = np.random.default_rng(2)
     ids, gallery = template_ids(fraction)
-    firsts, seconds = (
-        (len(ids), range(len(ids))) if anywhere else (gallery, range(gallery, len(ids)))
-    )
-    texts = np.array([str(template) for template in ids], dtype=object)
+    people = np.arange(gallery, len(ids)) % gallery
+    texts = np.array([str(template) for template in ids[gallery:]], dtype=object)
+    shares = np.diff(np.linspace(0, PAIRS * fraction, gallery + 1).round()).astype(int)
     with path.open("w") as file:
-        for first, share in enumerate(
-            np.diff(np.linspace(0, PAIRS * fraction, firsts + 1).round())
-        ):
-            same = np.arange(seconds.start, seconds.stop) % gallery == first % gallery
-            chosen = (generator.random(len(same)) - same).argpartition(int(share))[: int(share)]
-            endings = texts[chosen + seconds.start] + np.where(same[chosen], " 1\n", " 0\n")
+        for first, share in enumerate(shares):
+            same = people == first
+            chosen = (generator.random(len(same)) - same).argpartition(share)[:share]
+            endings = texts[chosen] + np.where(same[chosen], " 1\n", " 0\n")
             file.write(f"{ids[first]} " + f"{ids[first]} ".join(endings))
 
 
@@ -95,10 +84,8 @@ def loop(faces: Faces, path: Path) -> tuple[np.ndarray, TemplatePairs]:
     pooled = np.zeros((len(ids), DIMENSION), dtype=np.float32)
     for position, template in enumerate(ids):
         rows = np.flatnonzero(faces.templates == template)
-        weighted, media = (
-            faces.features[rows] * faces.detector_scores[rows, None],
-            faces.media[rows],
-        )
+        weighted = faces.features[rows] * faces.detector_scores[rows, None]
+        media = faces.media[rows]
         for medium in np.unique(media):
             pooled[position] += weighted[media == medium].mean(axis=0)
     pooled /= np.linalg.norm(pooled, axis=1, keepdims=True)
@@ -109,23 +96,20 @@ def loop(faces: Faces, path: Path) -> tuple[np.ndarray, TemplatePairs]:
     return scores, pairs
 
 
-def _timed(
-    method: Callable[[Faces, Path], tuple[np.ndarray, TemplatePairs]], path: Path, fraction: float
-) -> tuple[TemplateResult, np.ndarray]:
-    faces, start = make_faces(fraction), time.perf_counter()
-    scores, pairs = method(faces, path)
-    seconds = time.perf_counter() - start
+def _scored(method: Callable[..., Any], path: Path, fraction: float) -> tuple[Row, np.ndarray]:
+    faces = make_faces(fraction)
+    (scores, pairs), seconds = timed(method, faces, path)
     if method is ours:  # The ROC and the bootstrap count toward the memory, but not the time.
         compare({"model": template_outcome(scores, pairs, len(np.unique(faces.templates)))})
-    return TemplateResult(method.__name__, len(scores), seconds, process_peak_bytes() / 1e9), scores
+    row = {"method": method.__name__, "pairs": len(scores), "seconds": seconds}
+    return row | {"peak_gb": process_peak_bytes() / 1e9}, scores
 
 
-def measure_templates(fraction: float, anywhere: bool) -> Iterator[list[TemplateResult]]:
+def measure_templates(fraction: float) -> Iterator[list[Row]]:
     check_range("--fraction", fraction, at_least=1e-3, at_most=4)
     with tempfile.TemporaryDirectory() as folder:
-        write_pairs(path := Path(folder, "template_pair_label.txt"), fraction, anywhere)
-        found, expected = (
-            in_new_process(_timed, method, path, fraction) for method in (ours, loop)
-        )
+        write_pairs(path := Path(folder, "template_pair_label.txt"), fraction)
+        found = in_new_process(_scored, ours, path, fraction)
+        expected = in_new_process(_scored, loop, path, fraction)
     np.testing.assert_allclose(found[1], expected[1], rtol=0, atol=1e-5)
     yield [found[0], expected[0]]

@@ -3,7 +3,6 @@
 import statistics
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ import torch
 from recognition.benchmark.head.baselines import Floor
 from recognition.benchmark.measure import (
     PeakMemory,
+    Row,
     interleaved,
     median_milliseconds,
     median_ratio,
@@ -32,19 +32,9 @@ from recognition.training.step.trainer import StopRequest
 _SETTINGS = ["data=synthetic", "data.synthetic_classes=1000000", "backbone.embedding_dim=512"]
 
 
-@dataclass(frozen=True)
-class StepTimes:
-    milliseconds: float
-    backbone_milliseconds: float
-    floor_milliseconds: float
-    time_ratio: float
-    samples_per_second: float
-    peak_mib: float
-
-
 def measure_step(
     overrides: Sequence[str], repeats: int, device: torch.device
-) -> Iterator[list[StepTimes]]:
+) -> Iterator[list[Row]]:
     """The step includes loading, clipping and both updates. The backbone is just its two passes."""
     config, memory = compose_config(["data=synthetic", *overrides]), PeakMemory(device)
     dataset = build_dataset(config.data, config.backbone["image_size"])
@@ -74,26 +64,22 @@ def measure_step(
         times = interleaved(works, repeats, device)  # type: ignore[arg-type]
     floors = [seconds * floor.correction for seconds in times["floor"]]
     bounds = [sum(pair) for pair in zip(floors, times["backbone"], strict=True)]
-    found = StepTimes(
-        median_milliseconds(times["step"]),
-        median_milliseconds(times["backbone"]),
-        median_milliseconds(floors),
-        median_ratio(times["step"], bounds),
-        settings.batch_size / statistics.median(times["step"]),
-        memory.bytes() / 2**20,
-    )
+    found = {
+        "milliseconds": median_milliseconds(times["step"]),
+        "backbone_milliseconds": median_milliseconds(times["backbone"]),
+        "floor_milliseconds": median_milliseconds(floors),
+        "time_ratio": median_ratio(times["step"], bounds),
+        "samples_per_second": settings.batch_size / statistics.median(times["step"]),
+        "peak_mib": memory.bytes() / 2**20,
+    }
     yield [found]
 
 
-@dataclass(frozen=True)
-class CheckpointResult:
-    work: str
-    seconds: float  # for which training waits
-    lost_seconds: float  # that, and how much slower the steps are until the save is written
-    added_mb: float  # on the rank that adds most
+def measure_checkpoint(folder: Path, overrides: Sequence[str]) -> Iterator[list[Row]]:
+    """Training waits for `seconds`. `lost_seconds` adds how much slower it is until all is written.
 
-
-def measure_checkpoint(folder: Path, overrides: Sequence[str]) -> Iterator[list[CheckpointResult]]:
+    `added_mb` is that of the rank which adds most.
+    """
     run, device = RunFolder(folder), torch.device("cpu")
     config = compose_config([*_SETTINGS, "head.sample_rate=0.01", *overrides])
     dataset = build_dataset(config.data, config.backbone["image_size"])
@@ -108,17 +94,13 @@ def measure_checkpoint(folder: Path, overrides: Sequence[str]) -> Iterator[list[
         centers = state.trainer.center_optimizer
         for rows in centers.row_state.values() if centers else []:
             rows.fill_(1)  # As late in a run, when every page has been touched.
-        in_background = partial(checkpoints.save, background=True)
         works: dict[str, Any] = {"resume": checkpoints.resume}
         if is_new:
             works = {"save": checkpoints.save, "reserving memory": checkpoints.prepare}
-            works["background save"] = in_background
+            works["background save"] = partial(checkpoints.save, background=True)
         with closing(build_batches(config, dataset, device).starting_at(0)) as batches:
             step = partial(state.trainer.step, next(batches), StopRequest())
-        usual = (
-            median_milliseconds([seconds_of(step, device) for _ in range(9 if is_new else 1)])
-            / 1000
-        )
+        usual = statistics.median(seconds_of(step, device) for _ in range(9 if is_new else 1))
         results = []
         for name, work in works.items():
             memory, delays = PeakMemory(device), []
@@ -127,6 +109,7 @@ def measure_checkpoint(folder: Path, overrides: Sequence[str]) -> Iterator[list[
                 delays.append(seconds_of(step, device) - usual)
             checkpoints.wait()
             added = max(gather_json(memory.bytes())) / 1e6
-            results.append(CheckpointResult(name, seconds, seconds + sum(delays), added))
+            row = {"work": name, "seconds": seconds, "lost_seconds": seconds + sum(delays)}
+            results.append(row | {"added_mb": added})
             seconds_of(step, device)
         yield results

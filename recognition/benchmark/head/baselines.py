@@ -1,9 +1,4 @@
-"""What our head is set against: the floor of three matrix products, and a conventional head.
-
-{0}
-
-{1}
-"""
+"""What our head is set against: the floor of three matrix products, and conventional heads."""
 
 import time
 from collections.abc import Callable
@@ -93,9 +88,9 @@ class DensePartialFC(nn.Module):
         shard_sums = logits.logsumexp(1)
         shards = list(all_gather(shard_sums.detach()))
         shards[rank()] = shard_sums
-        own_targets = 64 * targets.sum()
-        others = all_reduce(own_targets.detach().clone()) - own_targets.detach()
-        return (torch.stack(shards).logsumexp(0).sum() - own_targets - others) / len(labels)
+        shard_targets = 64 * targets.sum()
+        others = all_reduce(shard_targets.detach().clone()) - shard_targets.detach()
+        return (torch.stack(shards).logsumexp(0).sum() - shard_targets - others) / len(labels)
 
 
 def metric_learning_arcface(centers: Tensor) -> nn.Module:

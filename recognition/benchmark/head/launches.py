@@ -1,19 +1,19 @@
 """What a step of the head asks of one GPU among several, counted on tensors without values."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 from unittest import mock
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from recognition import distributed
 from recognition.benchmark.head.timing import Case
+from recognition.benchmark.measure import Row
 from recognition.errors import InputError, check_range, import_extra
 from recognition.head import ArcFace, CenterSGD, CosFace, PartialFC, partial_fc
 
@@ -41,29 +41,28 @@ _GATHERS = ("index", "index_select", "gather")
 _SCATTERS = ("index_put_", "_index_put_impl_", "index_add_", "index_copy_", "scatter_")
 
 
-@dataclass(frozen=True)
-class LaunchCounts:
-    case: str
-    ranks: int
-    launches: int
-    waits: int
-    collectives: int
-    bytes: int
-
-
 def measure_launches(
     cases: Sequence[tuple[int, float, int]] | None, ranks: int, dim: int, margin: str
-) -> Iterator[list[LaunchCounts]]:
+) -> Iterator[list[Row]]:
     """Forward, backward and SGD on rank 0, with fp16 products."""
     check_range("--ranks", ranks, at_least=1, at_most=4096)
     check_range("--dim", dim, at_least=1)
     if dist.is_initialized():
         raise InputError("Run `launches` without torchrun, and give --ranks.")
-    with _one_rank_of(ranks):
-        yield [_count(Case(*shape, dim), ranks, margin) for shape in cases or _CASES]
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
+    try:
+        # Its collectives do nothing, and the meta device has no random numbers.
+        with mock.patch.multiple(
+            partial_fc,
+            initial_centers=lambda rows, width, *_: torch.empty(len(rows), width, device=_META),
+            seeded_generator=mock.Mock(return_value=None),
+        ):
+            yield [_count(Case(*shape, dim), ranks, margin) for shape in cases or _CASES]
+    finally:
+        dist.destroy_process_group()
 
 
-def _count(case: Case, ranks: int, margin: str) -> LaunchCounts:
+def _count(case: Case, ranks: int, margin: str) -> Row:
     if case.batch_size % ranks:
         raise InputError(f"--case: make the batch a multiple of the {ranks} ranks.")
     if round(case.sample_rate * case.classes / ranks) < case.batch_size and case.sample_rate < 1:
@@ -107,8 +106,14 @@ def _count(case: Case, ranks: int, margin: str) -> LaunchCounts:
         ):
             head(embeddings, labels, batch_sizes=[size] * ranks).backward()
             optimizer.step()
-    counts = len(counter.launches), len(counter.waits), counter.collectives, counter.bytes
-    return LaunchCounts(str(case), ranks, *counts)
+    return {
+        "case": str(case),
+        "ranks": ranks,
+        "launches": len(counter.launches),
+        "waits": len(counter.waits),
+        "collectives": counter.collectives,
+        "bytes": counter.bytes,
+    }
 
 
 def _kernel_traffic(name: str, programs: int, tensors: list[Tensor]) -> int:
@@ -118,26 +123,6 @@ def _kernel_traffic(name: str, programs: int, tensors: list[Tensor]) -> int:
     )
     again = [tensors[_WRITTEN_IN_PLACE[name]]] if name in _WRITTEN_IN_PLACE else []
     return of_rows + bytes_of(tensors[len(passes) :] + again)
-
-
-@contextmanager
-def _one_rank_of(ranks: int) -> Iterator[None]:
-    """Collectives that do nothing, and what the meta device lacks of a GPU."""
-    from torch.testing._internal.distributed.fake_pg import FakeStore
-
-    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
-    try:
-        with (
-            mock.patch.object(partial_fc, "initial_centers", _shape_of_centers),
-            mock.patch.object(partial_fc, "seeded_generator", return_value=None),
-        ):
-            yield
-    finally:
-        dist.destroy_process_group()
-
-
-def _shape_of_centers(rows: Sequence[int], width: int, *_: object) -> Tensor:
-    return torch.empty(len(rows), width, device=_META)
 
 
 class Counter(TorchDispatchMode):
@@ -199,11 +184,9 @@ def bytes_of(tensors: Sequence[Tensor]) -> int:
 
 def _kernels_for(name: str, args: Sequence[Any]) -> int:
     """A multi-tensor operator launches for each tensor, unless its lists are laid out alike."""
-    lists = [
-        argument for argument in args if isinstance(argument, list | tuple) and tensors_in(argument)
-    ]
     if not name.startswith("_foreach"):
         return 1
+    lists = [found for found in args if isinstance(found, list | tuple) and tensors_in(found)]
     layouts = {
         tuple((tensor.dtype, tensor.shape, tensor.stride()) for tensor in tensors)
         for tensors in lists

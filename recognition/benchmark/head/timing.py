@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import cycle, product
 from pathlib import Path
-from typing import Any
 
 import torch
 from matplotlib.figure import Figure
@@ -12,7 +11,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from recognition.benchmark.head.baselines import DensePartialFC, Floor, metric_learning_arcface
-from recognition.benchmark.measure import PeakMemory, interleaved, median_milliseconds, median_ratio
+from recognition.benchmark.measure import (
+    PeakMemory,
+    Row,
+    interleaved,
+    median_milliseconds,
+    median_ratio,
+)
 from recognition.distributed import all_reduce, balanced_shard, rank, world_size
 from recognition.errors import InputError
 from recognition.head import CenterLamb, CenterSGD, PartialFC
@@ -40,30 +45,10 @@ class Case:
         rows = self.classes / world_size()
         sampled = rows * (1 if contender == "pml" else self.sample_rate)
         copies = {"sgd": 2, "plain": 2, "sgd-bf16": 1.5, "lamb": 3, "dense": 4, "pml": 4}[contender]
+        per_sampled = self.batch_size
         if contender in ("dense", "pml"):
-            return 4 * (
-                copies * rows * self.width + sampled * (3 * self.width + 8 * self.batch_size)
-            )
-        return 4 * (copies * rows * self.width + sampled * self.batch_size)
-
-
-@dataclass(frozen=True)
-class HeadResult:
-    case: str
-    contender: str
-    centers: str
-    milliseconds: float
-    floor_milliseconds: float
-    time_ratio: float
-    peak_mib: float
-    memory_ratio: float  # to this rank's centres and fp32 momentum
-
-
-@dataclass(frozen=True)
-class GrowthResult:
-    case: str
-    milliseconds: float
-    time_ratio: float  # to the first case
+            per_sampled = 3 * self.width + 8 * self.batch_size
+        return 4 * (copies * rows * self.width + sampled * per_sampled)
 
 
 def measure_head(
@@ -75,7 +60,7 @@ def measure_head(
     plot: Path | None,
     repeats: int,
     device: torch.device,
-) -> Iterator[list[HeadResult]]:
+) -> Iterator[list[Row]]:
     limit, results = memory_gib * 2**30 if memory_gib else capacity(device) / 2, []
     for case, contender in product((Case(*shape, dim) for shape in cases or _CASES), heads):
         if case.batch_size % world_size():
@@ -91,12 +76,14 @@ def measure_head(
 
 def _against_floor(
     case: Case, contender: str, kinds: Sequence[str], repeats: int, device: torch.device
-) -> Iterator[HeadResult]:
+) -> Iterator[Row]:
     """One contender, in turns with the floor. `kinds` of centres: "random", then "trained"."""
     shard = balanced_shard(case.classes, world_size(), rank())
     sampled = max(1, round(case.sample_rate * len(shard)))
     floor = Floor(sampled, case.batch_size, case.width, device)
-    _warm_up(case, contender, device)
+    # A small head loads the libraries and kernels, whose code is not the head's memory.
+    small = Case(4096 * world_size(), case.sample_rate, 8 * world_size(), case.width)
+    _stepping(small, "random", *_build(small, contender, device))()
     memory = PeakMemory(device)
     head, optimizer, centers = _build(case, contender, device)
     for kind in kinds:
@@ -106,21 +93,22 @@ def _against_floor(
         step = _stepping(case, kind, head, optimizer, centers)
         times = interleaved({"floor": floor, "head": step}, repeats, device)
         floors = [seconds * floor.correction for seconds in times["floor"]]
-        yield HeadResult(
-            str(case),
-            contender,
-            kind,
-            median_milliseconds(times["head"]),
-            median_milliseconds(floors),
-            median_ratio(times["head"], floors),
-            memory.bytes() / 2**20,
-            memory.bytes() / (8 * len(shard) * case.width),
-        )
+        yield {
+            "case": str(case),
+            "contender": contender,
+            "centers": kind,
+            "milliseconds": median_milliseconds(times["head"]),
+            "floor_milliseconds": median_milliseconds(floors),
+            "time_ratio": median_ratio(times["head"], floors),
+            "peak_mib": memory.bytes() / 2**20,
+            # To this rank's centres and fp32 momentum.
+            "memory_ratio": memory.bytes() / (8 * len(shard) * case.width),
+        }
 
 
 def measure_growth(
     classes: Sequence[int], sampled: int, repeats: int, device: torch.device
-) -> Iterator[list[GrowthResult]]:
+) -> Iterator[list[Row]]:
     """Heads of several sizes that all sample as many classes, in turns."""
     if not 1 <= sampled <= min(classes):
         raise InputError("--sampled must be from 1 to the smallest of --classes.")
@@ -128,9 +116,11 @@ def measure_growth(
     steps = {str(case): _stepping(case, "random", *_build(case, "sgd", device)) for case in cases}
     times = interleaved(steps, repeats, device)
     yield [
-        GrowthResult(
-            case, median_milliseconds(seconds), median_ratio(seconds, times[str(cases[0])])
-        )
+        {
+            "case": case,
+            "milliseconds": median_milliseconds(seconds),
+            "time_ratio": median_ratio(seconds, times[str(cases[0])]),
+        }
         for case, seconds in times.items()
     ]
 
@@ -139,7 +129,16 @@ def _stepping(
     case: Case, kind: str, head: nn.Module, optimizer: torch.optim.Optimizer, centers: Tensor
 ) -> Callable[[], None]:
     batches = cycle([_batch(case, centers, kind, seed) for seed in range(4)])
-    return lambda: _step(head, optimizer, *next(batches))
+    sizes = [case.batch_size // world_size()] * world_size()
+    options = {"batch_sizes": sizes} if isinstance(head, PartialFC) else {}
+
+    def step() -> None:
+        embeddings, labels = next(batches)
+        head(embeddings.clone().requires_grad_(), labels, **options).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
 
 
 def _build(
@@ -172,37 +171,22 @@ def _build(
 
 
 def _batch(case: Case, centers: Tensor, kind: str, seed: int) -> tuple[Tensor, Tensor]:
-    """This rank's share. Beside trained centres, an embedding has a cosine of 0.9 to its own."""
+    """This rank's share. Beside trained centres, an embedding has a cosine of 0.9 to its class."""
     generator = torch.Generator().manual_seed(seed)
     labels = torch.randint(case.classes, (case.batch_size,), generator=generator).to(centers.device)
     embeddings = torch.randn(case.batch_size, case.width, generator=generator).to(centers.device)
     if kind == "trained":
         local = labels - balanced_shard(case.classes, world_size(), rank()).start
         owned = (local >= 0) & (local < len(centers))
-        own_centers = all_reduce(centers[local * owned] * owned[:, None])
-        embeddings = functional.normalize(own_centers) + 0.48 * functional.normalize(embeddings)
+        targets = all_reduce(centers[local * owned] * owned[:, None])
+        embeddings = functional.normalize(targets) + 0.48 * functional.normalize(embeddings)
     return embeddings.chunk(world_size())[rank()], labels.chunk(world_size())[rank()]
 
 
-def _step(
-    head: nn.Module, optimizer: torch.optim.Optimizer, embeddings: Tensor, labels: Tensor
-) -> None:
-    options = {"batch_sizes": [len(labels)] * world_size()} if isinstance(head, PartialFC) else {}
-    head(embeddings.clone().requires_grad_(), labels, **options).backward()
-    optimizer.step()
-    optimizer.zero_grad()
-
-
-def _warm_up(case: Case, contender: str, device: torch.device) -> None:
-    """Load the libraries and kernels, whose code is not the head's memory."""
-    small = Case(4096 * world_size(), case.sample_rate, 8 * world_size(), case.width)
-    _stepping(small, "random", *_build(small, contender, device))()
-
-
-def save_plot(results: Sequence[Any], path: Path) -> None:
-    """From `HeadResult`s, a bar for each contender and case, at its worse kind of centres."""
-    cases = list(dict.fromkeys(result.case for result in results))
-    contenders = list(dict.fromkeys(result.contender for result in results))
+def save_plot(results: Sequence[Row], path: Path) -> None:
+    """A bar for each contender and case, at its worse kind of centres."""
+    cases = list(dict.fromkeys(result["case"] for result in results))
+    contenders = list(dict.fromkeys(result["contender"] for result in results))
     figure = Figure(figsize=(10, 1.2 + 0.25 * len(cases) * len(contenders)), layout="constrained")
     panels = {"time_ratio": "time / floor", "memory_ratio": "peak memory / (centres + momentum)"}
     height = 0.85 / len(contenders)
@@ -211,9 +195,9 @@ def save_plot(results: Sequence[Any], path: Path) -> None:
     ):
         for number, contender in enumerate(contenders):
             worst: dict[float, float] = {}
-            for result in (result for result in results if result.contender == contender):
-                place = cases.index(result.case) + (number + 0.5) * height - 0.425
-                worst[place] = max(worst.get(place, 0), getattr(result, field))
+            for result in (result for result in results if result["contender"] == contender):
+                place = cases.index(result["case"]) + (number + 0.5) * height - 0.425
+                worst[place] = max(worst.get(place, 0), result[field])
             bars = axes.barh(list(worst), list(worst.values()), height, label=contender)
             axes.bar_label(bars, fmt="%.2f", padding=2, fontsize=8)
         axes.axvline(1, color="black", linewidth=0.6)
