@@ -34,10 +34,12 @@ _PATH_KEYS = (
     *("teacher.model", "teacher.data", "train.frozen", "hydra.run.dir", "hydra.sweep.dir"),
     "allow_code",
 )
-_OWN_SECTIONS = ("backbone", "augmentation", "loss")
+_SECTIONS_WITH_TYPE = ("backbone", "augmentation", "loss")
 # A value in quotes, or a list with such an item.
 _QUOTED_VALUE = re.compile(r"(\[(.*,)?)?\s*['\"]")
 _COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![^\[{]*[\]}])")
+_HYDRAS_ERRORS = (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OverflowError)
+_OPTION_NAME = re.compile(r"[\w./-]{1,99}")
 _STORED_NAME = "--config-name"
 _OPTION = "from_file"
 _TUNED_GROUPS = ("optimizer", "margin", "schedule", "backbone", "augmentation", "adapter", "loss")
@@ -51,7 +53,7 @@ def in_hydras_grammar(overrides: Sequence[str], sweeping: bool = False) -> list[
         if key in ("+experiment", "++experiment"):  # Hydra's manual adds it; here it is listed.
             key = "experiment"
         section, dot, _ = key.partition(".")
-        if dot and section in _OWN_SECTIONS and f"{section}.type" in typed:
+        if dot and section in _SECTIONS_WITH_TYPE and f"{section}.type" in typed:
             key = f"++{key}"  # Only the user's class knows its keys.
         is_sweep = sweeping and not key.startswith("hydra.")
         if key in _PATH_KEYS and not _QUOTED_VALUE.match(value):
@@ -97,10 +99,9 @@ def explain(error: BaseException, overrides: Sequence[str], folders: Sequence[Pa
             f"settings under {file.parent.name}, where nothing reads them. Make that its first "
             "line, with no byte order mark before it."
         )
-    if huge := [
-        key_of(override) for override in overrides if re.search(r"[=\[,]-?\d{300}", override)
-    ]:
-        return f"{huge[0]} is too large a number. Give a smaller one."
+    for override in overrides:
+        if re.search(r"[=\[,]-?\d{300}", override):
+            return f"{key_of(override)} is too large a number. Give a smaller one."
     if unknown := re.search(r"Could not override '([^']+)'", text):
         return not_a_setting(unknown[1])
     cause = error.__cause__
@@ -132,9 +133,7 @@ def _file_without_package(
     named = re.findall(r"'(\w+)/([\w./-]+)'", message)
     for override in overrides:
         values = override.partition("=")[2].split(",")
-        named += [
-            (key_of(override), value) for value in values if re.fullmatch(r"[\w./-]{1,99}", value)
-        ]
+        named += [(key_of(override), value) for value in values if _OPTION_NAME.fullmatch(value)]
     for group, option in named:
         if group in Config.__dataclass_fields__ or group.startswith("hydra"):
             continue
@@ -155,7 +154,7 @@ class Loader(ConfigLoaderImpl):
         self, config_name: Any, overrides: list[str], run_mode: Any, *more: Any, **named: Any
     ) -> Any:
         self._replaced = frozenset()
-        if typed := {key_of(override) for override in overrides}.intersection(_TUNED_GROUPS):
+        if typed := keys_of(overrides).intersection(_TUNED_GROUPS):
             untyped = [override for override in overrides if key_of(override) not in typed]
             meant, chosen = (
                 self.compute_defaults_list(config_name, given, run_mode).overrides.known_choices
@@ -221,7 +220,7 @@ def _read(file: Path) -> Any:
     return settings
 
 
-def compose_config(overrides: Sequence[str], extra_folder: Path | None = None) -> "Config":
+def compose_config(overrides: Sequence[str], extra_folder: Path | None = None) -> Config:
     return Composer.find(None, extra_folder).single_run(overrides)[0]
 
 
@@ -270,19 +269,13 @@ class Composer:
             yield Hydra("train", Loader(search_path)), name
         except InputError:
             raise
-        except (
-            HydraException,
-            OmegaConfBaseException,
-            yaml.YAMLError,
-            ValueError,
-            OverflowError,
-        ) as error:
+        except _HYDRAS_ERRORS as error:
             message = explain(error, overrides, [*self.folders, config_folder()])
             raise InputError(f"{self.file}: {message}" if self.file else message) from error
         finally:
             HydraConfig.instance().cfg = outer
 
-    def single_run(self, overrides: Sequence[str]) -> tuple["Config", Any]:
+    def single_run(self, overrides: Sequence[str]) -> tuple[Config, Any]:
         """The checked config, and Hydra's own section."""
         typed = keys_of(overrides)
         with self.opened(overrides) as (hydra, name):
@@ -303,7 +296,7 @@ class Composer:
             return checked(composed, typed), section
 
 
-def checked(composed: Any, typed_keys: frozenset[str]) -> "Config":
+def checked(composed: Any, typed_keys: frozenset[str]) -> Config:
     """From composed settings without Hydra's section."""
     if "backbone.type" in typed_keys and composed.backbone.get("name") in BACKBONE_NAMES:
         # The class replaces the group's option, of which only the sizes still mean something.

@@ -8,8 +8,8 @@ import signal
 import sys
 import time
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from enum import Enum
 from pathlib import Path
 
@@ -65,13 +65,19 @@ def catching_stop_signals() -> Iterator[StopRequest]:
 
     under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
     caught = [number for number in _SIGNALS if not (under_nohup and number == signal.SIGHUP)]
-    previous = {number: signal.signal(number, note) for number in caught}
-    tell_launcher(Ending.NONE_YET)
-    try:
+    with keeping_signal_handlers(caught):
+        for number in caught:
+            signal.signal(number, note)
+        tell_launcher(Ending.NONE_YET)
         yield request
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+
+
+@contextmanager
+def keeping_signal_handlers(numbers: Iterable[int] = (*_SIGNALS, signal.SIGQUIT)) -> Iterator[None]:
+    with ExitStack() as stack:
+        for number in numbers:
+            stack.callback(signal.signal, number, signal.getsignal(number))
+        yield
 
 
 @contextmanager

@@ -8,7 +8,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,13 @@ from recognition.config import Config, as_yaml
 from recognition.distributed import failing_together, gather_json, rank
 from recognition.errors import InputError
 from recognition.jobs.composition import Composer, checked, keys_of
-from recognition.jobs.endings import Ending, catching_stop_signals, reporting_once, tell_launcher
+from recognition.jobs.endings import (
+    Ending,
+    catching_stop_signals,
+    keeping_signal_handlers,
+    reporting_once,
+    tell_launcher,
+)
 from recognition.jobs.launcher import main as launch
 from recognition.runs.results import read_run
 from recognition.terminal import remark
@@ -46,10 +52,9 @@ class Job:
                 composed.output_dir = str(folder)
                 with self.composer.opened(section.overrides.task):
                     config = checked(composed, keys_of(section.overrides.task))
-                with _following(self.sweeper_pid if in_pool else None):
-                    status = (
-                        _launch(config, self.processes) if self.processes > 1 else run_job(config)
-                    )
+                with _following(self.sweeper_pid) if in_pool else nullcontext():
+                    is_alone = self.processes == 1
+                    status = run_job(config) if is_alone else _launch(config, self.processes)
         except SystemExit as failure:  # Its cause has been shown.
             status = failure.code if isinstance(failure.code, int) else 1
         # An exit ends the sweep, and in a pool it would also kill the other jobs.
@@ -77,22 +82,8 @@ def run_job(config: Config) -> int:
 
 
 @contextmanager
-def keeping_signal_handlers() -> Iterator[None]:
-    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1)
-    handlers = {number: signal.getsignal(number) for number in numbers}
-    try:
-        yield
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-
-
-@contextmanager
-def _following(sweeper_pid: int | None) -> Iterator[None]:
+def _following(sweeper_pid: int) -> Iterator[None]:
     """Save and stop if the sweeper dies. A pool's worker would live on, and keep the run's lock."""
-    if sweeper_pid is None:
-        yield
-        return
     ended = threading.Event()
 
     def is_orphan() -> bool:

@@ -8,10 +8,10 @@ import os
 import signal
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 
+from hydra.core.utils import env_override
 from torch.distributed import DistError
 from torch.distributed import run as torchrun
 from torch.distributed.elastic.multiprocessing import SignalException
@@ -33,28 +33,20 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.set_defaults(signals_to_handle="SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1")
     arguments = parser.parse_args(argv)
-    with _hearing_from_ranks() as file:
+    with tempfile.NamedTemporaryFile() as file, env_override({FILE_VARIABLE: file.name}):
+        # torchrun's messages hold stack dumps of what the ranks have explained.
+        logging.disable(logging.NOTSET if "LOGLEVEL" in os.environ else logging.ERROR)
         try:
             torchrun.run(arguments)
         except (SignalException, ChildFailedError, RendezvousError, DistError) as error:
-            status, words = _explained(error, latest_ending(file), arguments.saved_status)
+            ending = latest_ending(Path(file.name))
+            status, words = _explained(error, ending, arguments.saved_status)
             if words:
                 print(words, file=sys.stderr, flush=True)
             return status
-    return 0
-
-
-@contextmanager
-def _hearing_from_ranks() -> Iterator[Path]:
-    """In place of torchrun's messages, which hold stack dumps of what the ranks have explained."""
-    with tempfile.NamedTemporaryFile() as file:
-        os.environ[FILE_VARIABLE] = file.name
-        logging.disable(logging.NOTSET if "LOGLEVEL" in os.environ else logging.ERROR)
-        try:
-            yield Path(file.name)
         finally:  # A sweep goes on in this process.
             logging.disable(logging.NOTSET)
-            del os.environ[FILE_VARIABLE]
+    return 0
 
 
 def _explained(
@@ -74,8 +66,6 @@ def _explained(
         rank, failure = error.get_first_failure()
         how = f"died of {failure.signal_name()}" if failure.exitcode < 0 else "failed"
         is_ours = failure.exitcode < 0 or ending is not Ending.LOST_RANK
-        return (
-            FAILED if is_ours else TRY_AGAIN,
-            f"error: Rank {rank} {how}, and no restart is left.",
-        )
+        status = FAILED if is_ours else TRY_AGAIN
+        return status, f"error: Rank {rank} {how}, and no restart is left."
     return TRY_AGAIN, f"error: Another host of this job does not answer. {error}"

@@ -27,7 +27,8 @@ from recognition.jobs.composition import (
     keys_of,
     quoted,
 )
-from recognition.jobs.job import Job, keeping_signal_handlers
+from recognition.jobs.endings import keeping_signal_handlers
+from recognition.jobs.job import Job
 from recognition.runs.folder import RunLayout
 from recognition.runs.migration import default_output_dir
 from recognition.terminal import remark
@@ -74,9 +75,7 @@ def run_sweep(composer: Composer, overrides: Sequence[str], processes: int) -> A
         device = choose_device(common.train.device if "WORLD_SIZE" in os.environ else "cpu")
         with process_group(device, min(common.train.timeout_seconds, LONGEST_WAIT)):
             results = hydra.multirun(name, Job(composer, processes, os.getpid()), overrides)
-    has_runs = any(
-        entry.is_dir() for entry in Path(folder).glob("*")
-    )  # Not if output_dir is swept.
+    has_runs = any(map(Path.is_dir, Path(folder).glob("*")))  # Not if output_dir is swept.
     remark(f"The sweep has ended. To compare: recognition runs {folder if has_runs else 'FOLDER'}")
     return results
 

@@ -23,7 +23,7 @@ def options(group):
 @pytest.fixture
 def shown(capsys):
     def shown(*arguments):
-        assert main([str(own) for own in arguments]) == 0
+        assert main([str(word) for word in arguments]) == 0
         return yaml.safe_load(capsys.readouterr().out)
 
     return shown
@@ -33,7 +33,7 @@ def shown(capsys):
 def refused(capsys):
     def refused(*arguments):
         with pytest.raises(SystemExit):
-            main([str(own) for own in arguments])
+            main([str(word) for word in arguments])
         message = capsys.readouterr().err
         assert "Traceback" not in message
         return message
@@ -44,13 +44,13 @@ def refused(capsys):
 def runs_again_identically(overrides, folder):
     assert main([*overrides, "train.max_steps=3", f"output_dir={folder}/a"]) == 0
     assert main([f"--config-name={folder}/a/config.yaml", f"output_dir={folder}/b"]) == 0
-    assert_identical(*(saved_tensors(checkpoint(folder / own, 3)) for own in "ab"))
-    assert_identical(*(load_file(folder / own / "model/model.safetensors") for own in "ab"))
+    assert_identical(*(saved_tensors(checkpoint(folder / name, 3)) for name in "ab"))
+    assert_identical(*(load_file(folder / name / "model/model.safetensors") for name in "ab"))
 
 
 @pytest.mark.parametrize(("number", "margin"), list(enumerate(options("margin"))))
 def test_a_saved_config_gives_the_same_weights(faces, tmp_path, number, margin):
-    others = [own[number % len(own)] for own in map(options, ("optimizer", "schedule"))]
+    others = [names[number % len(names)] for names in map(options, ("optimizer", "schedule"))]
     extra = [margin, *others, "augmentation=jitter", "seed=5", "head.sample_rate=0.7"]
     runs_again_identically(settings(faces, tmp_path, *extra), tmp_path)
 
@@ -68,7 +68,7 @@ def test_a_released_config_opens_in_each_spelling_and_takes_overrides(fixtures, 
     for key, value in saved.items():
         assert found[key] == (found[key] | value if isinstance(value, dict) else value)
     assert shown("--config-path", run, "--config-name", "config", "--cfg") == found
-    assert shown("--conf", run, "-cn", "config.yaml", "--cfg") == found
+    assert shown("--config-dir", run, "-cn", "config.yaml", "--cfg") == found
     changed = shown("-cn", run / "config", "optimizer=lamb", "seed=3", "--cfg")
     lamb = asdict(compose_config(["optimizer=lamb"]).optimizer)
     assert changed == found | {"seed": 3, "optimizer": lamb}

@@ -106,11 +106,11 @@ def test_a_dead_rank_gives_the_others_one_line(tmp_path):
         subprocess.Popen(
             [sys.executable, "-c", script],
             cwd=ROOT,
-            env=os.environ | place | {"WORLD_SIZE": "2", "RANK": own},
+            env=os.environ | place | {"WORLD_SIZE": "2", "RANK": rank},
             stderr=subprocess.PIPE,
             text=True,
         )
-        for own in "01"
+        for rank in "01"
     )
     shown = first.communicate(timeout=200)[1]
     assert (first.returncode, second.wait(60)) == (1, 9)

@@ -73,7 +73,7 @@ def test_a_killed_sweep_resumes_and_is_listed(faces, tmp_path, capsys, launcher)
     rows = [line.split() for line in succeed("runs", folder).splitlines()[3:]]
     assert [row[0] for row in rows if "finished" in row] == sorted(JOBS)
     run(settings(faces, tmp_path / "whole", *extra))
-    found, expected = (checkpoint(own, 6) for own in (folder / JOBS[0], tmp_path / "whole"))
+    found, expected = (checkpoint(run, 6) for run in (folder / JOBS[0], tmp_path / "whole"))
     assert_identical(saved_tensors(found), saved_tensors(expected))
 
 
@@ -101,7 +101,7 @@ def test_paths_are_swept_and_a_failing_job_spares_the_others(faces, tmp_path, ca
 def test_a_signal_ends_the_whole_sweep(faces, tmp_path, monkeypatch):
     step = Trainer.launch
     monkeypatch.setattr(
-        Trainer, "launch", lambda *own: os.kill(os.getpid(), signal.SIGTERM) or step(*own)
+        Trainer, "launch", lambda *given: os.kill(os.getpid(), signal.SIGTERM) or step(*given)
     )
     with pytest.raises(SystemExit) as stop:
         main(["-m", *settings(faces, tmp_path), "seed=0,1"])
@@ -115,7 +115,7 @@ def test_a_job_runs_on_several_processes_in_both_ways(ranks, faces, unseen, tmp_
     assert first == second
     launched = returned([*settings(faces, tmp_path / "b", *extra), "seed=range(1,2)"], processes=2)
     assert launched == {"seed-1": first["seed-1"]}
-    found, expected = (checkpoint(tmp_path / own / "seed-1", 3) for own in "ab")
+    found, expected = (checkpoint(tmp_path / name / "seed-1", 3) for name in "ab")
     assert json.loads((found / "manifest.json").read_text())["ranks"] == 2
     assert_identical(saved_tensors(found), saved_tensors(expected))
 
