@@ -212,6 +212,7 @@ class TrainConfig:
     sync_batchnorm: bool = False  # GPUs only
     freeze_backbone_steps: int = 0  # train only the head at first
     frozen: list[str] = field(default_factory=list)  # layers that never train, or batchnorm
+    average: float | None = None  # the decay of a moving average of the weights, such as 0.999
     max_skipped_steps: int = 20  # this many non-finite steps in a row stop the run
     timeout_seconds: float = 1800  # how long a rank waits for the others
 
@@ -220,6 +221,7 @@ class TrainConfig:
         _check("train", self, "max_steps", "accumulate", "max_skipped_steps", at_least=1)
         _check("train", self, "epochs", above=0, at_most=_HUGE)
         _check("train", self, "timeout_seconds", above=0)
+        _check("train", self, "average", at_least=0, below=1)
         _check("train", self, "stop_after_steps", "clip_norm", "freeze_backbone_steps", at_least=0)
         check_choice("train.precision", self.precision, ("auto", "fp32", "bf16", "fp16"))
         check_choice("train.device", self.device, ("auto", "cpu", "cuda"))
@@ -367,7 +369,7 @@ _FREE = (
 )
 _FREE_TO_CHANGE = (  # when a run resumes
     *(*_FREE, "eval", "checkpoint", "log", "train.stop_after_steps", "train.accumulate"),
-    *("train.channels_last", "train.sync_batchnorm"),
+    *("train.channels_last", "train.sync_batchnorm", "train.average"),
 )
 # Any other key might decide which collectives a rank calls, and a difference would hang the job.
 _FREE_ON_EACH_HOST = (*_FREE, "eval.sets", "checkpoint.keep")

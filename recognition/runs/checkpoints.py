@@ -22,8 +22,7 @@ from recognition.files import (
     remove,
     write_text_atomically,
 )
-from recognition.models import Threshold
-from recognition.models.folder import THRESHOLDS_FILE, add_thresholds
+from recognition.models.folder import THRESHOLDS_FILE
 from recognition.runs.checkpoint_files import (
     MANIFEST,
     CheckpointReader,
@@ -31,7 +30,7 @@ from recognition.runs.checkpoint_files import (
     Snapshot,
     write_manifest,
 )
-from recognition.runs.folder import RunLayout
+from recognition.runs.folder import AVERAGE, RunLayout
 from recognition.runs.migration import migrated
 
 logger = logging.getLogger(__name__)
@@ -145,7 +144,7 @@ class Checkpoints:
         self._settings = migrated(json.loads(json.dumps(settings)))
         self._saved_step: int | None = None  # or being saved
         self._best_step: int | None = None
-        self._thresholds: tuple[Threshold, ...] = ()  # the best's, until they are written
+        self._complete: Callable[[Path], None] | None = None
         self._is_writing = self._has_warned = False
         self._pruning = threading.Lock()
         names = [path.name for path in run.saved_checkpoints().values()]
@@ -209,10 +208,10 @@ class Checkpoints:
         if self._writer is not None:
             self._writer.wait()
 
-    def keep_best(self, step: int | None, thresholds: tuple[Threshold, ...] = ()) -> None:
-        """Never prune this step, and point the run's `best` at it once it is written."""
+    def keep_best(self, step: int | None, complete: Callable[[Path], None] | None = None) -> None:
+        """Never prune this step. Once it is written, `complete` it and point `best` at it."""
         with self._pruning:
-            self._best_step, self._thresholds = step, thresholds
+            self._best_step, self._complete = step, complete
             if not self._is_writing:
                 self._prune()
 
@@ -254,9 +253,9 @@ class Checkpoints:
         if rank() != 0:
             return
         found, best = self._run.saved_checkpoints(), self._best_step
-        if best in found and self._thresholds:
-            add_thresholds(found[best], self._thresholds)
-            self._thresholds = ()
+        if best in found and self._complete:
+            self._complete(found[best])
+            self._complete = None
         problem = point_best_at(self._run, found[best], self._settings) if best in found else None
         if problem and not self._has_warned:
             self._has_warned = True
@@ -310,14 +309,13 @@ def point_best_at(run: RunLayout, checkpoint: Path, settings: object) -> str | N
     """Returns why that could not be done, if it could not."""
     is_link = run.best.is_symlink()
     copied_step = None if is_link else _copied_step(run.best, settings)
-    is_ours = (
-        run.best.readlink().match("checkpoints/step-*") if is_link else copied_step is not None
-    )
+    places = ("checkpoints/step-*", f"checkpoints/step-*/{AVERAGE}")
+    is_ours = any(map(run.best.readlink().match, places)) if is_link else copied_step is not None
     if not is_ours and (is_link or run.best.exists()):
         return f"{run.best} is not this run's link, so it stays as it is."
-    link = partial_path(run.best)
+    link, average = partial_path(run.best), checkpoint / AVERAGE
     try:
-        link.symlink_to(checkpoint.relative_to(run.path))
+        link.symlink_to((average if average.exists() else checkpoint).relative_to(run.path))
         if copied_step is not None:  # A copy of the run has turned the link into a folder.
             if run.checkpoint(copied_step).exists():
                 remove(run.best.rename(partial_path(run.best)))

@@ -19,16 +19,20 @@ from recognition.errors import InputError, PassingError
 from recognition.files import atomic_path, remove, write_text_atomically
 from recognition.models.folder import (
     CHECKPOINTS,
+    DESCRIPTION_FILE,
     FINAL_MODEL,
     checkpoints_in,
+    find_model_folder,
     read_model_folder,
 )
+from recognition.runs.checkpoint_files import MANIFEST
 
 logger = logging.getLogger(__name__)
 _CONFIG_HEADER = "# The settings of this run's latest start.\n"
 # A job that was just stopped may still be saving, and a network file system may lag.
 _PATIENCE_SECONDS = 10.0
 _NEVER_SAVED = "none"
+AVERAGE = "average"  # the averaged model, in a run or in the checkpoint at which it was best
 
 
 class RunLayout:
@@ -41,12 +45,14 @@ class RunLayout:
         self.checkpoints = path / CHECKPOINTS
         self.best = path / "best"
         self.model = path / FINAL_MODEL
+        self.average = path / AVERAGE
         self.lock = path / ".recognition.lock"
         self.saved_step = path / ".saved-step"  # that of the newest checkpoint, wherever that is
 
     @staticmethod
     def around(folder: Path) -> "RunLayout":
         """The run whose final model or checkpoint `folder` is, or else `folder` as a run."""
+        folder = _holder(folder)
         run, outer = RunLayout(folder.parent), RunLayout(folder.parent.parent)
         if folder.parent == outer.checkpoints:
             return outer
@@ -61,6 +67,24 @@ class RunLayout:
     def saved_checkpoints(self) -> dict[int, Path]:
         """By step, the newest first."""
         return checkpoints_in(self.path)
+
+
+def _holder(folder: Path) -> Path:
+    """The run or checkpoint that holds an averaged model. Any other folder stands for itself."""
+    is_average = folder.name == AVERAGE and (folder / DESCRIPTION_FILE).is_file()
+    return folder.parent if is_average else folder
+
+
+def checkpoint_of(source: str | Path) -> Path | None:
+    """The one that a run, a model in it or `best` stands for. A final model's is the newest."""
+    if (folder := find_model_folder(source)) is None:
+        return None
+    folder = _holder(folder.resolve())
+    if (folder / MANIFEST).is_file():
+        return folder
+    run = RunLayout.around(folder)
+    is_final = folder in (run.path, run.model)
+    return next(iter(run.saved_checkpoints().values()), None) if is_final else None
 
 
 def _sign(lock: int) -> None:
@@ -116,7 +140,7 @@ class RunFolder(RunLayout):
             _CONFIG_HEADER.encode()
         )
         ours_to_replace = [] if is_ours else [self.config, self.metrics, self.class_names]
-        for path in (self.model, *ours_to_replace):
+        for path in (self.model, self.average, *ours_to_replace):
             if path.exists():
                 raise InputError(
                     f"{path} exists, but there is no checkpoint to resume from. Choose another "

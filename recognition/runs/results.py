@@ -15,7 +15,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from recognition.errors import InputError
-from recognition.runs.folder import RunLayout, records
+from recognition.runs.folder import AVERAGE, RunLayout, records
 
 logger = logging.getLogger(__name__)
 Curve = list[tuple[float, float]]
@@ -43,14 +43,30 @@ class Best:
 
     @property
     def value(self) -> float | None:
-        return self.figures.get(self.metric or "")
+        return self.figures.get(winner(self.metric, self.figures))
+
+
+def averaged(key: str) -> str:
+    """The key of the same figure for the average of the weights."""
+    place, _, figure = key.rpartition("/")
+    return f"{place}/{AVERAGE}/{figure}"
+
+
+def winner(metric: str | None, figures: Mapping[str, float]) -> str:
+    """The chosen figure's key, or the average's if that is better."""
+    keys = (metric or "", averaged(metric or ""))
+    return max(keys, key=lambda key: _signed(key, figures))
 
 
 def merit(metric: str | None, figures: Mapping[str, float]) -> float:
-    """The chosen figure, signed so that higher is better."""
-    if metric is None or metric not in figures:
+    """The winner's figure, signed so that higher is better."""
+    return _signed(winner(metric, figures), figures)
+
+
+def _signed(key: str, figures: Mapping[str, float]) -> float:
+    if key not in figures:
         return -math.inf
-    return -figures[metric] if metric.endswith("/eer") else figures[metric]
+    return -figures[key] if key.endswith("/eer") else figures[key]
 
 
 @dataclass(frozen=True)

@@ -349,6 +349,7 @@ def build_step_settings(config: Config, device: torch.device) -> StepSettings:
         compile=train.compile,
         frozen_steps=train.freeze_backbone_steps,
         max_skipped_steps=train.max_skipped_steps,
+        average=train.average,
         extra_batch_size=teacher_batch_size,
         lag=0 if device.type == "cpu" else 1,
     )

@@ -4,27 +4,33 @@ import logging
 import math
 import signal
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import asdict, dataclass, field
 from functools import partial
+from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from recognition.data import Batch, TrainingBatches
 from recognition.data.loading.loader import Prefetcher
-from recognition.distributed import gather_json, rank
+from recognition.distributed import failing_together, gather_json, rank
 from recognition.errors import PassingError, explanation
+from recognition.files import remove
+from recognition.models.folder import add_thresholds
 from recognition.runs.checkpoints import Checkpoints
+from recognition.runs.folder import AVERAGE
 from recognition.runs.logs import Log
-from recognition.runs.results import merit
+from recognition.runs.results import averaged, merit, winner
 from recognition.training.state import RunState
 from recognition.training.step.trainer import StepResult, StopRequest, Trainer
 from recognition.training.verification import Verification, collapse_of
 
 logger = logging.getLogger(__name__)
 _SECONDS_AFTER_A_SIGNAL = 1
+_STEPS_FOR_STATISTICS = 20  # about as many as BatchNorm's running statistics remember
 
 
 @dataclass(frozen=True)
@@ -148,6 +154,7 @@ class Loop:
     log_faces: bool = False
     starts_trained: bool = False  # if so, step 0 competes for best
     collapse: str | None = field(default=None, init=False)  # as of the latest verification
+    save_average: Callable[[Path], None] | None = field(default=None, init=False)  # likewise
     _saved_at: float = field(default_factory=time.monotonic, init=False)
     # A reported window stays until the next step, so that a save in between still holds it.
     _window_is_reported: bool = field(default=False, init=False)
@@ -226,6 +233,8 @@ class Loop:
             values = self.verification.run(trainer.backbone, trainer.device)
             if step == 0:
                 progress.first_accuracies = self.verification.accuracies()
+            elif trainer.average and (self.verification.sets or step == intervals.total):
+                values |= self._verify_average()
             if step > 0 or self.starts_trained:
                 self._keep_if_best(values)
             if rank() == 0 and step > 0:
@@ -244,12 +253,30 @@ class Loop:
             pictures = partial(self.verification.pictures, self.log_faces)
             self.log.write(step, values, pictures if verifying else dict)
 
+    def _verify_average(self) -> dict[str, float]:
+        with failing_together(), closing(self.batches.starting_at(0)) as stream:
+            batches = list(islice(stream, _STEPS_FOR_STATISTICS))
+        network, verification = self.trainer.averaged(batches), self.verification.fresh()
+        values = verification.run(network, self.trainer.device)
+        self.save_average = lambda folder: self.state.save_model(
+            network, verification.thresholds(), folder
+        )
+        return {averaged(key): value for key, value in values.items()}
+
     def _keep_if_best(self, values: Mapping[str, float]) -> None:
         progress, metric = self.progress, self.verification.best_metric
         best = progress.best_merit if progress.best_metric == metric else None
-        if (reached := merit(metric, values)) > (-math.inf if best is None else best):
-            self.checkpoints.save(self.state, background=True)
-            progress.best_metric, progress.best_merit = metric, reached
-            progress.best_step = self.trainer.steps_done
-            thresholds = self.verification.thresholds() if rank() == 0 else ()
-            self.checkpoints.keep_best(progress.best_step, thresholds)
+        if (reached := merit(metric, values)) <= (-math.inf if best is None else best):
+            return
+        self.checkpoints.save(self.state, background=True)
+        progress.best_metric, progress.best_merit = metric, reached
+        progress.best_step = self.trainer.steps_done
+        thresholds = self.verification.thresholds() if rank() == 0 else ()
+        save_average = self.save_average if winner(metric, values) != metric else None
+
+        def complete(checkpoint: Path) -> None:
+            if thresholds:
+                add_thresholds(checkpoint, thresholds)
+            (save_average or remove)(checkpoint / AVERAGE)
+
+        self.checkpoints.keep_best(progress.best_step, complete)

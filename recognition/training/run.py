@@ -15,8 +15,7 @@ from recognition.config import LONGEST_WAIT, Config, as_yaml
 from recognition.data import FaceDataset
 from recognition.distributed import choose_device, failing_together, process_group, rank, world_size
 from recognition.errors import InputError
-from recognition.files import atomic_path
-from recognition.models import Facts, OpenedModel, save_model
+from recognition.models import OpenedModel
 from recognition.models.description import joined_licences
 from recognition.runs.checkpoints import BackgroundWriter, Checkpoints, saved_settings
 from recognition.runs.folder import RunFolder
@@ -46,7 +45,6 @@ from recognition.training.memory import spare_host_memory
 from recognition.training.start.known_people import DATA_FINGERPRINT
 from recognition.training.start.models import open_start, spec_for_start, with_typed_keys
 from recognition.training.state import RunState
-from recognition.training.step.adapters import without_adapters
 from recognition.training.step.trainer import StopRequest
 from recognition.training.verification import SETTLING_STEPS
 
@@ -145,7 +143,7 @@ class _Run:
             if log.stop_signal:
                 return log.stop_signal
             if step == self.schedule.total_steps:
-                self._finish(state, log, loop.collapse)
+                self._finish(loop)
             else:
                 logger.info(
                     f"Stopped at step {step:,} by train.stop_after_steps. Raise or remove it to "
@@ -216,7 +214,8 @@ class _Run:
         parts = batches, inputs.verification, self.checkpoints, state, log, intervals, self.progress
         return Loop(state.trainer, *parts, config.wandb.log_faces, bool(config.init_from))
 
-    def _finish(self, state: RunState, log: Log, collapse: str | None) -> None:
+    def _finish(self, loop: Loop) -> None:
+        state, collapse = loop.state, loop.collapse
         config, model, total = self.config, self.folder.model, self.schedule.total_steps
         self._warn_of_losses()
         with failing_together():
@@ -226,14 +225,11 @@ class _Run:
                     f"{self.folder.checkpoint(total)}."
                 )
             if rank() == 0:
-                facts = Facts(self.inputs.verification.thresholds(), state.licence)
-                with atomic_path(model) as made:
-                    made.mkdir()
-                    save_model(
-                        made, without_adapters(state.trainer.backbone), config.backbone, facts
-                    )
+                if loop.save_average:  # First, as the model marks the run as finished.
+                    loop.save_average(self.folder.average)
+                state.save_model(loop.trainer.backbone, loop.verification.thresholds(), model)
         if config.wandb.log_model:
-            log.send_model()
+            loop.log.send_model()
         logger.info(f"Finished. The model is {model}")
         if collapse:
             logger.info("So short a run is only a trial: it tells no faces apart yet.")

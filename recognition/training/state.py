@@ -3,15 +3,18 @@
 import copy
 import json
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
+from recognition.backbones import Backbone
 from recognition.distributed import rank
+from recognition.files import atomic_path
 from recognition.head.centers import large_zeros
-from recognition.models.description import Facts, joined_licences
-from recognition.models.folder import DESCRIPTION_FILE, WEIGHTS_FILE, plain_weights
+from recognition.models.description import Facts, Threshold, joined_licences
+from recognition.models.folder import DESCRIPTION_FILE, WEIGHTS_FILE, plain_weights, save_model
 from recognition.runs.checkpoint_files import CLASSES_FILE, TRAINER_FILE, CheckpointReader, Snapshot
 from recognition.training.step.adapters import has_adapters, without_adapters
 from recognition.training.step.trainer import Trainer
@@ -52,6 +55,8 @@ class RunState:
         if has_adapters(trainer.backbone):
             # The model's own files hold merged weights, from which no rounding leads back.
             self._objects["adapted"] = trainer.backbone
+        if trainer.average:
+            self._objects["average"] = trainer.average
 
     @property
     def step(self) -> int:
@@ -95,6 +100,15 @@ class RunState:
                     else:
                         values.setdefault(name, {})[key] = copy.deepcopy(value)
         return found
+
+    def save_model(
+        self, network: Backbone, thresholds: tuple[Threshold, ...], folder: Path
+    ) -> None:
+        """The backbone or its average, as a model folder."""
+        with atomic_path(folder) as made:
+            made.mkdir()
+            facts = Facts(thresholds, self.licence)
+            save_model(made, without_adapters(network), self._backbone_spec, facts)
 
     def read(self, reader: CheckpointReader) -> None:
         """Overwrites the whole state, so a failed attempt can be followed by another."""

@@ -53,6 +53,10 @@ class Verification:
             keys = [key for key in _values(unscored) if not key.endswith(("_std", "threshold"))]
             check_choice("checkpoint.best_metric", best_metric, keys or ["null"])
 
+    def fresh(self) -> "Verification":
+        """The same sets, for another model."""
+        return Verification(self.sets, self._batch_size, None, self._seen)
+
     def run(self, backbone: Backbone, device: torch.device) -> dict[str, float]:
         """All ranks share the work, with rank 0's BatchNorm statistics, and get the same values."""
         if self.sets:

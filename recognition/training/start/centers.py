@@ -16,9 +16,8 @@ from recognition.data import FaceDataset, normalize_images
 from recognition.distributed import all_reduce, failing_together
 from recognition.errors import InputError
 from recognition.head import PartialFC
-from recognition.models import find_model_folder
-from recognition.runs.checkpoint_files import MANIFEST, CheckpointReader
-from recognition.runs.folder import RunLayout
+from recognition.runs.checkpoint_files import CheckpointReader
+from recognition.runs.folder import checkpoint_of
 from recognition.training.start.known_people import find_known, same_people, saved_rows
 
 logger = logging.getLogger(__name__)
@@ -40,7 +39,10 @@ def start_centers(
     `familiar` has faces of a kind that the backbone knows. An identity that is there too takes its
     mean embedding from them, which gives training a better aim than its own faces would.
     """
-    kept, checkpoint = torch.zeros(len(head.shard), dtype=torch.bool), _checkpoint_of(source)
+    kept, checkpoint = (
+        torch.zeros(len(head.shard), dtype=torch.bool),
+        source and checkpoint_of(source),
+    )
     if checkpoint:
         try:
             kept = _copy_known(head, backbone, dataset, checkpoint)
@@ -88,15 +90,6 @@ def _embeddings_of(backbone: Backbone, dataset: FaceDataset, labels: Sequence[in
     for found, rows in _mean_embeddings(backbone, dataset, chosen):
         means |= zip(found.tolist(), rows.cpu(), strict=True)
     return torch.stack([means.get(label, torch.zeros(backbone.embedding_dim)) for label in labels])
-
-
-def _checkpoint_of(source: Path | None) -> Path | None:
-    """A run's model/ has no centres, but the checkpoint of its last step does."""
-    folder = None if source is None else find_model_folder(source)
-    if folder is None or (folder / MANIFEST).is_file():
-        return folder
-    run = RunLayout.around(folder)
-    return next(iter(run.saved_checkpoints().values()), None) if folder == run.model else None
 
 
 def _copy_known(head: PartialFC, backbone: Backbone, dataset: FaceDataset, folder: Path) -> Tensor:

@@ -9,7 +9,7 @@ import logging
 import math
 import time
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -24,6 +24,7 @@ from recognition.data.images import model_input
 from recognition.distributed import balanced_shard, derive_seed, rank, world_size
 from recognition.head import CenterOptimizer
 from recognition.optim import Schedule
+from recognition.training.step.average import Average
 from recognition.training.step.guard import Notices, Statistics, StepGuard, Verdict
 from recognition.training.step.losses import Losses, MicroBatch
 
@@ -41,6 +42,7 @@ class StepSettings:
     compile: bool = False
     frozen_steps: int = 0
     max_skipped_steps: int = 20
+    average: float | None = None  # the decay of the weights' moving average
     extra_batch_size: int = 0  # unlabelled images beside the batch
     lag: int = 0  # how many steps the host may launch beyond the last result that it has read
 
@@ -115,6 +117,7 @@ class Trainer:
         self.steps_done = 0
         self.guard = StepGuard.for_fp16() if settings.dtype == torch.float16 else StepGuard()
         self.stopwatch = Stopwatch(self.device)
+        self.average = Average(backbone, settings.average) if settings.average else None
         self._sizes = settings.micro_batch_sizes()
         self._peak_rates = [group["lr"] for group in optimizer.param_groups]
         buffers = [*backbone.buffers(), *(self.head.margin.buffers() if self.head else [])]
@@ -143,6 +146,8 @@ class Trainer:
         notices = Notices(len(used.unreadable), stop.number, wants_save, batch is None)
         verdict = Verdict(values, [*checked, self._statistics.largest()], notices)
         self._update(unless=verdict.failed)
+        if self.average:
+            self.average.update(step, unless=verdict.failed)
         self.steps_done += 1
         self._unread.append((step + 1, self.optimizer.param_groups[0]["lr"], verdict))
 
@@ -165,6 +170,12 @@ class Trainer:
             _backward_without_autocast() if self.settings.compile else nullcontext(),
         ):
             return network(model_input(images, self.backbone.image_size)).float()
+
+    def averaged(self, batches: Iterable[Batch]) -> Backbone:
+        """A backbone with the averaged weights, and the statistics that they give these batches."""
+        assert self.average is not None
+        images = (part.images for batch in batches for part in self._micro_batches(batch))
+        return self.average.network(images, self.embed)
 
     @contextmanager
     def trial(self) -> Iterator[None]:
