@@ -30,6 +30,8 @@ class DataConfig:
     path_column: str | None = None  # a list's column of paths, by its header or its number from 1
     label_column: str | None = None  # likewise, its column of identities
     same_names: str | None = None  # join or apart, for a name that stands in several sets
+    weights: list[float] | None = None  # how often each set of a mix is drawn, against its size
+    balance: float = 0.0  # 0 draws every image equally often, and 1 every identity
     aligned: bool = False  # images larger than 112×112 and than the model's input are aligned too
     workers: int | None = None  # loader processes a rank; null suits the device and the cores
     max_unreadable_share: float = 0.01  # more unreadable images than this stop the run
@@ -44,8 +46,13 @@ class DataConfig:
         _check_paths("data.images", self.images)
         if self.same_names is not None:
             check_choice("data.same_names", self.same_names, ("join", "apart"))
+        sets = len(self.root) if isinstance(self.root, list) else 1
+        if self.weights is not None and len(self.weights) != sets:
+            raise InputError(f"data.weights is {self.weights}. Give one for each of {sets} set(s).")
+        for weight in self.weights or []:
+            check_range("each of data.weights", weight, above=0, at_most=_HUGE)
         _check("data", self, "workers", at_least=0, at_most=256)
-        _check("data", self, "max_unreadable_share", at_least=0, at_most=1)
+        _check("data", self, "max_unreadable_share", "balance", at_least=0, at_most=1)
         _check("data", self, "synthetic_classes", "synthetic_images", at_least=1)
 
 

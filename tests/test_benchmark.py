@@ -119,7 +119,7 @@ def test_the_pairs_benchmark_scores_every_pair(results):
 @linux_only
 def test_the_search_benchmark_finds_its_people(results, monkeypatch):
     monkeypatch.setattr(embeddings, "in_new_process", lambda function, *given: function(*given))
-    assert [row["right"] > 0.99 for row in results("search", "--faces", 1000)] == [True, True]
+    assert [row["right"] > 0.99 for row in results("search", "--faces", 2000)] == [True] * 3
 
 
 @linux_only

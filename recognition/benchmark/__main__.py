@@ -141,7 +141,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--detector", type=Path, metavar="FILE", help="YuNet's file, which is otherwise fetched")
     add("--copies", type=int, default=1, help="make the album this many times as large")
 
-    add = command("search", "`identify` and `cluster` on made-up embeddings", repeats=0)
+    add = command("search", "`identify`, `cluster` and `merge` on made-up embeddings", repeats=0)
     add("--faces", type=int, default=100_000, help="default: %(default)s")
     return parser
 

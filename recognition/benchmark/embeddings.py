@@ -19,10 +19,12 @@ from recognition.benchmark.measure import (
     timed,
 )
 from recognition.curation.cluster import cluster
+from recognition.curation.judge import judge
+from recognition.curation.store import face_records
 from recognition.errors import check_range
 from recognition.evaluation.protocols.all_pairs import all_pairs_outcome
 from recognition.evaluation.report.comparison import compare
-from recognition.inference.gallery import nearest
+from recognition.inference.neighbours import neighbours
 
 _ROWS, _COLUMNS = 512, 4096
 DIMENSION, PROBES, THRESHOLD = 512, 1000, 0.35
@@ -63,13 +65,14 @@ def _floor(embeddings: Tensor) -> None:
 
 
 def made_up_faces(count: int) -> tuple[Tensor, np.ndarray]:
-    """One person's faces have a cosine of about 0.6. Some people have hundreds, and many one."""
+    """A person's faces have a cosine of 0.6. There are 20 on average, and up to hundreds."""
     generator = torch.Generator().manual_seed(0)
-    people = torch.randn(count // 5, DIMENSION, generator=generator)
-    labels = (len(people) * torch.rand(count, generator=generator) ** 2).long()
-    faces = torch.randn(count, DIMENSION, generator=generator)
+    people = torch.randn(count // 20, DIMENSION, generator=generator)
+    labels = (len(people) * torch.rand(count, generator=generator) ** 1.5).long()
+    faces = torch.empty(count, DIMENSION, dtype=torch.float16)
     for rows, people_of_rows in zip(faces.split(4096), labels.split(4096), strict=True):
-        rows.copy_(functional.normalize(0.8 * rows + people[people_of_rows]))
+        noise = torch.randn(rows.shape, generator=generator)
+        rows.copy_(functional.normalize(0.8 * noise + people[people_of_rows]))
     return faces, labels.numpy()
 
 
@@ -84,8 +87,8 @@ def pairwise_f(found: np.ndarray, truth: np.ndarray) -> float:
 def _identify(count: int) -> Row:
     """`right` is the share of probes that are named rightly."""
     faces, labels = made_up_faces(count + PROBES)
-    (cosines, rows), seconds = timed(nearest, faces[count:], faces[:count])
-    named = np.where(cosines > THRESHOLD, labels[rows], -1)
+    (cosines, rows), seconds = timed(neighbours, faces[count:], faces[:count], 1)
+    named = np.where(cosines[:, 0] > THRESHOLD, labels[rows[:, 0]], -1)
     truth = np.where(np.isin(labels[count:], labels[:count]), labels[count:], -1)
     return _cost(f"identify {PROBES:,}", count, seconds) | {"right": float(np.mean(named == truth))}
 
@@ -97,10 +100,23 @@ def _cluster(count: int) -> Row:
     return _cost("cluster", count, seconds) | {"right": pairwise_f(found, labels)}
 
 
+def _merge(count: int) -> Row:
+    """Two sets share a third of the people, and a tenth of the labels are wrong."""
+    chance, faces = np.random.default_rng(0), face_records(count, DIMENSION)
+    faces["embedding"], people = made_up_faces(count)
+    faces["thumbnail"] = chance.integers(256, size=faces["thumbnail"].shape, dtype=np.uint8)
+    labels = 2 * people + np.where(people % 3, people % 2, chance.integers(2, size=count))
+    labels = np.where(chance.random(count) < 0.1, chance.permutation(labels), labels)
+    sets = np.arange(labels.max() + 1) % 2
+    judged, seconds = timed(judge, faces, labels, sets, torch.zeros(DIMENSION), [])
+    found = np.where(judged.person < 0, -1 - np.arange(count), judged.person)
+    return _cost("merge", count, seconds) | {"right": pairwise_f(found, people)}
+
+
 def _cost(task: str, faces: int, seconds: float) -> Row:
     return {"task": task, "faces": faces, "seconds": seconds, "peak_gb": process_peak_bytes() / 1e9}
 
 
 def measure_search(faces: int) -> Iterator[list[Row]]:
     check_range("--faces", faces, at_least=100)
-    yield [in_new_process(task, faces) for task in (_identify, _cluster)]
+    yield [in_new_process(task, faces) for task in (_identify, _cluster, _merge)]

@@ -86,7 +86,7 @@ def measure_checkpoint(folder: Path, overrides: Sequence[str]) -> Iterator[list[
     with run.claimed():
         writer = BackgroundWriter(spare_host_memory, config.train.timeout_seconds)
         checkpoints = Checkpoints(run, {"overrides": overrides}, keep=1, writer=writer)
-        is_new = checkpoints.newest_step() is None
+        is_new = checkpoints.is_new()
         if is_new:
             run.check_unused()
             run.describe("", dataset.class_names)

@@ -107,7 +107,7 @@ def make_parser() -> argparse.ArgumentParser:
     group = parser.add_subparsers(required=True, metavar="COMMAND")
     for add_commands in (_answering, _judging, _converting):
         add_commands(group)
-    summary = "align, split, check, pack, cluster and audit data sets"
+    summary = "align, merge, split, check, pack, cluster and audit data sets"
     data = group.add_parser("data", help=summary, description=summary)
     data_group = data.add_subparsers(required=True, metavar="COMMAND")
     _rewriting_sets(data_group)
@@ -253,6 +253,18 @@ def _sorting_faces(group: Any) -> None:
     meaning = "groups join while their mean cosine is above this; default: from the model's"
     command.add("--threshold", "COSINE", meaning, _within(-1, 1))
     command.takes_lists(labels=False)
+    command.may_detect()
+
+    summary = "make one clean training set of one or more dirty ones"
+    command = _Command(group, "merge", "faces.merge_faces", summary, out=RESUMED_FOLDER)
+    command.parser.epilog = "The same command carries a stopped job on, and follows changes."
+    command.runs_model()
+    command.add("sets", "SET", _ANY_SET, nargs="+")
+    command.add("--out", "DEST", "a folder, for the packed set", _resolved, required=True)
+    meaning = "test sets, whose people are dropped"
+    command.add("--against", "SET", meaning, nargs="+", action="extend", default=[])
+    command.add("--decisions", "FILE", "rows like those of DEST/decisions.csv, which replace them")
+    command.takes_lists()
     command.may_detect()
 
     summary = "rank likely wrong labels, duplicate identities and overlap with test sets"

@@ -1,15 +1,16 @@
-"""`recognition data align`, `cluster` and `audit`."""
+"""`recognition data align`, `cluster`, `audit` and `merge`."""
 
 import argparse
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from recognition.cli.arguments import FILE
+from recognition.cli.arguments import FILE, FOLDER
 from recognition.cli.options import (
     embedder_for,
     list_options,
@@ -19,30 +20,33 @@ from recognition.cli.options import (
 )
 from recognition.cli.outputs import check_output, check_outputs
 from recognition.curation.align import align_album
-from recognition.curation.audit import audit, open_people
-from recognition.curation.cluster import cluster, estimate_threshold, far_for
-from recognition.curation.findings import (
+from recognition.curation.audit import (
     EXCLUSIONS_FILE,
     REVIEW_FILE,
-    cell_text,
-    rank_findings,
+    audit,
+    mean_embeddings,
+    open_people,
     write_findings,
 )
-from recognition.curation.review import MOST_ENTRIES, Entry, Members, Section, Shown, review_page
+from recognition.curation.cluster import cluster, estimate_threshold, far_for
+from recognition.curation.decisions import Decisions
+from recognition.curation.judge import Reason
+from recognition.curation.merge import Destination, gather, merge
+from recognition.curation.review import MOST_ENTRIES, Entry, Section, Shown, review_page
+from recognition.curation.store import FOUND, Store
 from recognition.data import ImageSet, open_dataset, open_images
 from recognition.data.formats.built_in import is_demo
 from recognition.data.formats.files import ALIGN_REVIEW, ALIGN_SHEET, ImageFiles
-from recognition.data.images import check_aligned
 from recognition.data.sources import resolve_source
 from recognition.data.text.paths import format_rows, listed_path
-from recognition.data.views import ChosenImages
+from recognition.data.views import ChosenImages, FacesInPhotos, MixedDataset
 from recognition.distributed import choose_device, failing_together, rank
 from recognition.errors import InputError
 from recognition.evaluation.protocols.sets import name_sets
-from recognition.files import write_text_atomically
+from recognition.files import remove, write_text_atomically
 from recognition.inference.embedder import Embedder
-from recognition.inference.finder import FaceFinder, faces_at, warn_if_unaligned
-from recognition.inference.subjects import readable, survey
+from recognition.inference.finder import FaceFinder, warn_if_unaligned
+from recognition.inference.neighbours import members_of
 from recognition.inference.thresholds import Thresholds
 from recognition.models import OpenedModel, open_model
 from recognition.terminal import ResultTable, print_table, say
@@ -87,21 +91,34 @@ def cluster_faces(arguments: argparse.Namespace) -> None:
     out, page = arguments.out, arguments.out.with_suffix(".html")
     if out.suffix.lower() != ".csv":
         raise InputError(f"--out {out} must end in .csv.")
-    check_outputs(arguments)
-    check_output(page, FILE, arguments)
-    model, files = (
-        open_model(arguments.model),
-        open_images(arguments.images, **list_options(arguments)),
-    )
-    if not isinstance(files, ImageFiles) or is_demo(files.source):
-        raise InputError(f"A list cannot name the images in {files.source}. Give loose files.")
-    start = os.path.relpath(files.root, out.parent.resolve())
+    with on_all_ranks(arguments):
+        with failing_together():
+            check_output(page, FILE, arguments)
+            model, files = (
+                open_model(arguments.model),
+                open_images(arguments.images, **list_options(arguments)),
+            )
+            if not isinstance(files, ImageFiles) or is_demo(files.source):
+                raise InputError(
+                    f"A list cannot name the images in {files.source}. Give loose files."
+                )
+            finder = open_finder(arguments)
+        with _scratch_store(model, arguments, finder) as store:
+            records = store.embed(files)
+    if not len(records):
+        return
+    start, found = os.path.relpath(files.root, out.parent.resolve()), records["state"] == FOUND
 
     def path_of(name: str) -> str:
         return listed_path(os.path.normpath(Path(start, name)))
 
-    finder = open_finder(arguments)
-    faces, embeddings = _embed_main_faces(files, finder, embedder_for(model, arguments))
+    faces = (
+        FacesInPhotos(files, records["landmarks"])
+        if finder
+        else ChosenImages(files, np.flatnonzero(found).data)
+    )
+    warn_if_unaligned([] if finder else [faces])
+    embeddings = torch.from_numpy(records["embedding"][found])
     labels = cluster(embeddings, _cluster_threshold(model, embeddings, arguments))
     sizes = np.bincount(labels)
     names = [f"person_{number + 1:0{len(str(len(sizes)))}}" for number in range(len(sizes))]
@@ -120,29 +137,19 @@ def cluster_faces(arguments: argparse.Namespace) -> None:
         )
 
 
-def _embed_main_faces(
-    files: ImageSet, finder: FaceFinder | None, embedder: Embedder
-) -> tuple[ImageSet, Tensor]:
-    """Of the images that are readable and show one."""
-    if finder and finder.file:
-        return (listed := finder.faces(files)), embedder.unit_embeddings(listed)
-    detector, points, rows = (
-        finder.detector if finder else None,
-        np.full((len(files), 5, 2), np.nan),
-        [],
-    )
-    for index, found in readable(
-        survey(files, range(len(files)), detector, embedder, "Embedding", 1)
-    ):
-        if not detector and embedder.if_larger:
-            size, where = embedder.model.image_size, files.describe(index)
-            check_aligned(found.size, size, where, embedder.if_larger)
-        if found.faces:
-            points[index] = found.faces[0].landmarks
-            rows.append(found.embeddings[0])
-    faces = faces_at(files, points, "show no face or are unreadable")
-    warn_if_unaligned([] if detector else [ChosenImages(files, faces.kept.tolist())])
-    return faces, torch.from_numpy(np.stack(rows))
+@contextmanager
+def _scratch_store(
+    model: OpenedModel, arguments: argparse.Namespace, finder: FaceFinder | None = None
+) -> Iterator[Store]:
+    """Beside the output. It outlasts only a job that may be run again as it is."""
+    folder = arguments.out.with_name(f".{arguments.out.name}.embeddings")
+    try:
+        yield Store(folder, embedder_for(model, arguments), model.whole_digest(), finder)
+    except InputError:
+        remove(folder)
+        raise
+    if rank() == 0:
+        remove(folder)
 
 
 def _cluster_threshold(
@@ -173,9 +180,9 @@ def _cluster_threshold(
 
 
 def _page(faces: ImageSet, embeddings: Tensor, labels: np.ndarray, names: Sequence[str]) -> str:
-    members, entries = Members(labels), []
+    members, entries = members_of(labels), []
     for label, name in enumerate(names[:MOST_ENTRIES]):
-        rows = embeddings[members[label]]
+        rows = embeddings[members[label]].float()
         order = members[label][(rows @ rows.mean(0)).argsort(descending=True).numpy()].tolist()
         groups = [
             Shown("most typical", faces, order[:_TYPICAL]),
@@ -190,29 +197,66 @@ def _page(faces: ImageSet, embeddings: Tensor, labels: np.ndarray, names: Sequen
 
 
 def audit_faces(arguments: argparse.Namespace) -> None:
-    out = arguments.out
+    out, limits = arguments.out, (arguments.same_person, arguments.margin, arguments.top)
     with on_all_ranks(arguments):
-        is_first = rank() == 0
         with failing_together():
-            embedder = embedder_for(open_model(arguments.model), arguments)
+            model = open_model(arguments.model)
             dataset = open_dataset(arguments.source, **list_options(arguments))
             sets = {name: open_people(path) for name, path in name_sets(arguments.against).items()}
+            if dataset.num_classes < 2:
+                raise InputError(
+                    f"{dataset.source} holds one identity. An audit compares two or more."
+                )
         warn_if_unaligned([dataset])
-        result = audit(embedder, dataset, sets, arguments.same_person, arguments.margin)
-    if not is_first:
+        with _scratch_store(model, arguments) as store:
+            tested = {
+                name: (people, mean_embeddings(people, store)) for name, people in sets.items()
+            }
+            faces = store.embed(dataset)
+    if not len(faces):
         return
-    findings = rank_findings(result, dataset, sets, arguments.top)
-    write_findings(out, findings, f"Audit of {arguments.source}")
-    print(
+    findings = audit(dataset, faces, tested, *limits)
+    write_findings(out, findings, dataset)
+    say(
         f"{len(dataset):,} images of {dataset.num_classes:,} identities. Excluding at "
-        f"--margin {result.margin:.3f} --same-person {result.same_person:.3f}"
+        f"--margin {findings[0].limit:.3f} --same-person {findings[1].limit:.3f}"
     )
     for finding in findings:
-        rows = [list(map(cell_text, row)) for row in finding.rows[:_PRINTED_ROWS]]
-        for row, file in zip(rows, finding.files or [], strict=False):
-            row[0] = file
+        rows = [
+            [finding.subject(n), *row[1:]] for n, row in enumerate(finding.rows[:_PRINTED_ROWS])
+        ]
         title = f"{finding.name}.csv: {finding.excluded:,} excluded"
         print_table(ResultTable(title, finding.header, rows))
     print()
     say(f"Review them by eye in {out / REVIEW_FILE}.")
     say(f"To take them as they are, train with data.exclude={out / EXCLUSIONS_FILE}")
+    say("`recognition data merge` mends such faults, and so keeps more of the images.")
+
+
+def merge_faces(arguments: argparse.Namespace) -> None:
+    with on_all_ranks(arguments):
+        with failing_together():
+            model, finder = open_model(arguments.model), open_finder(arguments)
+            sets = open_dataset(arguments.sets, sequential=True, **list_options(arguments))
+            mix = sets if isinstance(sets, MixedDataset) else MixedDataset([sets])
+            out = Destination(arguments.out, mix)
+            if not out.mark.exists():
+                check_output(out.path, FOLDER, arguments)
+            elif not (arguments.decisions or arguments.overwrite):
+                out.check_unedited()
+            test_sets = list(map(open_people, arguments.against))
+        warn_if_unaligned([] if finder else mix.parts)
+        store = Store(out.embeddings, embedder_for(model, arguments), model.whole_digest(), finder)
+        decisions = Decisions(mix, arguments.sets)
+        edits = arguments.decisions and resolve_source(arguments.decisions)
+        faces, tested = gather(decisions, out, store, test_sets, edits)
+        is_first = rank() == 0
+    if not is_first:  # The others leave, as deciding can take longer than they would wait.
+        return
+    packed = merge(decisions, out, store, faces, tested)
+    counts = enumerate(np.bincount(decisions.reason))
+    rows = [[str(Reason(reason)), f"{count:,}"] for reason, count in counts if count]
+    title = f"{len(mix):,} images under {mix.num_classes:,} labels"
+    print_table(ResultTable(title, ["reason", "images"], rows))
+    say(f"Packed {packed.images:,} images of {packed.classes:,} people in {out.path}")
+    say(f"Look over the closest calls in {out.review}. {out.decisions} has every decision.")

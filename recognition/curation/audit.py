@@ -1,47 +1,36 @@
-"""Finding mislabelled images, duplicate identities and identities shared with a test set.
+"""Ranking a set's likely wrong labels, its duplicate identities, and those in a test set.
 
 Embeddings are taken relative to the set's mean, which removes what all its faces have in common.
-Memory holds the identities' centres and a few numbers an image; embeddings wait in a file.
 """
 
-import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import csv
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import IO
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from recognition.data import FaceDataset, ImageSet, PairSet, open_dataset, open_pair_set
-from recognition.data.copies import linked_groups
+from recognition.curation.judge import sums_by
+from recognition.curation.review import MOST_ENTRIES, Entry, Section, Shown, Ticks, review_page
+from recognition.curation.store import FOUND, Store
+from recognition.data import FaceDataset, ImageSet, open_dataset, open_pair_set, write_exclusions
 from recognition.data.formats.recordio import find_rec
+from recognition.data.images import may_be_photograph
+from recognition.data.text.exclusions import EXCLUSIONS_TITLE, exclusion_lines
 from recognition.data.text.pair_lists import is_cfp_split
-from recognition.distributed import failing_together, gather_rows, rank, world_size
-from recognition.errors import InputError
+from recognition.data.text.paths import spreadsheet_text
 from recognition.evaluation.protocols.ijb import is_ijb, open_ijb_images
-from recognition.inference.embedder import Embedder
-from recognition.inference.gallery import nearest
-from recognition.terminal import progress
+from recognition.files import atomic_path
+from recognition.inference.neighbours import linked_groups, members_of, neighbours
 
-_ROWS_AT_ONCE = 1024
+EXCLUSIONS_FILE, REVIEW_FILE = "exclusions.txt", "review.html"
 # Scores differ from model to model, so a limit lies this many deviations above the usual score.
-_DEVIATIONS = 4.0
-_SAME_PERSON_RANGE = (0.5, 0.9)
-_MARGIN_RANGE = (0.2, 0.6)
-# From a tile's rows and columns, the entries that must not be chosen.
-_Barred = Callable[[slice, slice], Tensor]
-
-
-@dataclass(frozen=True)
-class Nearest:
-    """For each row, the nearest candidate and the cosine to it; -inf where there is none."""
-
-    cosine: np.ndarray
-    index: np.ndarray
+_DEVIATIONS, _SAME_PERSON_RANGE, _MARGIN_RANGE = 4.0, (0.5, 0.9), (0.2, 0.6)
+_NEIGHBOURS, _ROWS_AT_ONCE, _PICTURES = 12, 16384, 4
+_Row = tuple[list[str | int | float], list[Shown]]
 
 
 @dataclass(frozen=True)
@@ -52,176 +41,167 @@ class LabelledImages:
 
 
 def open_people(source: str) -> LabelledImages:
+    """In a set of pairs, a person is the images that genuine pairs connect."""
     path = Path(source).expanduser().absolute()
     if is_ijb(path):
         images, templates = open_ijb_images(path)
         return LabelledImages(images, templates.of_image, [f"template {i}" for i in templates.ids])
     if is_cfp_split(path) or (path.is_file() and not find_rec(path)):
-        return _linked_by_genuine_pairs(open_pair_set(source))
+        pairs = open_pair_set(source)
+        labels = linked_groups(len(pairs.images), *pairs.pairs[pairs.same].T)
+        firsts = np.unique(labels, return_index=True)[1].tolist()
+        names = [f"image {pairs.images.image_name(index)}" for index in firsts]
+        return LabelledImages(pairs.images, labels, names)
     dataset = open_dataset(source)
     return LabelledImages(dataset, np.asarray(dataset.labels), dataset.class_names)
 
 
-def _linked_by_genuine_pairs(pair_set: PairSet) -> LabelledImages:
-    """A person is the images that genuine pairs connect, named after the first of them."""
-    labels = linked_groups(len(pair_set.images), *pair_set.pairs[pair_set.same].T)
-    images = np.unique(labels, return_index=True)[1]
-    names = [f"image {pair_set.images.image_name(int(index))}" for index in images]
-    return LabelledImages(pair_set.images, labels, names)
+def mean_embeddings(people: LabelledImages, store: Store) -> Tensor:
+    """A row for each person. A detector is used on what may be photographs. All ranks call it."""
+    images, labels = people.images, torch.tensor(people.labels, dtype=torch.int64)
+    is_large = may_be_photograph(images.photo(0).size, store.embedder.model.image_size)
+    if is_large and store.finder and store.finder.detector:
+        labels = labels[(images := store.finder.faces(images)).kept]
+    sums = torch.zeros(len(people.names), store.embedder.embedding_dim)
+    for start, features in store.embedder.stream(images, "Embedding a test set"):
+        sums.index_add_(0, labels[start : start + len(features)], functional.normalize(features))
+    return sums / labels.bincount(minlength=len(sums)).clamp(min=1)[:, None]
 
 
-@dataclass(frozen=True)
-class Audit:
-    own_cosine: np.ndarray  # per image: to the rest of its identity; NaN if it is the only one
-    other: Nearest  # per image: among the other identities
-    duplicate: Nearest  # per identity: among those with more images, so one of a kind is left
-    shared: dict[str, Nearest]  # per test set and identity: among the set's people
-    same_person: float  # two centres above this cosine are taken for one person
-    margin: float  # an image above this suspicion is taken for mislabelled
+class Finding:
+    """A list that is ranked by `scores`. It has `top` rows, or more if more lie above the `limit`.
 
-    @property
-    def suspicion(self) -> np.ndarray:
-        """Per image: how much nearer it is to another identity than to its own."""
-        return self.other.cosine - self.own_cosine
+    `row_of` gives an entry's cells and pictures. The first cell names an image or an identity.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        heading: str,
+        header: str,
+        scores: np.ndarray,
+        limit: float,
+        top: int,
+        row_of: Callable[[int], _Row],
+    ) -> None:
+        self.name, self.header, self.limit = name, header.split(), limit
+        (known,) = np.nonzero(np.isfinite(scores))
+        self.excluded = int(np.count_nonzero(scores[known] > limit))
+        ranked = known[np.argsort(-scores[known], kind="stable")[: max(top, self.excluded)]]
+        self.rows, self.files, entries = list[list[str]](), list[str](), []
+        for number, (cells, pictures) in enumerate(map(row_of, ranked.tolist())):
+            row = [f"{cell:.4f}" if isinstance(cell, float) else str(cell) for cell in cells]
+            self.rows.append(row)
+            if self.header[0] == "image":  # What it was before it was packed.
+                self.files.append(pictures[0].images.origin(pictures[0].indices[0]))
+            if number < MOST_ENTRIES:
+                title, line = (
+                    f"{self.subject(number)}: {self.header[-1]} {row[-1]}",
+                    self.lines(number, number + 1),
+                )
+                entries.append(Entry(title, pictures, line, number < self.excluded))
+        explanation = f"The first {len(entries):,} rows of {name}.csv, the likeliest first."
+        if self.excluded > len(entries):
+            explanation += f" The next {self.excluded - len(entries):,} are on the list too."
+        self.section = Section(heading, explanation, entries)
+
+    def subject(self, number: int) -> str:
+        return self.files[number] if self.files else self.rows[number][0]
+
+    def lines(self, start: int, stop: int) -> str:
+        """Those rows, as lines of an exclusion list."""
+        return exclusion_lines(self.header[0], [row[0] for row in self.rows[start:stop]])
 
 
 def audit(
-    embedder: Embedder,
     dataset: FaceDataset,
-    test_sets: Mapping[str, LabelledImages],
-    same_person: float | None = None,
-    margin: float | None = None,
-) -> Audit:
-    """All ranks share the work and get the result. A limit that is None is estimated."""
-    if dataset.num_classes < 2:
-        raise InputError(f"{dataset.source} holds one identity. An audit compares two or more.")
-    device = embedder.device
-    labels = torch.tensor(np.asarray(dataset.labels), dtype=torch.int64)
-    counts = labels.bincount(minlength=dataset.num_classes)
-    with tempfile.TemporaryFile() as file:
-        store = _Store(file, embedder)
-        sums = torch.zeros(len(counts), embedder.embedding_dim)
-        for start, features in embedder.stream(dataset):
-            embeddings = functional.normalize(features)
-            sums.index_add_(0, labels[start : start + len(features)], embeddings)
-            store.append(start, embeddings)
-        mean = sums.mean(dim=0) * len(counts) / len(labels)
-        lengths = sums.sub_(counts[:, None] * mean).norm(dim=1)
-        centers = sums.div_(lengths.clamp(min=1e-12)[:, None]).to(device)
+    faces: np.ndarray,
+    test_sets: Mapping[str, tuple[LabelledImages, Tensor]],
+    same_person: float | None,
+    margin: float | None,
+    top: int,
+) -> list[Finding]:
+    """From `face_records`, and the test sets' `mean_embeddings`. A limit of None is estimated."""
+    labels, names = np.asarray(dataset.labels, np.int64), dataset.class_names
+    rows, (found,) = torch.from_numpy(faces["embedding"]), np.nonzero(faces["state"] == FOUND)
+    sizes = np.bincount(labels[found], minlength=len(names))
+    sums = sums_by(labels[found], len(names), rows, found)
+    mean = sums.sum(dim=0) / max(1, len(found))
+    sums -= torch.from_numpy(sizes)[:, None] * mean
+    members = members_of(labels)
 
-        # Ties in size go to the earlier identity.
-        seniority = counts.argsort(descending=True, stable=True).argsort().to(device)
-        duplicate = _search(
-            centers, centers, embedder, lambda rows, cols: seniority[rows, None] <= seniority[cols]
-        )
-        if same_person is None:
-            same_person = _unusually_high(duplicate.cosine, _SAME_PERSON_RANGE)
-        (copies,) = np.nonzero(duplicate.cosine > same_person)
-        persons = torch.tensor(
-            linked_groups(len(counts), copies, duplicate.index[copies]), device=device
-        )
+    def person(label: int, caption: str = "{}", without: int = -1) -> Shown:
+        indices = members[label][members[label] != without][:_PICTURES]
+        return Shown(caption.format(names[label]), dataset, indices.tolist())
 
-        parts = []
-        for start, embeddings in store.read("Comparing"):
-            part_labels = labels[start : start + len(embeddings)]
-            parts.append(
-                _judge_images(
-                    start, embeddings - mean, part_labels, centers, lengths[part_labels], persons
-                )
-            )
-    _, own_cosine, other_cosine, other = _in_order(parts, 4, embedder).T
-    own_cosine[(counts[labels] == 1).numpy()] = np.nan
-    if margin is None:
-        margin = _unusually_high(other_cosine - own_cosine, _MARGIN_RANGE)
-    shared = {
-        name: _search(centers, _centers(embedder, people, mean, name).to(device), embedder)
-        for name, people in test_sets.items()
-    }
-    others = Nearest(other_cosine, other.astype(np.int64))
-    return Audit(own_cosine, others, duplicate, shared, same_person, margin)
-
-
-class _Store:
-    """This rank's share of the embeddings, in half precision in a file."""
-
-    def __init__(self, file: IO[bytes], embedder: Embedder) -> None:
-        self._file, self._embedder = file, embedder
-        self._parts: list[tuple[int, int]] = []  # first image, count
-
-    def append(self, start: int, embeddings: Tensor) -> None:
-        group = self._embedder.group
-        parts = embeddings.tensor_split(world_size(group))
-        share = parts[rank(group)]
-        with failing_together(group):
-            try:
-                self._file.write(share.half().numpy().tobytes())
-                self._file.flush()
-            except OSError as error:
-                raise InputError(
-                    f"Cannot keep the embeddings in {tempfile.gettempdir()}: {error.strerror}. "
-                    "Set TMPDIR to a folder with more room."
-                ) from error
-        if len(share):
-            self._parts.append((start + sum(map(len, parts[: rank(group)])), len(share)))
-
-    def read(self, title: str) -> Iterator[tuple[int, Tensor]]:
-        self._file.seek(0)
-        shown = self._embedder.show_progress and rank(self._embedder.group) == 0
-        with progress(title, sum(count for _, count in self._parts), shown=shown) as bar:
-            for start, count in self._parts:
-                data = bytearray(self._file.read(2 * count * self._embedder.embedding_dim))
-                yield start, torch.frombuffer(data, dtype=torch.float16).view(count, -1).float()
-                bar.update(count)
-
-
-def _judge_images(
-    start: int, images: Tensor, labels: Tensor, centers: Tensor, lengths: Tensor, persons: Tensor
-) -> Tensor:
-    """Rows of (position, own cosine, best other cosine, that other identity)."""
-    images, labels, lengths = (part.to(centers.device) for part in (images, labels, lengths))
-    # Without the image itself, which would vouch for its own label.
-    rest = centers[labels] * lengths[:, None] - images
-    to_rest = functional.cosine_similarity(images, rest)
-    cosine, other = nearest(
-        functional.normalize(images),
-        centers,
-        lambda columns: persons[labels, None] == persons[columns],
+    # An identity is set against larger ones, or earlier ones of its size, so one of a kind is left.
+    seniority = np.argsort(-sizes, kind="stable").argsort()
+    to_twin, twin = _nearest(sums, sums, lambda others: seniority[others] < seniority[:, None])
+    same_person = (
+        _unusually_high(to_twin, _SAME_PERSON_RANGE) if same_person is None else same_person
     )
-    return _rows(start, to_rest, cosine, other)
+    (copies,) = np.nonzero(to_twin > same_person)
+    persons = linked_groups(len(names), copies, twin[copies])
+
+    to_rest = np.zeros(len(rows))
+    for start in range(0, len(rows), _ROWS_AT_ONCE):
+        part = slice(start, start + _ROWS_AT_ONCE)
+        rows[part] = centred = rows[part] - mean
+        # Without the image itself, which would vouch for its own label.
+        to_rest[part] = functional.cosine_similarity(centred, sums[labels[part]] - centred)
+    to_rest[(sizes[labels] < 2) | (faces["state"] != FOUND)] = np.nan
+    to_other, other = _nearest(rows, sums, lambda others: persons[others] != persons[labels, None])
+    suspicion = to_other - to_rest
+    margin = _unusually_high(suspicion, _MARGIN_RANGE) if margin is None else margin
+
+    def mislabelled(i: int) -> _Row:
+        label, rival = int(labels[i]), int(other[i])
+        scores = (float(of[i]) for of in (to_rest, to_other, suspicion))
+        pictures = [person(label, "filed under {}", without=i), person(rival, "looks like {}")]
+        cells: list[str | int | float] = [
+            dataset.image_name(i),
+            names[label],
+            names[rival],
+            *scores,
+        ]
+        return cells, [Shown("this image", dataset, [i]), *pictures]
+
+    def duplicate(i: int) -> _Row:
+        larger = int(twin[i])
+        pictures = [person(i), person(larger, "looks like {}")]
+        return [names[i], sizes[i], names[larger], sizes[larger], float(to_twin[i])], pictures
+
+    nearest = [_nearest(sums, means - mean) for _, means in test_sets.values()]
+
+    def shared(entry: int) -> _Row:
+        number, i = divmod(entry, len(names))
+        (name, (people, _)), (cosines, places) = list(test_sets.items())[number], nearest[number]
+        indices = np.flatnonzero(people.labels == places[i])[:_PICTURES].tolist()
+        theirs = Shown(f"in the test set: {people.names[places[i]]}", people.images, indices)
+        return [names[i], name, people.names[places[i]], float(cosines[i])], [person(i), theirs]
+
+    heading = "Images that may be filed under the wrong person"
+    header = "image identity nearest_other own_cosine other_cosine suspicion"
+    findings = [Finding("mislabelled", heading, header, suspicion, margin, top, mislabelled)]
+    heading = "People who may be there under another name too"
+    header = "identity images same_as its_images cosine"
+    findings.append(Finding("duplicates", heading, header, to_twin, same_person, top, duplicate))
+    if test_sets:
+        heading, header = "People who may be in a test set", "identity set person cosine"
+        cosines = np.concatenate([cosines for cosines, _ in nearest])
+        findings.append(Finding("shared", heading, header, cosines, same_person, top, shared))
+    return findings
 
 
-def _rows(start: int, *columns: Tensor) -> Tensor:
-    positions = torch.arange(start, start + len(columns[0]))
-    return torch.stack([column.cpu().double() for column in (positions, *columns)], dim=1)
-
-
-def _in_order(parts: list[Tensor], width: int, embedder: Embedder) -> np.ndarray:
-    """All ranks' rows, sorted by their first column."""
-    local = torch.cat([torch.empty(0, width, dtype=torch.float64), *parts])
-    rows = torch.cat(gather_rows(local, embedder.group))
-    return rows[rows[:, 0].argsort()].numpy()
-
-
-def _search(
-    queries: Tensor, candidates: Tensor, embedder: Embedder, barred: _Barred | None = None
-) -> Nearest:
-    """Each query's nearest candidate, with the queries dealt among the ranks."""
-    group, parts = embedder.group, []
-    for start in range(0, len(queries), _ROWS_AT_ONCE)[rank(group) :: world_size(group)]:
-        rows = slice(start, start + _ROWS_AT_ONCE)
-        barred_here = None if barred is None else partial(barred, rows)
-        parts.append(_rows(start, *nearest(queries[rows], candidates, barred_here)))
-    _, cosine, index = _in_order(parts, 3, embedder).T
-    return Nearest(cosine, index.astype(np.int64))
-
-
-def _centers(embedder: Embedder, people: LabelledImages, mean: Tensor, title: str) -> Tensor:
-    labels = torch.tensor(people.labels, dtype=torch.int64)
-    sums = torch.zeros(len(people.names), embedder.embedding_dim)
-    for start, features in embedder.stream(people.images, title):
-        part_labels = labels[start : start + len(features)]
-        sums.index_add_(0, part_labels, functional.normalize(features) - mean)
-    return functional.normalize(sums)
+def _nearest(
+    queries: Tensor,
+    candidates: Tensor,
+    is_allowed: Callable[[np.ndarray], np.ndarray] | None = None,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each query's cosine to its nearest allowed candidate, or -inf; and that candidate."""
+    cosines, rows = (found.numpy() for found in neighbours(queries, candidates, _NEIGHBOURS))
+    cosines = np.where(is_allowed(rows), cosines, -np.inf) if is_allowed else cosines
+    return cosines.max(axis=1), rows[range(len(rows)), cosines.argmax(axis=1)]
 
 
 def _unusually_high(scores: np.ndarray, bounds: tuple[float, float]) -> float:
@@ -231,3 +211,32 @@ def _unusually_high(scores: np.ndarray, bounds: tuple[float, float]) -> float:
     # Faults score high, so the deviation is measured below the median, where they do not reach.
     one_deviation_below, median = np.quantile(known, [0.1587, 0.5])
     return float(np.clip(median + _DEVIATIONS * (median - one_deviation_below), *bounds))
+
+
+def write_findings(folder: Path, findings: list[Finding], dataset: FaceDataset) -> None:
+    """Make a new folder with a CSV file for each list, the exclusion list and the page."""
+    with atomic_path(folder, stale=["shared.csv"]) as made:
+        made.mkdir()
+        for finding in findings:
+            rows = [[*finding.header, "excluded", *["file"] * (finding is findings[0])]]
+            for number, row in enumerate(finding.rows):
+                is_excluded = "yes" if number < finding.excluded else "no"
+                rows.append([*row, is_excluded, *finding.files[number : number + 1]])
+            # Excel reads UTF-8 only after a byte order mark.
+            path = made / f"{finding.name}.csv"
+            with path.open(
+                "w", encoding="utf-8-sig", errors="backslashreplace", newline=""
+            ) as file:
+                csv.writer(file).writerows(map(spreadsheet_text, row) for row in rows)
+        images, *identities = (
+            [row[0] for row in found.rows[: found.excluded]] for found in findings
+        )
+        distinct = dict.fromkeys(name for names in identities for name in names)
+        write_exclusions(made / EXCLUSIONS_FILE, images, distinct)
+        unshown = "".join(finding.lines(MOST_ENTRIES, finding.excluded) for finding in findings)
+        advice = f"Tick what is to be left out. Then train with data.exclude={EXCLUSIONS_FILE}."
+        ticks = Ticks(EXCLUSIONS_FILE, EXCLUSIONS_TITLE + unshown, advice)
+        sections = [finding.section for finding in findings]
+        (made / REVIEW_FILE).write_text(
+            review_page(f"Audit of {dataset.source}", sections, ticks), "utf-8"
+        )

@@ -1,7 +1,7 @@
-"""Grouping faces by person, with average linkage.
+"""Grouping faces by person: groups join, the likest first, while they are alike enough.
 
-Two groups join while the mean cosine between their faces is above a threshold. That mean is the
-product of the groups' mean embeddings, so no matrix of all pairs is ever held.
+A group is its mean embedding, so no matrix of all pairs is ever held. The product of two such means
+is the mean cosine between their faces, which makes `cluster` average linkage.
 """
 
 import numpy as np
@@ -9,12 +9,10 @@ import torch
 from scipy.special import ndtri
 from torch import Tensor
 
-from recognition.data.copies import linked_groups
-from recognition.terminal import progress
+from recognition.inference.neighbours import linked_groups, neighbours
 
 _NEIGHBOURS = 16
-_CELLS_AT_ONCE = 2**24
-_LINKS_AT_ONCE = 16384
+_LINKS_AT_ONCE = 512
 # Copies of one picture would otherwise join one at a time.
 _SAME_PICTURE = 0.999
 _ESTIMATE_RANGE = (0.3, 0.8)
@@ -27,7 +25,7 @@ def far_for(faces: int) -> float:
 
 def estimate_threshold(embeddings: Tensor) -> float | None:
     """From the lower cosines, which are impostors'. None if hardly any can be."""
-    sample = embeddings[:: 1 + len(embeddings) // 1024]
+    sample = embeddings[:: 1 + len(embeddings) // 1024].float()
     cosines = (sample @ sample.T).numpy()
     upper = np.triu_indices(len(sample), 1)
     if len(sample) < 2:
@@ -44,73 +42,89 @@ def estimate_threshold(embeddings: Tensor) -> float | None:
 
 def cluster(embeddings: Tensor, threshold: float) -> np.ndarray:
     """A label for each unit row. Larger groups have lower labels."""
-    labels, is_complete = np.arange(len(embeddings)), False
-    means, sizes = embeddings.clone(), torch.ones(len(embeddings))
-    while not is_complete:
-        links, cosines, is_complete = _nearest_links(means, threshold)
-        joined = _join(means, sizes, links, cosines, threshold)
-        alive, places = np.unique(joined, return_inverse=True)
-        labels, means, sizes = places[labels], means[alive], sizes[alive]
-    _, firsts = np.unique(labels, return_index=True)
-    return np.lexsort((firsts, -sizes.numpy())).argsort()[labels]
+    groups = Groups(embeddings.to(torch.float32, copy=True), torch.ones(len(embeddings), 1))
+    labels = groups.join(threshold)
+    _, firsts, sizes = np.unique(labels, return_index=True, return_counts=True)
+    return np.lexsort((firsts, -sizes)).argsort()[labels]
 
 
-def _nearest_links(means: Tensor, threshold: float) -> tuple[np.ndarray, np.ndarray, bool]:
-    """Each row's best links to earlier rows, their cosines, and whether no link was left out."""
-    links, cosines, is_complete = [], [], True
-    rows_at_once = max(1, _CELLS_AT_ONCE // len(means))
-    with progress("Comparing", len(means), " faces") as bar:
-        for start in range(0, len(means), rows_at_once):
-            rows = means[start : start + rows_at_once]
-            products = rows @ means[: start + len(rows)].T
-            products[:, start:].masked_fill_(torch.ones(len(rows), len(rows)).triu() > 0, -2)
-            best, columns = products.topk(min(_NEIGHBOURS, products.shape[1]))
-            row, place = (best > threshold).nonzero(as_tuple=True)
-            links.append(torch.stack([start + row, columns[row, place]], dim=1))
-            cosines.append(best[row, place])
-            is_complete &= not (place == _NEIGHBOURS - 1).any()
-            bar.update(len(rows))
-    return torch.cat(links).numpy(), torch.cat(cosines).numpy(), is_complete
+class Groups:
+    """Each has a mean, and `tallies` that add up as groups join. The first tally is its size."""
+
+    def __init__(self, means: Tensor, tallies: Tensor) -> None:
+        self.means, self.tallies, self.lengths = means, tallies, means.norm(dim=1)
+
+    def likeness(self, links: Tensor, products: Tensor) -> Tensor:
+        """For (N, 2) groups, from the products of their means."""
+        return products
+
+    def join(self, threshold: float) -> np.ndarray:
+        """Returns each former group's place among those that remain.
+
+        For each of these, `nearest_refused` then has the likest other group, and its likeness.
+        """
+        labels = np.arange(len(self.means))
+        while True:
+            cosines, others = neighbours(self.means, self.means, _NEIGHBOURS + 1)
+            rows = torch.arange(len(others)).repeat_interleave(_NEIGHBOURS + 1)
+            links = torch.stack([rows, others.flatten()], dim=1)
+            scores = self.likeness(links, cosines.flatten() * self.lengths[links].prod(dim=1))
+            scores[(rows == links[:, 1]) | cosines.flatten().isinf()] = -torch.inf
+            if not (is_linked := scores > threshold).any():
+                best, columns = scores.view(others.shape).max(dim=1)
+                self.nearest_refused = others[range(len(others)), columns], best
+                return labels
+            owners = self._follow(links[is_linked].numpy(), scores[is_linked].numpy(), threshold)
+            alive, places = np.unique(owners, return_inverse=True)
+            labels, self.means = places[labels], self.means[alive]
+            self.tallies, self.lengths = self.tallies[alive], self.lengths[alive]
+
+    def _follow(self, links: np.ndarray, scores: np.ndarray, threshold: float) -> np.ndarray:
+        """Join linked groups in place. Returns the row that each has become a part of.
+
+        Two groups that are each other's best link would join sooner or later, so all such join at
+        once.
+        """
+        count = len(self.means)
+        owners = np.arange(count)
+        links, firsts = _distinct(links, count)
+        scores = scores[firsts]
+        while len(links):
+            order = np.argsort(-scores, kind="stable")
+            links, scores, ranks = links[order], scores[order], np.arange(len(links))
+            best = np.full(count, len(links))
+            np.minimum.at(best, links.ravel(), ranks.repeat(2))
+            is_mutual = (best[links] == ranks[:, None]).all(axis=1)
+            changed, local = np.unique(
+                links[is_mutual | (scores > _SAME_PICTURE)], return_inverse=True
+            )
+            groups = linked_groups(len(changed), *local.reshape(-1, 2).T)
+            keepers = changed[np.unique(groups, return_index=True)[1]]
+            moves = np.arange(count)
+            moves[changed] = keepers[groups]
+            self._pool(changed[moves[changed] != changed], moves)
+
+            owners, is_stale = moves[owners], np.isin(links, changed, kind="table").any(axis=1)
+            renewed = torch.from_numpy(_distinct(moves[links[is_stale]], count)[0])
+            products = [self.means[part].prod(1).sum(1) for part in renewed.split(_LINKS_AT_ONCE)]
+            new = self.likeness(renewed, torch.cat(products)).numpy()
+            links = np.concatenate([links[~is_stale], renewed.numpy()[new > threshold]])
+            scores = np.concatenate([scores[~is_stale], new[new > threshold]])
+        return owners
+
+    def _pool(self, leavers: np.ndarray, moves: np.ndarray) -> None:
+        for rows in torch.from_numpy(leavers).split(_LINKS_AT_ONCE):
+            keepers, places = torch.from_numpy(moves[rows.numpy()]).unique(return_inverse=True)
+            sums = self.means[keepers] * self.tallies[keepers, :1]
+            sums.index_add_(0, places, self.means[rows] * self.tallies[rows, :1])
+            self.tallies.index_add_(0, keepers[places], self.tallies[rows])
+            self.means[keepers] = sums.div_(self.tallies[keepers, :1])
+            self.lengths[keepers] = sums.norm(dim=1)
 
 
-def _join(
-    means: Tensor, sizes: Tensor, links: np.ndarray, cosines: np.ndarray, threshold: float
-) -> np.ndarray:
-    """Join linked groups in place. Returns the row that each has become a part of.
-
-    Two groups that are each other's best link would join sooner or later, so all such join at once.
-    """
-    count = len(means)
-    owners = np.arange(count)
-    while len(links):
-        order = np.argsort(-cosines, kind="stable")
-        links, cosines, ranks = links[order], cosines[order], np.arange(len(links))
-        best = np.full(count, len(links))
-        np.minimum.at(best, links.ravel(), ranks.repeat(2))
-        is_mutual = (best[links] == ranks[:, None]).all(axis=1)
-        chosen = links[is_mutual | (cosines > _SAME_PICTURE)]
-        changed, local = np.unique(chosen, return_inverse=True)
-        groups = linked_groups(len(changed), *local.reshape(-1, 2).T)
-        keepers = changed[np.unique(groups, return_index=True)[1]]
-        _pool(means, sizes, changed, torch.from_numpy(groups).long(), keepers)
-
-        moves = np.arange(count)
-        moves[changed] = keepers[groups]
-        owners, is_stale = moves[owners], np.isin(links, changed).any(axis=1)
-        codes = np.unique(np.sort(moves[links[is_stale]], axis=1) @ [count, 1])
-        renewed = np.stack(np.divmod(codes, count), axis=1)
-        renewed = renewed[renewed[:, 0] != renewed[:, 1]]
-        parts = torch.from_numpy(renewed).split(_LINKS_AT_ONCE)
-        new = torch.cat([(means[part[:, 0]] * means[part[:, 1]]).sum(1) for part in parts]).numpy()
-        links = np.concatenate([links[~is_stale], renewed[new > threshold]])
-        cosines = np.concatenate([cosines[~is_stale], new[new > threshold]])
-    return owners
-
-
-def _pool(
-    means: Tensor, sizes: Tensor, rows: np.ndarray, groups: Tensor, keepers: np.ndarray
-) -> None:
-    sums = means.new_zeros(len(keepers), means.shape[1])
-    sums.index_add_(0, groups, means[rows].mul_(sizes[rows, None]))
-    sizes[keepers] = sizes.new_zeros(len(keepers)).index_add_(0, groups, sizes[rows])
-    means[keepers] = sums.div_(sizes[keepers, None])
+def _distinct(links: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each link between two groups once, and where it first stood."""
+    codes = np.sort(links, axis=1) @ [count, 1]
+    firsts = np.unique(codes, return_index=True)[1]
+    firsts = firsts[links[firsts, 0] != links[firsts, 1]]
+    return links[firsts], firsts

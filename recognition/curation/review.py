@@ -1,7 +1,8 @@
-"""Faces to judge by eye: a page whose ticks make an exclusion list, and contact sheets."""
+"""Faces to judge by eye: a page whose ticks make a file, and contact sheets."""
 
+import base64
+import hashlib
 import random
-import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -16,7 +17,6 @@ from recognition.data.dataset import FaceDataset
 from recognition.data.images import ALIGNED_SIZE
 from recognition.data.pairs.pair_set import PairSet
 from recognition.data.photo import Photo
-from recognition.data.text.exclusions import EXCLUSIONS_TITLE
 from recognition.errors import InputError
 from recognition.evaluation.report.page import render_page
 from recognition.files import atomic_path
@@ -41,7 +41,7 @@ class Shown(NamedTuple):
 class Entry:
     title: str
     groups: Sequence[Shown]
-    line: str | None = None  # what a tick adds to the exclusion list
+    line: str | None = None  # what a tick adds to the page's file
     is_ticked: bool = False
 
 
@@ -51,26 +51,21 @@ class Section(NamedTuple):
     entries: Sequence[Entry]
 
 
-class Members:
-    """The positions of each label."""
+class Ticks(NamedTuple):
+    """The file that a page saves: `start`, and then the lines of the ticked entries."""
 
-    def __init__(self, labels: np.ndarray) -> None:
-        self._order = np.argsort(labels, kind="stable")
-        self._starts = np.concatenate([[0], np.bincount(labels).cumsum()])
-
-    def __getitem__(self, label: int) -> np.ndarray:
-        return self._order[self._starts[label] : self._starts[label + 1]]
+    file: str
+    start: str
+    advice: str
 
 
-def review_page(title: str, sections: Sequence[Section], fixed_lines: str | None = None) -> str:
-    """With `fixed_lines`, it gives an exclusion list of those and the ticked entries' lines."""
-    return render_page(
-        "curation/review.html",
-        title=title,
-        sections=sections,
-        start=None if fixed_lines is None else EXCLUSIONS_TITLE + fixed_lines,
-        thumbnail=_thumbnail,
-        nonce=secrets.token_hex(16),
+def review_page(title: str, sections: Sequence[Section], ticks: Ticks | None = None) -> str:
+    values = {"title": title, "sections": sections, "ticks": ticks, "thumbnail": _thumbnail}
+    page = render_page("curation/review.html", **values)
+    # The page's policy lets only this script run.
+    script = page.rpartition("<script>")[2].partition("</script>")[0]
+    return page.replace(
+        "DIGEST", base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(), 1
     )
 
 

@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 
 from recognition.curation.pack import Packed, pack
-from recognition.data.copies import copy_groups, linked_groups, thumbnails
 from recognition.data.dataset import FaceDataset
 from recognition.data.index.names import composed
 from recognition.data.pairs.drawing import draw_pairs
@@ -15,6 +14,8 @@ from recognition.data.views import FilteredDataset
 from recognition.distributed import derive_seed
 from recognition.errors import InputError
 from recognition.files import atomic_path
+from recognition.inference.copies import copy_groups, thumbnails
+from recognition.inference.neighbours import linked_groups
 
 logger = logging.getLogger(__name__)
 _SIDES = ("train", "validation", "test")

@@ -201,25 +201,30 @@ class FilteredDataset(_View, FaceDataset):
         return f"{self.whole.fingerprint}-{dropped}"
 
 
-class JoinedNames(ChosenImages, FaceDataset):
-    """A mix in which each of `names` is one class, that of the first set which has it."""
-
+class Relabelled(ChosenImages, FaceDataset):
     _fingerprinted_images = 0
 
-    def __init__(self, mix: FaceDataset, names: Collection[str]) -> None:
-        super().__init__(mix, range(len(mix)))
-        self._mix, self.has_later_types = mix, mix.has_later_types
-        firsts: dict[str, int] = {}
-        owners = [
-            firsts.setdefault(name, label) if name in names else label
-            for label, name in enumerate(map(_name_in_its_set, mix.class_names))
-        ]
-        kept, classes = np.unique(owners, return_inverse=True)
-        self.labels = classes.astype(np.int32)[mix.labels]
-        self.class_names = LazyNames(len(kept), lambda label: mix.class_names[int(kept[label])])
+    def __init__(
+        self, whole: FaceDataset, labels: np.ndarray, names: Sequence[str], how: str
+    ) -> None:
+        super().__init__(whole, range(len(whole)))
+        self.labels, self.class_names, self.has_later_types = labels, names, whole.has_later_types
+        self._former, self._how = whole, how
 
     def _layout_digest(self) -> str:
-        return f"{self._mix.fingerprint}, with equal names joined"
+        return f"{self._former.fingerprint}, {self._how}"
+
+
+def with_names_joined(mix: FaceDataset, names: Collection[str]) -> FaceDataset:
+    """Each of `names` is one class, that of the first set which has it."""
+    firsts: dict[str, int] = {}
+    owners = [
+        firsts.setdefault(name, label) if name in names else label
+        for label, name in enumerate(map(_name_in_its_set, mix.class_names))
+    ]
+    kept, classes = np.unique(owners, return_inverse=True)
+    joined = LazyNames(len(kept), lambda label: mix.class_names[int(kept[label])])
+    return Relabelled(mix, classes.astype(np.int32)[mix.labels], joined, "with equal names joined")
 
 
 def shared_names(dataset: FaceDataset, numbers: bool = False) -> set[str]:

@@ -13,10 +13,10 @@ import numpy as np
 import yaml  # type: ignore[import-untyped]
 
 from recognition.data import ImageSet, open_dataset
-from recognition.data.copies import copy_groups, thumbnails
 from recognition.data.index.names import composed
 from recognition.data.views import ChosenImages
 from recognition.errors import InputError
+from recognition.inference.copies import copy_groups, thumbnails
 from recognition.models import find_model_folder
 from recognition.runs.folder import RunLayout
 

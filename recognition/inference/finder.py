@@ -90,7 +90,7 @@ def faces_at(
 
 
 def scan_photos(
-    function: Callable[[int], Result], count: int, title: str, workers: int | None
+    function: Callable[[int], Result], count: int, title: str | None, workers: int | None
 ) -> Generator[Result | InputError, None, None]:
     """`scan`, with OpenCV on one thread: its others would not survive the fork."""
     opencv = sys.modules.get("cv2")

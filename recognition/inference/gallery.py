@@ -8,7 +8,6 @@ import logging
 import os
 import zipfile
 from collections import defaultdict
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,6 +25,7 @@ from recognition.errors import InputError
 from recognition.files import atomic_path, stamp_of
 from recognition.inference.detector import FaceDetector
 from recognition.inference.embedder import Embedder
+from recognition.inference.neighbours import neighbours
 from recognition.inference.recognizer import face_pixels
 from recognition.inference.subjects import RIVAL_SHARE, most_alike, readable, survey
 from recognition.inference.thresholds import MARGIN, Thresholds, evenly_by_person
@@ -37,7 +37,6 @@ _CHANCES_POWER = 0.75
 # A face's crowd is the nearest twentieth of the others, and more people than most families have.
 _CROWD_SHARE, _SMALLEST_CROWD, _MOST_OTHERS = 0.05, 5, 4000
 _CROWD_WEIGHT = 2.0
-_COLUMNS_AT_ONCE = 16384
 
 
 class Match(NamedTuple):
@@ -82,7 +81,9 @@ class Gallery:
         if not faces:
             return []
         pixels = torch.stack([face_pixels(photo, face, size) for face in faces])
-        cosines, rows = nearest(embedder.embed_here(pixels), self.embeddings)
+        cosines, rows = (
+            best[:, 0] for best in neighbours(embedder.embed_here(pixels), self.embeddings, 1)
+        )
         names = (self.people.class_names[int(self.labels[row])] for row in rows.tolist())
         boxes = (face.box if face else (0, 0, *photo.size) for face in faces)
         return list(map(Match, names, cosines.clamp(-1, 1).tolist(), boxes, rows.tolist()))
@@ -157,20 +158,3 @@ def _read_kept(file: Path) -> dict[str, np.ndarray]:
     with suppress(OSError, ValueError, EOFError, zipfile.BadZipFile), np.load(file) as content:
         return dict(content)
     return {}
-
-
-def nearest(
-    queries: Tensor, candidates: Tensor, barred: Callable[[slice], Tensor] | None = None
-) -> tuple[Tensor, Tensor]:
-    """Each query's highest product and its candidate. `barred` masks some of a tile's columns."""
-    best = queries.new_full((len(queries),), -torch.inf)
-    index = torch.zeros_like(best, dtype=torch.int64)
-    for start in range(0, len(candidates), _COLUMNS_AT_ONCE):
-        columns = slice(start, start + _COLUMNS_AT_ONCE)
-        cosines = queries @ candidates[columns].T
-        if barred is not None:
-            cosines.masked_fill_(barred(columns), -torch.inf)
-        tile_best, tile_index = cosines.max(dim=1)
-        index = torch.where(tile_best > best, tile_index + start, index)
-        best = torch.maximum(best, tile_best)
-    return best, index

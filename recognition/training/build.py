@@ -30,8 +30,9 @@ from recognition.config import (
 )
 from recognition.data import FaceDataset, SyntheticDataset, TrainingBatches, open_dataset
 from recognition.data.loading.augmentation import UserAugmentation
+from recognition.data.loading.sampler import chances_of
 from recognition.data.loading.workers import available_cores
-from recognition.data.views import JoinedNames, shared_names
+from recognition.data.views import shared_names, with_names_joined
 from recognition.distributed import derive_seed, failing_together, rank, world_size
 from recognition.errors import InputError, about
 from recognition.head import CenterAdamW, CenterLamb, CenterOptimizer, CenterSGD, Margin, PartialFC
@@ -128,7 +129,7 @@ def build_batches(
         "pin_memory": device.type == "cuda",
         "max_unreadable_share": config.data.max_unreadable_share,
     }
-    extra = None
+    extra, weights, balance = None, config.data.weights, config.data.balance
     if teaching and config.teacher_batch_size:
         extra = TrainingBatches(
             teaching.images or dataset,
@@ -143,6 +144,7 @@ def build_batches(
         seed=config.seed,
         blend=0 if config.head.weight else config.teacher.blend,
         extra=extra,
+        chances=chances_of(dataset, weights, balance) if weights or balance else None,
         **shared,
     )
 
@@ -229,7 +231,7 @@ def build_dataset(
     if data.same_names == "join":
         # Numbers are meant only where there is nothing else to join.
         names = shared_names(dataset) or shared_names(dataset, numbers=True)
-        dataset = JoinedNames(dataset, names) if names else dataset
+        dataset = with_names_joined(dataset, names) if names else dataset
     if labelled and dataset.num_classes < 2:
         raise InputError(
             f"data.root: {dataset.source} has one identity, and training needs at least two. "

@@ -80,6 +80,11 @@ def agreed_settings(config: Config, inputs: Inputs) -> dict[str, Any]:
         "data (images)": len(dataset),
         "data (identities)": dataset.num_classes,
         DATA_FINGERPRINT: dataset.fingerprint,
+        **{
+            f"data.{key}": value
+            for key in ("weights", "balance")
+            if (value := getattr(config.data, key))
+        },
         **(inputs.teaching.fingerprints if inputs.teaching else {}),
     }
     sets = inputs.verification.sets.values()

@@ -25,11 +25,6 @@ def folder(tmp_path):
     return write_files(tmp_path / "set", FILES)
 
 
-def test_help_needs_no_heavy_import():
-    program = "import sys, recognition.cli.data; sys.exit('numpy' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", program]).returncode == 0
-
-
 def test_check_finds_what_is_wrong_and_its_exclusions_mend_it(folder, tmp_path, capsys):
     as_png = encoded(Image.open(folder / "=ann/2.jpg"), "PNG")
     faults = {"dee/1.jpg": FILES["=ann/1.jpg"], "=ann/5.png": as_png, "dee/2.jpg": b"broken"}

@@ -5,9 +5,9 @@ import shutil
 import numpy as np
 import pytest
 
-from recognition.curation import audit
+from recognition.curation import audit, store
 from recognition.data import open_dataset, read_exclusions
-from recognition.inference import gallery as search
+from recognition.inference import neighbours as search
 from tests.browser import in_chromium, needs_chromium
 from tests.cli.commands import refusal, succeed
 from tests.drawn_faces import draw, naive_features, unit, write_model, write_people
@@ -33,6 +33,7 @@ def folder(tmp_path_factory):
 def audited(folder, out, *options):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(audit, "_ROWS_AT_ONCE", 5)
+        patch.setattr(store, "_PART", 50)
         patch.setattr(search, "_COLUMNS_AT_ONCE", 7)
         return succeed("data", "audit", folder / "model", folder / "train", "--out", out, *options)
 

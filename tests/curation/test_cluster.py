@@ -18,7 +18,6 @@ def faces(labels, noise, seed=0, length=32):
 @pytest.mark.parametrize("seed", range(6))
 def test_it_is_scipys_average_linkage_where_no_link_is_left_out(seed, monkeypatch):
     monkeypatch.setattr(clustering, "_NEIGHBOURS", 1000)
-    monkeypatch.setattr(clustering, "_CELLS_AT_ONCE", 5000)
     embeddings = faces(np.random.default_rng(seed).integers(0, 30, 200), 1.1, seed)
     threshold = 0.2 + 0.06 * seed
     expected = fcluster(linkage(embeddings, "average", "cosine"), 1 - threshold, "distance")

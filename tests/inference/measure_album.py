@@ -1,4 +1,4 @@
-"""The accuracy figures of docs/photographs.md, on LFW. They take too long for a test.
+"""The accuracy figures of docs/measurements.md, on LFW. They take too long for a test.
 
 RECOGNITION_SHARED=FOLDER python -m tests.inference.measure_album
 """

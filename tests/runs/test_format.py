@@ -9,7 +9,7 @@ def test_tensors_are_written_as_the_library_writes_them(tmp_path):
     generator = torch.Generator().manual_seed(0)
     tensors = {
         f"{dtype} {shape} é": (9 * torch.rand(shape, generator=generator)).to(dtype)
-        for dtype in checkpoint_format._DTYPES
+        for dtype in (torch.float32, torch.bfloat16, torch.int64, torch.bool)
         for shape in ((), (3,), (2, 0), (5, 7))
     }
     tensors["transposed"] = torch.arange(6.0).view(2, 3).T

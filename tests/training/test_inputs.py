@@ -1,9 +1,13 @@
 import json
+from contextlib import closing
+from itertools import islice
 
+import numpy as np
 import pytest
+import torch
 
 from recognition.jobs.composition import compose_config
-from recognition.training.build import build_dataset
+from recognition.training.build import build_batches, build_dataset
 from tests.drawn_faces import write_people
 from tests.training.runs import refusal, run, settings
 
@@ -52,8 +56,33 @@ def test_a_storage_boxs_bin_is_no_person(tmp_path, bin_folder):
     assert classes(tmp_path) == {"ann": 1, "bob": 1}
 
 
-def test_an_ijb_folder_is_no_set_of_pairs(faces, tmp_path):
+def test_a_broken_ijb_folder_is_no_set_of_pairs(faces, tmp_path):
     ijb = write_people(tmp_path / "ijb", {"loose_crop": 0, "more": 1}, range(9))
     (ijb / "meta").mkdir()
     (ijb / "meta" / "ijbc_face_tid_mid.txt").touch()
-    assert "is an IJB set" in refusal(settings(faces, tmp_path / "run", f"eval.sets=[{ijb}]"))
+    assert "names no images" in refusal(settings(faces, tmp_path / "run", f"eval.sets=[{ijb}]"))
+
+
+@pytest.mark.parametrize(("weights", "balance"), [([1, 3], 0), ([1, 1], 1), ([2, 0.5], 0.5)])
+def test_an_epoch_draws_each_image_as_often_as_its_weight_says(tmp_path, weights, balance):
+    root = mix(tmp_path, {"ann": 0, "bob": 1}, {"cy": 2, "dee": 3})
+    write_people(tmp_path / "a", {"ann": 0}, range(2, 11))
+    (tmp_path / "out.txt").write_text("image\t1:ann/0.png\n")
+    keys = [f"data.weights={weights}", f"data.balance={balance}", "train.batch_size=16"]
+    config = compose_config([f"data.root={root}", f"data.exclude={tmp_path}/out.txt", *keys])
+    batches = build_batches(config, build_dataset(config.data, 32), torch.device("cpu"))
+    with closing(batches.starting_at(0)) as stream, closing(batches.starting_at(7)) as later:
+        epochs = [batch.indices for batch in islice(stream, 40)]
+        assert torch.equal(next(later).indices, epochs[7])
+    shares = np.repeat(weights, [12, 4]) / np.repeat([10, 2], [10, 6]) ** balance
+    counts = np.stack([epoch.bincount(minlength=16) for epoch in epochs])
+    assert np.abs(counts - 16 * shares / shares.sum()).max() < 1
+    np.testing.assert_allclose(counts.mean(axis=0), 16 * shares / shares.sum(), atol=0.25)
+
+
+def test_a_run_does_not_resume_with_another_balance(tmp_path):
+    root = mix(tmp_path, {"ann": 0, "bob": 1}, {"cy": 2, "dee": 3})
+    overrides = settings(root, tmp_path / "run", "train.batch_size=4", "train.stop_after_steps=1")
+    assert "one for each of 2 set(s)" in refusal([*overrides, "data.weights=[1]"])
+    run(overrides)
+    assert "in the checkpoint, 1.0 now" in refusal([*overrides, "data.balance=1"])

@@ -25,7 +25,13 @@ from recognition.data.loading.augmentation import (
     BatchChanges,
     UserAugmentation,
 )
-from recognition.data.loading.sampler import DRAWS_PER_BLEND, blend, sample_indices, uniform_draws
+from recognition.data.loading.sampler import (
+    DRAWS_PER_BLEND,
+    blend,
+    sample_indices,
+    uniform_draws,
+    weighted_indices,
+)
 from recognition.data.loading.workers import TASKS_AHEAD, map_in_workers, map_overlapping
 from recognition.distributed import balanced_shard, derive_seed
 from recognition.errors import InputError
@@ -67,6 +73,7 @@ class TrainingBatches:
     augmentation are the same for any number of ranks and workers.
 
     The share `blend` of the samples are blends of several faces, and their labels mean nothing.
+    With `chances`, from `chances_of`, an epoch draws some images more often than others.
     The batches of `extra` become these batches' `extra_images`.
     """
 
@@ -86,8 +93,9 @@ class TrainingBatches:
         blend: float = 0.0,
         extra: "TrainingBatches | None" = None,
         user_augmentation: UserAugmentation | None = None,
+        chances: np.ndarray | None = None,
     ) -> None:
-        self._blend, self._extra = blend, extra
+        self._blend, self._extra, self._chances = blend, extra, chances
         self.dataset = dataset
         self._batch_size, self._image_size, self._seed = batch_size, image_size, seed
         self._augmentation, self._user_augmentation = augmentation, user_augmentation
@@ -165,6 +173,8 @@ class TrainingBatches:
         """Fills `pixels`. Returns the images' indices, and those that were replaced, with why."""
         positions, draws, size = self._positions(step), self._draws(step), self._image_size
         indices, replaced = sample_indices(self._seed, len(self.dataset), positions), []
+        if self._chances is not None:
+            indices = weighted_indices(self._seed, self._chances, positions)
 
         def readable(read: _Read, position: int) -> tuple[int, Image.Image]:
             """The image that was read, or else a replacement drawn from the whole set."""

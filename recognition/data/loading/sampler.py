@@ -5,11 +5,13 @@ the set has, so a small set can show a student how the teacher treats far more i
 """
 
 import math
+from bisect import bisect
 from collections.abc import Callable, Sequence
 
 import numpy as np
 from PIL import Image
 
+from recognition.data.dataset import FaceDataset
 from recognition.distributed import derive_seed
 
 _ROUNDS = 8
@@ -59,6 +61,30 @@ def sample_indices(seed: int, size: int, positions: np.ndarray) -> np.ndarray:
         values[pending] = left * side + right
         pending = pending[values[pending] >= size]
     return values.astype(np.int64)
+
+
+def chances_of(dataset: FaceDataset, weights: Sequence[float] | None, balance: float) -> np.ndarray:
+    """The running sum of the images' shares of an epoch. `weights` has one for each set of a mix."""
+    shares = (np.bincount(dataset.labels).clip(min=1) ** -float(balance))[dataset.labels]
+    if weights is not None and len(weights) > 1:
+        # In a mix, an image's name starts with its set's number.
+        def set_of(index: int) -> int:
+            return int(dataset.image_name(index).partition(":")[0])
+
+        ends = [bisect(range(len(dataset)), n + 1, key=set_of) for n in range(len(weights))]
+        shares *= np.repeat(weights, np.diff(ends, prepend=0))
+    return np.divide(shares.cumsum(out=shares), shares[-1], out=shares)
+
+
+def weighted_indices(seed: int, chances: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    """An epoch's draws are evenly spaced along `chances`, from a random start, and shuffled.
+
+    So each image comes as often as its share says, rounded up or down.
+    """
+    size = len(chances)
+    starts = uniform_draws(seed, "spacing", positions // size, 1)[:, 0]
+    places = (sample_indices(seed, size, positions) + starts) / size
+    return chances.searchsorted(places, "right").clip(max=size - 1)
 
 
 def blend(

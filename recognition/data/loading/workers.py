@@ -148,7 +148,7 @@ def _exit_with(parent: int) -> NoReturn:
 def scan(
     function: Callable[[int], Result],
     count: int,
-    description: str,
+    description: str | None,
     workers: int | None,
     at_once: int = FACES_AT_ONCE,
 ) -> Generator[Result | InputError, None, None]:
@@ -171,7 +171,7 @@ def scan(
     if workers is None:
         workers = available_cores() if count > at_once else 0
     chunks = map_in_workers(chunk, range(0, count, at_once), workers)
-    with closing(chunks), progress(description, count) as bar:
+    with closing(chunks), progress(description or "", count, shown=bool(description)) as bar:
         for results in chunks:
             yield from results
             bar.update(len(results))

@@ -1,7 +1,6 @@
 """Exclusion lists: `image<TAB>name`, `identity<TAB>name` or an image's path on each line."""
 
 import logging
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import islice
@@ -13,7 +12,13 @@ from recognition.data.dataset import FaceDataset, find_names
 from recognition.data.images import has_image_suffix
 from recognition.data.index.names import composed
 from recognition.data.text.matching import match_images, starts_with_image_of
-from recognition.data.text.paths import format_rows, portable_path, unescaped
+from recognition.data.text.paths import (
+    format_rows,
+    from_spreadsheet,
+    portable_path,
+    spreadsheet_text,
+    unescaped,
+)
 from recognition.data.text.tables import RowTest, Table, is_number
 from recognition.data.views import FilteredDataset, MixedDataset
 from recognition.errors import InputError
@@ -23,8 +28,6 @@ logger = logging.getLogger(__name__)
 EXCLUSIONS_TITLE = "# Images and identities to leave out. Delete a line to keep its entry.\n"
 _KINDS = ("image", "identity")
 _EXPECTED = "expected 'image' or 'identity' and then a name, or only the path of an image."
-# A spreadsheet would run such a name as a formula, so it is written after an apostrophe.
-_FORMULA = re.compile(r"'*[=+\-@]")
 
 
 def read_exclusions(
@@ -44,8 +47,7 @@ def read_exclusions(
         kind, name = fields[0].lower(), fields[1]
         if table.separator == " ":
             name = " ".join(fields[1:]).split(" #")[0]
-        if name.startswith("'") and _FORMULA.match(name):
-            name = name[1:]
+        name = from_spreadsheet(name)
         if kind == "image":
             images.add(composed(portable_path(name)))
         else:
@@ -81,7 +83,7 @@ def write_exclusions(path: Path | str, images: Iterable[str], identities: Iterab
 def exclusion_lines(kind: str, names: Iterable[str]) -> str:
     if kind == "image":  # Reading drops one "./".
         names = (f"./{name}" if name.startswith("./") else name for name in names)
-    return format_rows((kind, f"'{name}" if _FORMULA.match(name) else name) for name in names)
+    return format_rows((kind, spreadsheet_text(name)) for name in names)
 
 
 def _named_otherwise(dataset: FaceDataset, names: list[str], path: Path) -> dict[str, list[int]]:

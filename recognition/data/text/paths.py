@@ -16,6 +16,7 @@ _NEVER_PLAIN = r"[\0-\x1f\\\ud800-\udfff\ufeff]"
 _UNSAFE = _NEVER_PLAIN + r"|\A\s|\s\Z|%(?=\{)"
 _HAS_CODE = re.compile(_NEVER_PLAIN + r"|[\s%;]")
 _ESCAPE = re.compile(r"%\{([0-9a-f]{2,4})\}")
+_FORMULA = re.compile(r"'*(?:\s*[=+\-@]|[\t\r])")
 _SEARCHED_FOLDERS = 64
 _REMEMBERED_MISSES = 256
 NAME_THE_FOLDER = (
@@ -55,8 +56,12 @@ def portable_path(field: str) -> str:
 
 
 def spreadsheet_text(text: str) -> str:
-    """For a cell that only people read. A spreadsheet would run some text as a formula."""
-    return f"'{text}" if re.match(r"\s*[=+\-@]|[\t\r]", text) else text
+    """What a spreadsheet would run as a formula is written after an apostrophe."""
+    return f"'{text}" if _FORMULA.match(text) and not re.fullmatch(r"-[0-9.]+", text) else text
+
+
+def from_spreadsheet(cell: str) -> str:
+    return cell.removeprefix("'") if _FORMULA.match(cell) else cell
 
 
 class Places:

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from recognition.data.copies import linked_groups
 from recognition.evaluation.metrics.roc import FARS, Roc, rate_label
 from recognition.evaluation.metrics.sample import Sample
+from recognition.inference.neighbours import linked_groups
 
 
 @dataclass(frozen=True)
