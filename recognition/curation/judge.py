@@ -13,7 +13,6 @@ from enum import IntEnum
 import numpy as np
 import torch
 from scipy.cluster.hierarchy import fcluster, linkage
-from scipy.special import ndtr
 from torch import Tensor
 from torch.nn import functional
 
@@ -25,9 +24,12 @@ from recognition.inference.neighbours import members_of, neighbours
 # In deviations of an impostor's cosine.
 _UNLIKE, _PLAINLY_UNLIKE, _CLEARLY_NEARER, _ALIKE = 3.5, 1.5, 3.0, 4.5
 _APART_IN_A_SET = 2.0  # what two labels must make up for, in each set that has both
-_MOST_HARD = 0.05  # In a clean set with more hard faces, a likeness is no reason to move.
+# In a set with no sign of dirt: the shares of hard faces from which no single image moves, and from
+# which the model is no judge at all.
+_SOME_HARD, _MANY_HARD = 0.035, 0.15
 _SHARE_OF_USUAL = 0.45  # of the usual cosine within a person, which two parts must reach
 _SURELY_ONE, _LIKE_NOBODY, _MAY_BE_COPY = 0.7, 0.45, 0.9  # cosines
+_MANY_STRAYS = 5
 _SAMPLE, _ROWS_AT_ONCE, _RECENT_ORIGINALS = 1000, 16384, 2000
 
 
@@ -88,7 +90,7 @@ def judge(
         if (home := homes.get(int(labels[index]))) is not None:
             fit = float(parts.means[home] @ rows[index].float()) - scale.at(_PLAINLY_UNLIKE)
             result.score[index] = abs(fit)
-            if fit > 0:
+            if fit > 0 or not parts.is_judged[parts.set[home]]:
                 result.person[index], result.reason[index] = owner[home], reason[home]
     _drop_copies(faces, result)
     return result
@@ -167,10 +169,12 @@ class _Parts:
             known = (sets[self.label] == number) & ~(is_home & (self.size == 1))
             of_images = fits[known].repeat(self.size[known])
             self.stranger_limits[number] = limit = _stranger_limit(of_images, scale)
-            if self.usual(known) < scale.at(_ALIKE):
-                levels[number] = -1  # A model that cannot hold people together is no judge.
-            elif limit == -1 and _hard_faces(of_images, scale) > _MOST_HARD * len(of_images):
+            hard = _hard_faces(of_images, scale) / max(1, len(of_images)) if limit == -1 else 0
+            if hard > _MANY_HARD or self.usual(known) < scale.at(_ALIKE):
+                levels[number] = -1
+            elif hard > _SOME_HARD:
                 levels[number] = scale.at(_PLAINLY_UNLIKE)
+        self.is_judged = levels > -1
         self.may_move = levels == scale.at(_UNLIKE)
         if not self.may_move.all():
             self._divide(rows, clear, labels[clear], levels[sets])
@@ -264,16 +268,14 @@ class _People(Groups):
 
 
 def _stranger_limit(fits: np.ndarray, scale: _Scale) -> float:
-    """The cosine to a label's home below which two images of three are other people's.
+    """The cosine to a label's home below which an image is taken for someone else's.
 
-    Half of those lie below the impostors' median. So do some hard faces, in proportion to those
-    that lie just above the impostors. In a clean set, or for a weak model, there is no such cosine.
+    Hard faces thin out toward the impostors' cosines, and other people's pile up there. The more
+    those outnumber these, the higher it is. In a clean set, or for a weak model, it is -1.
     """
-    steps = np.linspace(-3, 2.5, 56)
-    counts = np.sort(fits).searchsorted([scale.at(step) for step in steps])
-    below = np.sum(fits < scale.at(0)) - _hard_faces(fits, scale) / 4
-    gains = (foreign := 2 * below * ndtr(steps)) - 2 * (counts - foreign).clip(min=0)
-    return scale.at(steps[gains.argmax()]) if gains.max() > 0 else -1.0
+    hard = _hard_faces(fits, scale) + 1
+    ratio = np.sum(fits < scale.at(2)) / hard - 0.5
+    return scale.at(min(2.25, 1 + 0.75 * np.log2(ratio))) if ratio > 1.25 else -1.0
 
 
 def _hard_faces(fits: np.ndarray, scale: _Scale) -> int:
@@ -291,20 +293,20 @@ def _settle(
     to_rest, limit = people.cosines_to_rest(parts), parts.stranger_limits[parts.set]
     # Several faces that agree with each other need no evidence of other dirt.
     limit = np.where(parts.size > 2, limit.clip(min=scale.at(_PLAINLY_UNLIKE)), limit)
-    is_away, has_company = joined != joined[home], sizes > parts.size
-    is_foreign, has_label = is_away & (fit < limit), np.isin(joined, joined[home])
+    is_away, homes = joined != joined[home], np.unique(home)
 
+    # A person has a label, or a large part. Many strays that resemble each other are no person, but
+    # faces that the model cannot make out, such as blurred ones. Their labels stand.
+    has_label = 3 * np.bincount(joined[homes], parts.size[homes], len(fit))[joined] >= sizes
+    is_tied = parts.size == parts.size[home]
+    is_large = ((2 + is_tied) * parts.size >= sizes) & (is_tied | (sizes > 1))
+    is_person = has_label | np.isin(joined, joined[is_large])
+    is_foreign = is_away & (fit < limit) & (is_person | (sizes < _MANY_STRAYS))
     lead = (to_rest - fit / lengths / lengths[home]) / scale.deviation
     is_nearer = is_away & parts.may_move[parts.set] & (lead > _CLEARLY_NEARER)
-    is_misfiled = has_label & (is_foreign | is_nearer)
-    # Blurred faces of many people resemble each other, so strays of many labels make no person.
-    is_person = np.isin(
-        joined, joined[(2 + (parts.size == parts.size[home])) * parts.size >= sizes]
-    )
-    is_person &= (sizes > 1) | (parts.size[home] == 1)
-    is_stranger = is_foreign & ~has_label & ~is_person
+    is_misfiled, is_stranger = has_label & (is_foreign | is_nearer), is_foreign & ~is_person
     owner = np.where(is_misfiled | is_foreign, joined, joined[home])
-    is_shared = has_company & (np.bincount(joined[np.unique(home)], minlength=len(fit))[joined] > 1)
+    is_shared = np.bincount(joined[homes], minlength=len(fit))[joined] > 1
     leak = neighbours(people.means, test_people, 1)[0][:, 0].numpy() - people.limit
     leak = np.maximum(leak[joined], leak[owner])
     cases = {

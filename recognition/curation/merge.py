@@ -159,6 +159,7 @@ def _entries(
         reason, rival = Reason(decisions.reason[first]), judged.rival[first]
         label = decisions.label_name(first)
         rest = np.setdiff1d(of_label[labels[first]], these)
+        rest = rest[(identity[rest] >= 0) & ~decisions.is_moved[rest]]
         groups = [shown(f"{len(these):,} image(s)", these), shown(f"the rest of {label}", rest)]
         action, name, wish = "keep", "", f"keep under {label}"
         if reason == Reason.COPY:

@@ -59,6 +59,14 @@ def test_a_clean_set_stays_as_it_is_however_hard_its_faces(hard_share):
     assert np.mean(result.reason != Reason.FITS) < 0.005
 
 
+def test_blurred_faces_keep_their_labels_in_a_dirty_set():
+    people = np.append(np.repeat(range(100), 6), [398] * 30 + [*range(200, 300)])
+    labels = np.append(people[:600], np.arange(130) % 100)
+    result = judged(faces_of(people), labels)
+    assert result.person[600:630].tolist() == result.person[:180:6].tolist()
+    assert np.mean(result.reason[630:] == Reason.STRANGER) > 0.95
+
+
 def test_relatives_stay_apart_while_each_joins_its_namesake_in_another_set():
     kin = LOOKS[np.arange(120) // 3 + 200] * np.linspace(0, 1.3, 40).repeat(3)[:, None]
     people = np.repeat(range(120), 8)
