@@ -238,10 +238,11 @@ class TrainConfig:
 class EvalConfig:
     sets: list[str] | None = None  # path or name=path; null is the demo's own set, or none
     every_steps: int = 2000  # 0 is only at the start and the end
+    large_every_steps: int = 0  # for IJB and TinyFace; 0 is only at the end
     batch_size: int = 128
 
     def __post_init__(self) -> None:
-        _check("eval", self, "every_steps", at_least=0)
+        _check("eval", self, "every_steps", "large_every_steps", at_least=0)
         _check("eval", self, "batch_size", at_least=1, at_most=_HUGE)
 
 
@@ -251,10 +252,11 @@ class CheckpointConfig:
     every_minutes: float | None = None  # also save when this long has passed since the last save
     background: bool = True  # write from a copy in memory while training goes on, if that fits
     keep: int = 2  # the newest ones; the best is kept besides
+    keep_every_steps: int = 0  # also save at multiples of this, and keep those for good
     best_metric: str | None = None  # such as eval/lfw/auc; null is the first set's accuracy
 
     def __post_init__(self) -> None:
-        _check("checkpoint", self, "every_steps", at_least=0)
+        _check("checkpoint", self, "every_steps", "keep_every_steps", at_least=0)
         _check("checkpoint", self, "every_minutes", above=0)
         _check("checkpoint", self, "keep", at_least=1)
 
@@ -262,6 +264,8 @@ class CheckpointConfig:
 @dataclass
 class LogConfig:
     every_steps: int = 50
+    tensorboard: bool = False
+    profile_steps: list[int] = field(default_factory=list)  # each gets a torch.profiler trace
 
     def __post_init__(self) -> None:
         _check("log", self, "every_steps", at_least=1)
@@ -286,6 +290,7 @@ class Config:
     seed: int = 0
     output_dir: str | None = None  # null is runs/<name>-<hash of the settings that must match>
     init_from: str | None = None  # a model to fine-tune
+    continue_from: str | None = None  # a checkpoint whose whole state this new run takes
     allow_code: list[str] = field(default_factory=list)  # classes that stored models may name
     data: DataConfig = MISSING
     augmentation: dict[str, Any] = field(default_factory=lambda: dict(_AUGMENTATION))
@@ -315,7 +320,7 @@ class Config:
         for key, value in self.margin.items():
             if isinstance(value, int | float) and _HUGE < abs(value) < math.inf:
                 check_range(f"margin.{key}", value, at_least=-_HUGE, at_most=_HUGE)
-        paths = {"output_dir": self.output_dir, "init_from": self.init_from}
+        paths = {key: getattr(self, key) for key in ("output_dir", "init_from", "continue_from")}
         for name, path in (paths | {"teacher.model": self.teacher.model}).items():
             if path == "":
                 raise InputError(f"{name} is empty. Give a path, or leave it out.")
@@ -323,7 +328,7 @@ class Config:
 
     def check_can_train(self) -> None:
         """What a recipe leaves to its user, so that --cfg can still print it."""
-        if not (self.init_from or self.backbone.get("pretrained")):
+        if not (self.init_from or self.continue_from or self.backbone.get("pretrained")):
             if self.head.init == "mean_embedding":
                 raise InputError(
                     "head.init=mean_embedding needs a trained backbone. Set init_from."
@@ -444,6 +449,10 @@ def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
         name = f"{prefix}{key}"
         flat |= flattened(value, f"{name}.") if isinstance(value, Mapping) else {name: value}
     return flat
+
+
+def section_of(flat: Mapping[str, Any], name: str) -> dict[str, Any]:
+    return {key.partition(".")[2]: flat[key] for key in flat if key.startswith(f"{name}.")}
 
 
 def _check(section: str, settings: object, *names: str, **limits: float) -> None:

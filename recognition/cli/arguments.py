@@ -149,15 +149,17 @@ def _judging(group: Any) -> None:
     summary = "measure a model on verification and identification sets"
     command = _Command(group, "evaluate", "figures.evaluate", summary, json=".json", report=".html")
     command.runs_model()
-    meaning = "a .bin file, a pair list, folders of identities or an IJB folder; or name=path"
+    meaning = "a .bin file, a pair list, folders of identities, IJB or TinyFace; or name=path"
     command.add("sets", "SET", meaning, nargs="*")
     meaning = "another model, as path or name=path, to set against the first; may be repeated"
     command.add("--compare", "MODEL", meaning, action="append", default=[])
     command.flag("--all-pairs", "score every pair of each SET's labelled images")
+    command.flag("--one-to-many", "run the 1:N protocol of each IJB folder, in place of its 1:1")
     command.add("--gallery", "LIST", "labelled images to search")
     command.add("--probes", "LIST", "labelled images to search for")
     command.add("--json", "FILE", "write every figure", _path)
     command.add("--report", "FILE", "write an HTML page", _path)
+    command.add("--table", "FILE", "write models × sets as .md, .tex or .csv", _path)
     meaning = "put photographs and names in the report; default: no"
     command.parser.add_argument("--faces", action=argparse.BooleanOptionalAction, help=meaning)
     command.takes_lists()

@@ -15,7 +15,7 @@ from recognition.cli.outputs import check_outputs
 from recognition.config import flattened
 from recognition.data.text.paths import spreadsheet_text
 from recognition.distributed import failing_together, rank
-from recognition.errors import InputError
+from recognition.errors import InputError, check_choice
 from recognition.evaluation.protocols.all_pairs import open_all_pairs
 from recognition.evaluation.protocols.identification import open_identification
 from recognition.evaluation.protocols.pair_verification import PairVerification
@@ -27,6 +27,7 @@ from recognition.evaluation.protocols.sets import (
 )
 from recognition.evaluation.report.comparison import compare, tables
 from recognition.evaluation.report.page import report_page
+from recognition.evaluation.report.paper import as_latex, as_markdown, paper_rows
 from recognition.evaluation.report.plots import runs_picture
 from recognition.evaluation.seen import ADVICE, Lineage
 from recognition.files import atomic_path, write_text_atomically
@@ -45,10 +46,15 @@ from recognition.runs.results import (
 from recognition.terminal import PrintableFormatter, ResultTable, print_table, printable, say
 
 logger = logging.getLogger(__name__)
+_MARKUPS = {".md": as_markdown, ".tex": as_latex}
 _UNALIGNED = "Some images seem not to be aligned, which costs accuracy. --detect aligns them."
 
 
 def evaluate(arguments: argparse.Namespace) -> None:
+    if arguments.table:
+        suffix = arguments.table.suffix.lower()
+        check_choice("The ending of --table", suffix, [*_MARKUPS, ".csv"])
+        arguments.outputs = {**arguments.outputs, "table": suffix}
     with on_all_ranks(arguments), _keeping_warnings() as warnings:
         with failing_together():
             paths = name_models([arguments.model, *arguments.compare])
@@ -79,6 +85,9 @@ def evaluate(arguments: argparse.Namespace) -> None:
                 _print_comparison(name, comparisons[name])
     if is_first and arguments.json:
         write_text_atomically(arguments.json, json.dumps(comparisons, indent=2) + "\n")
+    if is_first and arguments.table:
+        _write_table(arguments.table, paper_rows(comparisons))
+        say(f"Wrote {arguments.table}")
     if is_first and arguments.report:
         curves = {name: training_curves(Path(path)) for name, path in paths.items()}
         if not arguments.faces:
@@ -155,7 +164,7 @@ def _open_set(path: str, arguments: argparse.Namespace) -> EvaluationSet:
     try:
         if arguments.all_pairs:
             return open_all_pairs(path, **list_options(arguments))
-        return open_evaluation_set(path, arguments.folder)
+        return open_evaluation_set(path, arguments.folder, arguments.one_to_many)
     except InputError as error:
         if path and (find_model_folder(path) or path.lower().endswith((".onnx", ".pt", ".pth"))):
             raise InputError(
@@ -188,7 +197,8 @@ def list_runs(arguments: argparse.Namespace) -> None:
     if arguments.csv:
         paths = [str(run.path) for run in runs]
         figures = results(runs, every_figure=True)
-        _write_csv(arguments.csv, {"run": paths, **differences, **figures})
+        columns = {"run": paths, **differences, **figures}
+        _write_table(arguments.csv, [list(columns), *zip(*columns.values(), strict=True)])
         say(f"Wrote {arguments.csv}")
     if arguments.plot:
         curves = {name: training_curves(run.path) for name, run in zip(names, runs, strict=True)}
@@ -209,12 +219,14 @@ def _shown(cell: Any) -> str:
     return "-" if cell is None else f"{cell:.4f}" if isinstance(cell, float) else str(cell)
 
 
-def _write_csv(path: Path, columns: dict[str, list[Any]]) -> None:
+def _write_table(path: Path, rows: list[Any]) -> None:
+    if markup := _MARKUPS.get(path.suffix.lower()):
+        return write_text_atomically(path, markup(rows))
     with (
         atomic_path(path) as partial,
         partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
     ):
         csv.writer(file).writerows(
             [spreadsheet_text(cell) if isinstance(cell, str) else cell for cell in row]
-            for row in (columns, *zip(*columns.values(), strict=True))
+            for row in rows
         )

@@ -91,8 +91,8 @@ def _ancestors(model: str, visited: set[Path]) -> Iterator[TrainingPeople]:
             if set(map(_plain, found.class_names)) == set(map(_plain, names)):
                 images = found
     yield TrainingPeople(names, images)
-    if isinstance(settings, dict) and settings.get("init_from"):
-        yield from _ancestors(settings["init_from"], visited | {folder})
+    for key in ("init_from", "continue_from") if isinstance(settings, dict) else ():
+        yield from _ancestors(settings[key], visited | {folder}) if settings.get(key) else ()
 
 
 def sample_of(images: ImageSet) -> ImageSet:

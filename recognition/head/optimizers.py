@@ -85,9 +85,14 @@ class CenterOptimizer(torch.optim.Optimizer):
         if self.head.pending.proxy is self._proxy:
             self.head.pending.clear()
 
+    def state_dict(self) -> dict[str, Any]:
+        rows = {name: self.head.rows_to_save(rows) for name, rows in self.row_state.items()}
+        return {**super().state_dict(), "state": {0: rows}}
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         # The base class would copy the state, and cast it to the proxy's dtype.
         own, (saved,) = self.row_state, state_dict["state"].values()
+        saved = {name: self.head.rows_to_load(rows) for name, rows in saved.items()}
         shapes = [{name: tuple(rows.shape) for name, rows in s.items()} for s in (saved, own)]
         if shapes[0] != shapes[1]:
             raise InputError(

@@ -1,9 +1,9 @@
 """Partial FC (An et al. 2022): a margin softmax over centres that are sharded and sampled."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,7 @@ from recognition.distributed import (
     all_reduce,
     balanced_shard,
     derive_seed,
+    gather_rows,
     rank,
     world_size,
 )
@@ -29,6 +30,7 @@ from recognition.head.sampling import ascending, sample_classes, seeded_generato
 from recognition.head.walk import Walk
 
 _STATISTICS = ("accuracy", "target_cosine", "embedding_norm")
+_ALL_RANKS = -1
 
 
 @dataclass
@@ -60,14 +62,14 @@ class PartialFC(nn.Module):
         logit_budget_mb: MiB for keeping logits until the step. The rest cost a fourth product.
         tile_size: classes in a tile. None suits the device.
         fused: use the C or Triton kernels, where they work.
+        whole_state: `state_dict` here and in the optimizer gathers all ranks' rows, for loops that
+            save only rank 0's. Then the head may also lie inside DDP.
 
     Attributes:
         centers: this rank's rows, for the classes `shard.start` to `shard.stop` − 1.
         calls: training calls so far. With `seed` and the rank, it decides the negatives.
         statistics: the last batch's accuracy, target_cosine and embedding_norm, as tensors.
     """
-
-    centers: Tensor
 
     def __init__(
         self,
@@ -89,6 +91,7 @@ class PartialFC(nn.Module):
         logit_budget_mb: float = 2048,
         tile_size: int | None = None,
         fused: bool = True,
+        whole_state: bool = False,
     ) -> None:
         super().__init__()
         check_range("embedding_dim", embedding_dim, at_least=1)
@@ -114,7 +117,7 @@ class PartialFC(nn.Module):
         self.scale, self.sample_rate, self.seed = scale, sample_rate, seed
         self.sub_centers, self.filter_threshold = sub_centers, filter_threshold
         self.margin_warmup, self.product_dtype = margin_warmup, product_dtype
-        self.tile_size, self.fused = tile_size, fused
+        self.tile_size, self.fused, self.whole_state = tile_size, fused, whole_state
         self.shard = balanced_shard(num_classes, world_size(group), rank(group))
         self.calls = 0
         self.statistics: dict[str, Tensor] = {}
@@ -125,9 +128,8 @@ class PartialFC(nn.Module):
         self.margin = (ArcFace(0.5) if margin is None else margin).to(device)
         deviation = 0.01 if init == "normal" else math.sqrt(2 / (num_classes + embedding_dim))
         rows = Shard(self.shard.start * sub_centers, self.shard.stop * sub_centers)
-        self.register_buffer(
-            "centers", initial_centers(rows, embedding_dim, deviation, seed, device)
-        )
+        # No buffer, which DDP would overwrite with rank 0's.
+        self.centers = initial_centers(rows, embedding_dim, deviation, seed, device)
 
     def forward(
         self,
@@ -177,10 +179,10 @@ class PartialFC(nn.Module):
                 "head in fp32, and set product_dtype for half-precision products."
             )
         wrapper = getattr(nn.parallel.DistributedDataParallel, "_active_ddp_module", None)
-        if wrapper is not None and any(module is self for module in wrapper.modules()):
+        if wrapper is not None and not self.whole_state and self in wrapper.modules():
             raise InputError(
-                "PartialFC is inside DistributedDataParallel, which overwrites each rank's centres "
-                "with rank 0's. Wrap only the backbone."
+                "PartialFC is inside DistributedDataParallel, so saving rank 0's state would lose "
+                "the other ranks' centres. Wrap only the backbone, or give it whole_state=True."
             )
 
     def _observe(self, target_cosines: Tensor, batch: GlobalBatch) -> None:
@@ -254,15 +256,42 @@ class PartialFC(nn.Module):
         dtype = self.centers.dtype
         return ShardOutputs(classes, logits.to(dtype), probabilities.to(dtype), labels)
 
+    def rows_to_save(self, rows: Tensor) -> Tensor:
+        return torch.cat(gather_rows(rows.cpu(), self.group)) if self.whole_state else rows
+
+    def rows_to_load(self, saved: Tensor) -> Tensor:
+        start, stop = (edge * self.sub_centers for edge in (self.shard.start, self.shard.stop))
+        return saved[start:stop] if len(saved) == self.num_classes * self.sub_centers else saved
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self.centers = fn(self.centers)
+        return super()._apply(fn, recurse)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        destination[f"{prefix}centers"] = self.rows_to_save(self.centers)
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(self, *arguments: Any, **named: Any) -> None:
+        state, prefix, *_ = arguments
+        if (key := f"{prefix}centers") in state:
+            state[key] = self.rows_to_load(state[key])
+        self._buffers["centers"] = vars(self).pop("centers")  # So PyTorch checks and copies them.
+        try:
+            super()._load_from_state_dict(*arguments, **named)
+        finally:
+            vars(self)["centers"] = self._buffers.pop("centers")
+
     def get_extra_state(self) -> Tensor:
-        return torch.tensor([self.calls, self.shard.start], device="cpu")
+        start = _ALL_RANKS if self.whole_state else self.shard.start
+        return torch.tensor([self.calls, start], device="cpu")
 
     def set_extra_state(self, state: Tensor) -> None:
         calls, start = state.tolist()
-        if start != self.shard.start:
+        if start not in (self.shard.start, _ALL_RANKS):
             raise InputError(
                 f"This state holds the centres from class {start} on, but this rank's start at "
-                f"{self.shard.start}. Save and load the head's state on each rank separately."
+                f"{self.shard.start}. Save and load the head's state on each rank separately, or "
+                "give it whole_state=True."
             )
         self.calls = calls
 

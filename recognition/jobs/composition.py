@@ -32,7 +32,7 @@ from recognition.runs.migration import REMOVED_KEYS
 _PATH_KEYS = (
     *("data.root", "data.exclude", "data.images", "eval.sets", "init_from", "output_dir"),
     *("teacher.model", "teacher.data", "train.frozen", "hydra.run.dir", "hydra.sweep.dir"),
-    "allow_code",
+    *("allow_code", "continue_from"),
 )
 _SECTIONS_WITH_TYPE = ("backbone", "augmentation", "loss")
 # A value in quotes, or a list with such an item.

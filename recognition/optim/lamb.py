@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 from torch.optim.optimizer import ParamsT
 
+from recognition.distributed import all_reduce
 from recognition.errors import InputError, check_range
 from recognition.optim.stacks import Stacks, laid_out_like
 
@@ -20,7 +21,7 @@ class Lamb(torch.optim.Optimizer):
 
     The trust ratio ‖w‖/‖u‖ is 1 where either norm is zero. fp16 and bf16 parameters get fp32
     moments and master weights, which `state_dict` keeps. As with PyTorch's fused optimizers, a
-    step changes nothing while `found_inf` is an fp32 scalar of 1.
+    step changes nothing while `found_inf` is an fp32 scalar of 1. With FSDP2 it is a collective.
 
     Args:
         exclude_from_decay: called with each parameter; True gives it no weight decay.
@@ -70,9 +71,10 @@ class Lamb(torch.optim.Optimizer):
                 if parameter.grad is not None:
                     excluded = self._exclude_from_decay and self._exclude_from_decay(parameter)
                     decay = 0.0 if excluded else group["weight_decay"]
-                    alike[decay, parameter.device, parameter.dtype].append(parameter)
+                    layout = getattr(parameter, "device_mesh", None), _placements(parameter)
+                    alike[decay, parameter.device, parameter.dtype, layout].append(parameter)
             with torch.no_grad():
-                for (decay, _, _), parameters in alike.items():
+                for (decay, *_), parameters in alike.items():
                     key = tuple(map(id, parameters))
                     scratch = earlier.get(key) or Stacks(self._weights(parameters))
                     self._scratch[key] = scratch
@@ -80,22 +82,21 @@ class Lamb(torch.optim.Optimizer):
         return loss
 
     def _weights(self, parameters: list[Tensor]) -> list[Tensor]:
-        return [self._state_of(weight).get("master", weight) for weight in parameters]
+        return [_local(self._state_of(weight).get("master", weight)) for weight in parameters]
 
     def _step_alike(
         self, parameters: list[Any], updates: Stacks, group: dict[str, Any], decay: float
     ) -> None:
-        weights, states = (
-            self._weights(parameters),
-            [self.state[parameter] for parameter in parameters],
-        )
+        weights = self._weights(parameters)
+        states = [self.state[parameter] for parameter in parameters]
+        gradients = (_local(parameter.grad) for parameter in parameters)
         # From zero and at a rate of −1, an AdamW step leaves m̂/(√v̂ + eps).
         updates.flat.zero_()
         adamw(
             updates.views,
-            list(map(laid_out_like, (parameter.grad for parameter in parameters), updates.views)),
-            [state["exp_avg"] for state in states],
-            [state["exp_avg_sq"] for state in states],
+            list(map(laid_out_like, gradients, updates.views)),
+            [_local(state["exp_avg"]) for state in states],
+            [_local(state["exp_avg_sq"]) for state in states],
             [],
             [state["step"] for state in states],
             fused=True,
@@ -111,12 +112,12 @@ class Lamb(torch.optim.Optimizer):
         if decay != 0:
             torch._foreach_add_(updates.views, weights, alpha=decay)
         if group["always_adapt"] or decay != 0:
-            _apply_trust_ratios(updates, weights)
+            _apply_trust_ratios(updates, weights, parameters[0])
         if self.found_inf is not None:
             updates.flat.masked_fill_(self.found_inf != 0, 0)
         torch._foreach_add_(weights, updates.views, alpha=-float(group["lr"]))
         if parameters[0].dtype in _HALF:
-            torch._foreach_copy_(parameters, weights)
+            torch._foreach_copy_(list(map(_local, parameters)), weights)
 
     def _state_of(self, parameter: Tensor) -> dict[str, Tensor]:
         if parameter.is_complex() or (parameter.grad is not None and parameter.grad.is_sparse):
@@ -127,7 +128,7 @@ class Lamb(torch.optim.Optimizer):
         if not state:
             if parameter.dtype in _HALF:
                 state["master"] = parameter.detach().float()
-            state["step"] = parameter.new_zeros((), dtype=torch.float32)
+            state["step"] = torch.zeros((), dtype=torch.float32, device=parameter.device)
             state["exp_avg"] = torch.zeros_like(state.get("master", parameter))
             state["exp_avg_sq"] = torch.zeros_like(state["exp_avg"])
         return state
@@ -144,11 +145,26 @@ class Lamb(torch.optim.Optimizer):
                         tensor.copy_(saved[name])
 
 
-def _apply_trust_ratios(updates: Stacks, weights: list[Tensor]) -> None:
+def _placements(tensor: Tensor) -> tuple[Any, ...]:
+    """A DTensor's. Importing that class would slow every start."""
+    return getattr(tensor, "placements", ())
+
+
+def _local(tensor: Any) -> Tensor:
+    return tensor.to_local() if _placements(tensor) else tensor
+
+
+def _apply_trust_ratios(updates: Stacks, weights: list[Tensor], sample: Any) -> None:
     tensors = [
         tensors[position] for tensors in (weights, updates.views) for position in updates.order
     ]
-    of_weights, of_updates = torch.stack(torch._foreach_norm(tensors)).view(2, -1, 1)
+    of_weights, of_updates = norms = torch.stack(torch._foreach_norm(tensors)).view(2, -1, 1)
+    for axis, placement in enumerate(_placements(sample)):
+        if not placement.is_replicate():
+            squares = torch.empty_like(norms)
+            squares[:, updates.order] = norms.square()  # Uneven shards sort otherwise on each rank.
+            all_reduce(squares, group=sample.device_mesh.get_group(axis))
+            norms.copy_(squares[:, updates.order].sqrt())
     ratios = (of_weights / of_updates).where((of_weights > 0) & (of_updates > 0), 1)
     # A multi-tensor product with a scalar for each tensor would launch once for each.
     for stack, ratios_of_stack in zip(

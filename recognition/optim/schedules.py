@@ -16,9 +16,18 @@ class Schedule:
     final_factor: float = 0.0
     milestones: Sequence[int] = ()  # the steps from which another `gamma` applies
     gamma: float = 0.1
+    joint: tuple[int, float] | None = None  # the step and the factor at which another left off
 
     def __call__(self, step: int) -> float:
         """The factor on the peak rate for the update that follows `step` finished ones."""
+        if self.joint is None:
+            return self._planned(step)
+        start, factor = self.joint
+        if factor == 0:  # That one had ended, so this one warms up again.
+            return self._planned(step) * min(1, 2 * (step - start + 1) / (self.total_steps - start))
+        return min(max(1, factor), factor * self._planned(step) / self._planned(start))
+
+    def _planned(self, step: int) -> float:
         if step < self.warmup_steps:
             return (step + 1) / self.warmup_steps
         if self.name == "step":

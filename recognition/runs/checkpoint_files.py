@@ -13,6 +13,7 @@ import re
 import shutil
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -132,6 +133,21 @@ class CheckpointReader:
             raise DamagedCheckpoint(f"{path} does not match its checksum")
 
 
+def changes(saved: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, list[Any]]:
+    """The saved value and the new, by key."""
+    now = json.loads(json.dumps(now))
+    keys = [key for key in sorted({*saved, *now}) if saved.get(key) != now.get(key)]
+    return {key: [saved.get(key), now.get(key)] for key in keys}
+
+
+def listed(changed: Mapping[str, list[Any]]) -> str:
+    shown = partial(json.dumps, ensure_ascii=False)
+    return "\n".join(
+        f"  {key}: {shown(saved)} in the checkpoint, {shown(now)} now"
+        for key, (saved, now) in changed.items()
+    )
+
+
 def _digest(manifest: Mapping[str, Any]) -> str:
     return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
 
@@ -153,8 +169,7 @@ class Snapshot:
         if not all(tensor.isfinite().all() for tensor in self.model[0].values()):
             raise InputError(
                 f"The backbone's weights are not finite at step {self.values['step']}, so they are "
-                "not saved. Start a new run with a lower optimizer.lr; init_from can name a "
-                "checkpoint."
+                "not saved. Start a new run with continue_from=CHECKPOINT and a lower optimizer.lr."
             )
         save_weights(folder, *self.model)
         shutil.copyfile(class_names, folder / CLASSES_FILE)

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import shlex
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -28,9 +29,11 @@ from recognition.runs.checkpoint_files import (
     CheckpointReader,
     DamagedCheckpoint,
     Snapshot,
+    changes,
+    listed,
     write_manifest,
 )
-from recognition.runs.folder import AVERAGE, RunLayout
+from recognition.runs.folder import AVERAGE, NO_PARENT, Parent, RunLayout
 from recognition.runs.migration import migrated
 
 logger = logging.getLogger(__name__)
@@ -96,19 +99,16 @@ class BackgroundWriter:
             self._thread.join(self._timeout_seconds)
 
 
-def saved_settings(run: RunLayout) -> dict[str, Any] | None:
-    """Those of the newest checkpoint that can be read. All ranks call it."""
-    return _newest_manifest(run, CheckpointReader).get("settings")
-
-
-def _newest_manifest(run: RunLayout, opener: Callable[[Path], CheckpointReader]) -> dict[str, Any]:
-    """Its step and settings, as rank 0 finds them."""
+def newest_manifest(
+    run: RunLayout, opener: Callable[[Path], CheckpointReader] = CheckpointReader
+) -> dict[str, Any]:
+    """Some of the newest that rank 0 can read, or nothing. All ranks call it."""
     found = {}
     with failing_together():
         for folder in run.saved_checkpoints().values() if rank() == 0 else []:
             with suppress(DamagedCheckpoint):
                 manifest = opener(folder).manifest
-                found = {key: manifest[key] for key in ("step", "settings")}
+                found = {key: manifest.get(key, {}) for key in ("settings", "parent")}
                 break
     return gather_json(found)[0]
 
@@ -139,7 +139,10 @@ class Checkpoints:
         keep: int,
         content: str | None = None,
         writer: BackgroundWriter | None = None,
+        keep_every: int = 0,
+        parent: Parent = NO_PARENT,
     ) -> None:
+        self._keep_every, self.parent = keep_every, parent
         self._run, self._keep, self._content, self._writer = run, keep, content, writer
         self._settings = migrated(json.loads(json.dumps(settings)))
         self._saved_step: int | None = None  # or being saved
@@ -155,11 +158,10 @@ class Checkpoints:
         """Whether this rank knows that a save in the background has. `wait` says why."""
         return self._writer is not None and self._writer.error is not None
 
-    def newest_step(self) -> int | None:
-        """Refuses other settings at once, before anything is built. None if the run is new."""
-        step = _newest_manifest(self._run, self._open).get("step", 0)
-        # If every manifest is damaged, `resume` says so.
-        return step if self._candidates else None
+    def is_new(self) -> bool:
+        """Refuses other settings at once, before anything is built."""
+        newest_manifest(self._run, self._open)
+        return not self._candidates  # If every manifest is damaged, `resume` says so.
 
     def resume(self, state: Saved) -> None:
         """Load the newest whole checkpoint."""
@@ -231,6 +233,7 @@ class Checkpoints:
                         "settings": self._settings,
                         "content": self._content,
                         "ranks": world_size(),
+                        "parent": self.parent._asdict(),
                     }
                     with naming_failures(final):
                         write_manifest(unfinished, {**snapshot.values, **run, "files": files})
@@ -249,7 +252,7 @@ class Checkpoints:
                 write_text_atomically(self._run.saved_step, f"{step}\n")
 
     def _prune(self) -> None:
-        """Keep the newest ones and the best."""
+        """Keep the newest ones, those at the multiples, and the best."""
         if rank() != 0:
             return
         found, best = self._run.saved_checkpoints(), self._best_step
@@ -263,30 +266,22 @@ class Checkpoints:
                 f"{problem} The best checkpoint is kept all the same: so far, step {best}."
             )
         for step in list(found)[self._keep :]:
-            if step != best:
+            if step != best and not (self._keep_every and step % self._keep_every == 0):
                 # Renamed first, so that a half-deleted one is never taken for a checkpoint.
                 remove(found[step].rename(found[step].with_name(f".partial-old-{step}")))
 
     def _open(self, folder: Path) -> CheckpointReader:
         reader = CheckpointReader(folder)
-        saved, now = reader.manifest["settings"], self._settings
-        differences = [
-            f"  {key}: {_shown(saved, key)} in the checkpoint, {_shown(now, key)} now"
-            for key in sorted(saved.keys() | now.keys())
-            if saved.get(key) != now.get(key)
-        ]
-        if differences:
+        advice = f"new run, add continue_from={shlex.quote(str(folder))} and another output_dir."
+        if changed := changes(reader.manifest["settings"], self._settings):
             raise InputError(
-                f"{folder} belongs to a run with other settings or data:\n"
-                + "\n".join(differences)
-                + "\nRestore them to resume. To start a new run, choose another output_dir; "
-                "init_from can name this one."
+                f"{folder} belongs to a run with other settings or data:\n{listed(changed)}\n"
+                f"Restore them to resume. To go on with the changes in a {advice}"
             )
         if self._content and reader.manifest.get("content") not in (None, self._content):
             raise InputError(
                 f"The data has changed since {folder} was saved: some images have other bytes, or "
-                "cannot be read. Restore them to resume. To train on them as they are, choose "
-                "another output_dir; init_from can name this one."
+                f"cannot be read. Restore them to resume. To go on with them in a {advice}"
             )
         return reader
 
@@ -299,10 +294,6 @@ class Checkpoints:
                     f"A checkpoint is damaged: {fault}. An older one is used. It is now {aside}, "
                     "which you can delete."
                 )
-
-
-def _shown(settings: Mapping[str, Any], key: str) -> str:
-    return json.dumps(settings[key], ensure_ascii=False) if key in settings else "absent"
 
 
 def point_best_at(run: RunLayout, checkpoint: Path, settings: object) -> str | None:

@@ -6,11 +6,11 @@ import os
 import re
 import socket
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from filelock import FileLock, Timeout
 
@@ -35,6 +35,23 @@ _NEVER_SAVED = "none"
 AVERAGE = "average"  # the averaged model, in a run or in the checkpoint at which it was best
 
 
+class Parent(NamedTuple):
+    """The checkpoint that a run continues. The run's own checkpoints repeat this."""
+
+    checkpoint: str = ""
+    step: int = 0
+    data_shift: int = 0  # step k takes batch k + this, as the batch or the set may have changed
+    joint: tuple[int, float] | None = None  # of the schedule
+    changes: Mapping[str, list[Any]] = {}  # the earlier value and the new, by key
+
+    @staticmethod
+    def of(manifest: Mapping[str, Any]) -> "Parent":
+        return Parent(**manifest.get("parent", {}))
+
+
+NO_PARENT = Parent()
+
+
 class RunLayout:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -46,6 +63,7 @@ class RunLayout:
         self.best = path / "best"
         self.model = path / FINAL_MODEL
         self.average = path / AVERAGE
+        self.parent = path / "parent.json"
         self.lock = path / ".recognition.lock"
         self.saved_step = path / ".saved-step"  # that of the newest checkpoint, wherever that is
 
@@ -107,6 +125,13 @@ class RunFolder(RunLayout):
                 self._check_all_ranks_see_it()
             yield
 
+    def check_apart_from(self, source: str) -> None:
+        if self.path == RunLayout.around(Path(source).expanduser().resolve()).path:
+            raise InputError(
+                f"output_dir {self.path} is the run of continue_from, which is never changed. "
+                "Choose another output_dir."
+            )
+
     def check_unused(self) -> None:
         """For a run with no checkpoint: starting it must not overwrite anything of value."""
         with failing_together():
@@ -134,6 +159,14 @@ class RunFolder(RunLayout):
                 write_text_atomically(self.config, _CONFIG_HEADER + config_yaml)
                 with atomic_path(self.class_names) as partial:
                     write_class_names(partial, class_names)
+
+    def inherit(self, parent: Parent) -> None:
+        """With the parent's lines, this folder alone holds the whole history."""
+        with failing_together():
+            if rank() == 0:
+                write_text_atomically(self.parent, json.dumps(parent._asdict(), indent=1) + "\n")
+                if (earlier := RunLayout.around(Path(parent.checkpoint)).metrics).is_file():
+                    write_text_atomically(self.metrics, earlier.read_text("utf-8", "replace"))
 
     def _check_unused(self) -> None:
         is_ours = self.config.is_file() and self.config.read_bytes().startswith(

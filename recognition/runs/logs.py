@@ -1,4 +1,4 @@
-"""A run's records, to the console, metrics.jsonl and W&B. Only rank 0 writes."""
+"""A run's records, to the console, metrics.jsonl, W&B and TensorBoard. Only rank 0 writes them."""
 
 import json
 import logging
@@ -6,16 +6,17 @@ import math
 import os
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from types import TracebackType
 
+import torch
 from PIL import Image
 from tqdm import tqdm
 
 from recognition.data import read_exclusions, write_exclusions
-from recognition.distributed import gather_json, rank
+from recognition.distributed import failing_together, gather_json, rank
 from recognition.files import atomic_path
 from recognition.runs.folder import RunFolder, records
 from recognition.runs.results import MARK, SEEN_KEY, Best
@@ -41,15 +42,18 @@ class Log:
         tracker: Callable[[], Tracker],
         best: Best,
         rocs: Callable[[], Rocs],
+        tensorboard: bool = False,
+        profile_steps: Collection[int] = (),
     ) -> None:
         """`best` is yet to see the run's lines. `rocs` gives those of the latest verification."""
         self._run, self._writes = run, rank() == 0
-        self._best, self._rocs = best, rocs
+        self._best, self._rocs, self._profile_steps = best, rocs, profile_steps
         self.stop_signal = 0  # the one that ends this attempt
         self._seconds_to_finish = 60
         self._unreadable: set[str] = set()
         if self._writes:
             self._file = MetricsFile(run.metrics, first_step)
+            self._board = Board(run) if tensorboard else None
             self._tracker = tracker()
             for record in records(run.metrics) if self._tracker.is_active else ():
                 best.see(record["step"], record)
@@ -62,6 +66,8 @@ class Log:
     def __exit__(self, kind: object, error: BaseException | None, _: TracebackType | None) -> None:
         if self._writes:
             self._console.close()
+            if self._board:
+                self._board.writer.close()
             failed = error is not None
             self._tracker.close(
                 failed=failed,
@@ -83,12 +89,24 @@ class Log:
         if self._writes:
             self._file.write(step, values)
             self._console.show(step, values)
+            if self._board:
+                self._board.write(step, values)
             if self._tracker.is_active:
                 has_verified = any(key.startswith("eval/") for key in values)
                 self._tracker.log(step, values, pictures(), self._rocs() if has_verified else {})
                 self._best.see(step, values)
                 if self._best.step == step:
                     self._tracker.summarize(_summary_of(self._best))
+
+    @contextmanager
+    def profiling(self, step: int) -> Iterator[None]:
+        """Each rank writes a trace of the block, if this step is a chosen one."""
+        with torch.profiler.profile() if step in self._profile_steps else nullcontext() as profile:
+            yield
+        if profile is not None:
+            with failing_together():
+                (folder := self._run.path / "profile").mkdir(exist_ok=True)
+                profile.export_chrome_trace(str(folder / f"step-{step}-rank-{rank()}.json"))
 
     def send_model(self) -> None:
         if self._writes:
@@ -178,6 +196,8 @@ class Console:
             left = tqdm.format_interval(pace * (self._total_steps - step))
             logger.info(f"{position}: {', '.join(parts)}, ETA {left}")
         for key, accuracy in values.items():
+            if key.endswith(("/tar_at_nearest_far_1e-4", "/rank_1")):
+                logger.info(f"{position}: {key.removeprefix('eval/')} {accuracy:.2%}")
             if key.startswith("eval/") and key.endswith("/accuracy"):
                 name = key.removeprefix("eval/").removesuffix("/accuracy")
                 deviation, auc = values[f"{key}_std"], values[f"eval/{name}/auc"]
@@ -189,6 +209,26 @@ class Console:
 
     def close(self) -> None:
         self._bar.close()
+
+
+class Board:
+    """Each start writes TensorBoard's file anew from metrics.jsonl, so no step stands twice."""
+
+    def __init__(self, run: RunFolder) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        folder, suffix = run.path / "tensorboard", ".recognition"
+        for earlier in folder.glob(f"events.*{suffix}"):
+            earlier.unlink()
+        # The purge is for a TensorBoard that has read the earlier file.
+        self.writer = SummaryWriter(str(folder), purge_step=0, flush_secs=5, filename_suffix=suffix)
+        for record in records(run.metrics):
+            self.write(record.pop("step"), record)
+
+    def write(self, step: int, values: Mapping[str, float | None]) -> None:
+        for key, value in values.items():
+            if value is not None and math.isfinite(value):
+                self.writer.add_scalar(key, value, step)
 
 
 class MetricsFile:

@@ -13,6 +13,7 @@ from recognition.errors import InputError
 
 # Keys that a resumed run must match, each with the value that runs from before it in effect had.
 KEYS_ADDED_LATER: dict[str, Any] = {
+    "continue_from": None,
     "head.weight": 1.0,
     "train.frozen": [],
     **{"augmentation.type": None, "loss.type": None, "loss.weight": 1.0},

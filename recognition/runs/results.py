@@ -1,5 +1,6 @@
 """What runs' folders say: their settings, curves and results, alone and side by side."""
 
+import json
 import logging
 import math
 import os
@@ -29,7 +30,7 @@ class Best:
     """The verification that scored best so far, by the rule that picks the best checkpoint."""
 
     metric: str | None  # None becomes the first set's accuracy
-    starts_trained: bool  # if so, step 0 competes
+    first_step: int  # earlier ones are untrained, or have their checkpoints in another run
     step: int | None = None
     figures: dict[str, float] = field(default_factory=dict)
 
@@ -38,7 +39,7 @@ class Best:
         accuracies = sorted(filter(is_accuracy, figures), key=lambda key: is_seen(key, figures))
         self.metric = self.metric or next(iter(accuracies), None)
         is_better = merit(self.metric, figures) > merit(self.metric, self.figures)
-        if is_better and (step > 0 or self.starts_trained):
+        if is_better and step >= self.first_step:
             self.step, self.figures = step, figures
 
     @property
@@ -110,12 +111,15 @@ def read_run(path: Path) -> Run:
     try:
         settings: Any = OmegaConf.to_container(OmegaConf.load(layout.config))
         metric = settings["checkpoint"]["best_metric"]
-    except (UnicodeError, yaml.YAMLError, OmegaConfBaseException, LookupError, TypeError) as error:
+        first_step = 0 if settings.get("init_from") else 1
+        if settings.get("continue_from"):
+            first_step = json.loads(layout.parent.read_bytes())["step"]
+    except (ValueError, yaml.YAMLError, OmegaConfBaseException, LookupError, TypeError) as error:
         raise InputError(
             f"{layout.config} is not a run's settings ({error}). Leave that folder out, or start "
             "its run again, which writes the file anew."
         ) from error
-    best, step, loss = Best(metric, bool(settings.get("init_from"))), 0, None
+    best, step, loss = Best(metric, first_step), 0, None
     for record in records(layout.metrics):
         step, loss = record["step"], _numbers(record).get("train/loss", loss)
         best.see(step, record)

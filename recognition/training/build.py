@@ -3,8 +3,8 @@
 import inspect
 import math
 import os
-from collections.abc import Mapping
-from typing import Any, TypeVar
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -38,6 +38,7 @@ from recognition.errors import InputError, about
 from recognition.head import CenterAdamW, CenterLamb, CenterOptimizer, CenterSGD, Margin, PartialFC
 from recognition.models import OpenedModel
 from recognition.optim import Lamb, Muon, Schedule, Sgd
+from recognition.runs.folder import NO_PARENT, Parent
 from recognition.training import memory
 from recognition.training.start.centers import start_centers
 from recognition.training.start.models import (
@@ -52,7 +53,6 @@ from recognition.training.step.teacher import Teacher
 from recognition.training.step.trainer import StepSettings, Trainer
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-_Module = TypeVar("_Module", bound=nn.Module)
 
 
 def build_teacher(config: Config, teaching: Teaching, device: torch.device) -> Teacher:
@@ -83,7 +83,7 @@ def build_trainer(
         if is_new and config.init_from and start is None:
             start = open_start(config.init_from)
         torch.manual_seed(derive_seed(config.seed, "loss"))
-        user_term = build_loss_term(config.loss, device)
+        terms, trained_term = build_loss_terms(config.loss, device)
         backbone = _build_backbone(config, is_new, start).to(device)
         memory.check_memory(_needs(config, backbone, teacher, dataset, settings, device), device)
     if config.train.sync_batchnorm:
@@ -91,15 +91,14 @@ def build_trainer(
     if settings.channels_last and backbone.takes_channels_last:
         backbone.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     head = _build_head(config, dataset, settings, device) if config.head.weight else None
-    terms = [user_term] if user_term else []
     if teacher is not None:
         has_extra = settings.extra_batch_size > 0
         on_batch = head is None or not has_extra
         terms.append(LossTerm("teacher", teacher.loss, config.teacher.weight, on_batch, has_extra))
     trainer = Trainer(
         backbone,
-        Losses(head, terms, config.head.weight),
-        build_optimizer(config.optimizer, backbone),
+        Losses(head, terms, config.head.weight, trained_term),
+        build_optimizer(config.optimizer, backbone, trained_term.parameters()),
         build_center_optimizer(config.optimizer, config.head, head) if head else None,
         build_schedule(config.schedule, config.train, len(dataset)),
         settings,
@@ -252,15 +251,19 @@ def build_margin(section: Mapping[str, Any]) -> Margin:
     arguments = dict(section)
     name = str(arguments.pop("type", None))
     kind = import_class("margin", name, Margin, "recognition.Margin")
-    return _untrained("margin", instantiate("margin", kind, arguments))
+    if _has_parameters(margin := instantiate("margin", kind, arguments)):
+        raise InputError(f"margin: {name} has parameters, which nothing trains. Make them buffers.")
+    return margin
 
 
-def build_loss_term(section: Mapping[str, Any], device: torch.device) -> LossTerm | None:
+def build_loss_terms(
+    section: Mapping[str, Any], device: torch.device
+) -> tuple[list[LossTerm], nn.Module]:
+    """The user's term, if there is one, and a module with its parameters."""
     if section["type"] is None or not section["weight"]:
-        return None
+        return [], nn.Module()
     term = _user_function("loss", section)
-    if isinstance(term, nn.Module):
-        _untrained("loss", term).to(device)
+    is_trained = isinstance(term, nn.Module) and _has_parameters(term.to(device))
 
     def mean(images: Tensor, embeddings: Tensor, labels: Tensor) -> Tensor:
         value = term(images, embeddings, labels)
@@ -271,7 +274,7 @@ def build_loss_term(section: Mapping[str, Any], device: torch.device) -> LossTer
             )
         return value
 
-    return LossTerm("own", mean, section["weight"])
+    return [LossTerm("own", mean, section["weight"])], term if is_trained else nn.Module()
 
 
 def build_user_augmentation(section: Mapping[str, Any], size: int) -> UserAugmentation | None:
@@ -295,22 +298,19 @@ def _user_function(name: str, section: Mapping[str, Any]) -> Any:
     return function
 
 
-def _untrained(section: str, module: _Module) -> _Module:
-    if any(parameter.requires_grad for parameter in module.parameters()):
-        raise InputError(
-            f"{section}: {type(module).__name__} has parameters, which nothing trains. Make them "
-            "buffers."
-        )
-    return module
+def _has_parameters(module: nn.Module) -> bool:
+    return any(parameter.requires_grad for parameter in module.parameters())
 
 
-def build_schedule(schedule: ScheduleConfig, train: TrainConfig, images: int) -> Schedule:
+def build_schedule(
+    schedule: ScheduleConfig, train: TrainConfig, images: int, parent: Parent = NO_PARENT
+) -> Schedule:
     def steps(epochs: float) -> int:
-        return math.ceil(round(epochs * images / train.batch_size, 6))
+        return math.ceil(round(epochs * images / train.batch_size, 6)) - parent.data_shift
 
     total = train.max_steps or (steps(train.epochs) if train.epochs else max(300, steps(20)))
     warmup = total // 10 if schedule.warmup_epochs is None else steps(schedule.warmup_epochs)
-    options: dict[str, Any] = {}
+    options: dict[str, Any] = {"joint": parent.joint}
     if isinstance(schedule, CosineConfig):
         options["final_factor"] = schedule.final_factor
     if isinstance(schedule, PolynomialConfig):
@@ -357,12 +357,16 @@ def build_step_settings(config: Config, device: torch.device) -> StepSettings:
     )
 
 
-def build_optimizer(section: OptimizerConfig, backbone: Backbone) -> torch.optim.Optimizer:
+def build_optimizer(
+    section: OptimizerConfig, backbone: Backbone, of_loss: Iterable[Tensor] = ()
+) -> torch.optim.Optimizer:
     trained = [parameter for parameter in backbone.parameters() if parameter.requires_grad]
     lr, decay = section.lr, section.weight_decay
+    of_loss = [parameter for parameter in of_loss if parameter.requires_grad]
+    undecayed = [{"params": of_loss, "weight_decay": 0.0}] if of_loss else []
     if isinstance(section, MuonConfig):
         return Muon(
-            _decay_groups(section, [weight for weight in trained if weight.dim() != 4]),
+            _decay_groups(section, [weight for weight in trained if weight.dim() != 4]) + undecayed,
             [weight for weight in trained if weight.dim() == 4],
             lr=lr,
             momentum=section.momentum,
@@ -370,7 +374,7 @@ def build_optimizer(section: OptimizerConfig, backbone: Backbone) -> torch.optim
             filter_lr=lr * section.filter_lr_factor,
             filter_decay=section.filter_decay,
         )
-    groups = _decay_groups(section, trained)
+    groups = _decay_groups(section, trained) + undecayed
     if isinstance(section, SgdConfig):
         return Sgd(groups, lr, section.momentum, decay)
     assert isinstance(section, AdamConfig)

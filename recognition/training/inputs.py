@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import asdict, dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,10 +20,12 @@ from recognition.data.loading.workers import map_overlapping, scan
 from recognition.data.views import shared_names
 from recognition.distributed import failing_together, gather_json, rank
 from recognition.errors import InputError, about
-from recognition.evaluation import open_verification_sets
+from recognition.evaluation.protocols.pair_verification import PairVerification
+from recognition.evaluation.protocols.sets import name_sets, open_evaluation_set
 from recognition.evaluation.seen import ADVICE, Lineage, TrainingPeople, sample_of
 from recognition.inference.finder import warn_if_unaligned
 from recognition.optim import Schedule
+from recognition.runs.arcface_torch import rank_files_in
 from recognition.training.build import build_dataset
 from recognition.training.start.known_people import DATA_FINGERPRINT
 from recognition.training.start.models import Teaching, open_teaching
@@ -52,17 +55,25 @@ def open_inputs(config: Config) -> Inputs:
     if sets is None:
         sets = ["demo:test"] if is_demo(config.data.root) else []
     with failing_together(), about("eval.sets"):
-        pair_sets = open_verification_sets(sets)
+        opened = {name: open_evaluation_set(path) for name, path in name_sets(sets).items()}
+    large = {
+        name: found for name, found in opened.items() if not isinstance(found, PairVerification)
+    }
+    pair_sets = {
+        name: found.pair_set
+        for name, found in opened.items()
+        if isinstance(found, PairVerification)
+    }
     seen = _seen_sets(config, dataset, pair_sets)
     batch_size, metric = config.eval.batch_size, config.checkpoint.best_metric
-    return Inputs(dataset, Verification(pair_sets, batch_size, metric, seen), teaching)
+    return Inputs(dataset, Verification(pair_sets, batch_size, metric, seen, large), teaching)
 
 
 def _seen_sets(config: Config, dataset: FaceDataset, sets: Mapping[str, PairSet]) -> list[str]:
     """Those with people of this run's training set, or of the runs that it starts from."""
     images = None if config.data.root is None else dataset
     known: list[TrainingPeople | Lineage] = [TrainingPeople(dataset.class_names, images)]
-    known += [Lineage(config.init_from)] if config.init_from else []
+    known += map(Lineage, filter(None, [config.init_from, config.continue_from]))
     seen = []
     with failing_together():
         for name, pairs in sets.items() if rank() == 0 else ():
@@ -89,7 +100,8 @@ def agreed_settings(config: Config, inputs: Inputs) -> dict[str, Any]:
     }
     sets = inputs.verification.sets.values()
     sizes = {"eval.sets (pairs, images)": [[len(pairs), len(pairs.images)] for pairs in sets]}
-    first, *others = gather_json(settings | sizes | settings_that_ranks_share(config))
+    large = {"eval.sets (IJB, TinyFace)": len(inputs.verification.large)}
+    first, *others = gather_json(settings | sizes | large | settings_that_ranks_share(config))
     for number, other in enumerate(others, start=1):
         for key in first | other:
             if other.get(key) != first.get(key):
@@ -127,6 +139,8 @@ def warn_about_settings(config: Config, schedule: Schedule) -> None:
             f"{schedule.total_steps:,}, so the learning rate rises to the end and never decays. "
             "Lower schedule.warmup_epochs, or train for longer."
         )
+    if config.init_from and rank_files_in(Path(config.init_from).expanduser()):
+        logger.warning("init_from takes only that backbone. continue_from also keeps the centres.")
     data = config.data
     if data.root is not None and (
         data.synthetic_classes is not None or "data.synthetic_images" in config.typed_keys

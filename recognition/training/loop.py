@@ -13,7 +13,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.profiler import record_function
 
+from recognition.config import Config
 from recognition.data import Batch, TrainingBatches
 from recognition.data.loading.loader import Prefetcher
 from recognition.distributed import failing_together, gather_json, rank
@@ -25,34 +27,12 @@ from recognition.runs.folder import AVERAGE
 from recognition.runs.logs import Log
 from recognition.runs.results import averaged, merit, winner
 from recognition.training.state import RunState
-from recognition.training.step.trainer import StepResult, StopRequest, Trainer
+from recognition.training.step.trainer import StepResult, StopRequest
 from recognition.training.verification import Verification, collapse_of
 
 logger = logging.getLogger(__name__)
 _SECONDS_AFTER_A_SIGNAL = 1
 _STEPS_FOR_STATISTICS = 20  # about as many as BatchNorm's running statistics remember
-
-
-@dataclass(frozen=True)
-class Intervals:
-    """In steps. Everything is also due at the last step, and 0 means only then."""
-
-    total: int
-    log: int
-    verification: int
-    checkpoint: int
-    stop_after: int | None = None
-    checkpoint_seconds: float | None = None  # since the last save
-    batch_seconds: float = 900  # the longest wait for a batch
-
-    def is_due(self, interval: int, step: int) -> bool:
-        return step == self.total or (interval > 0 and step % interval == 0)
-
-    def any_is_due(self, step: int) -> bool:
-        return any(
-            self.is_due(interval, step)
-            for interval in (self.log, self.verification, self.checkpoint)
-        )
 
 
 @dataclass
@@ -143,42 +123,44 @@ class Progress:
 
 @dataclass
 class Loop:
-    trainer: Trainer
+    config: Config
+    state: RunState
+    progress: Progress
     batches: TrainingBatches
     verification: Verification
     checkpoints: Checkpoints
-    state: RunState
     log: Log
-    intervals: Intervals
-    progress: Progress
-    log_faces: bool = False
-    starts_trained: bool = False  # if so, step 0 competes for best
     collapse: str | None = field(default=None, init=False)  # as of the latest verification
     save_average: Callable[[Path], None] | None = field(default=None, init=False)  # likewise
     _saved_at: float = field(default_factory=time.monotonic, init=False)
     # A reported window stays until the next step, so that a save in between still holds it.
     _window_is_reported: bool = field(default=False, init=False)
 
+    def __post_init__(self) -> None:
+        self.trainer, self._total = self.state.trainer, self.state.trainer.schedule.total_steps
+        self._saving = self.config.checkpoint.every_steps, self.config.checkpoint.keep_every_steps
+        self._verifying = self.config.eval.every_steps, self.config.eval.large_every_steps
+
     def run(self, stop: StopRequest) -> int:
         """Train until the end or a stop. Returns the signal that stopped it, or 0."""
-        trainer, intervals = self.trainer, self.intervals
-        last_step = intervals.total
-        if intervals.stop_after is not None:
-            last_step = min(last_step, intervals.stop_after)
+        trainer, train, saves = self.trainer, self.config.train, self.config.checkpoint
+        first_step, last_step = trainer.steps_done, self._total
+        if train.stop_after_steps is not None:
+            last_step = min(last_step, train.stop_after_steps)
         self.checkpoints.keep_best(self.progress.best_step)
         self._report()
-        feed = Feed(self.batches, trainer.steps_done, trainer.device, intervals.batch_seconds)
-        first_step = trainer.steps_done
-        saves_meanwhile = intervals.checkpoint_seconds or 0 < intervals.checkpoint < last_step
+        feed = Feed(self.batches, self._batches_done(), trainer.device, train.timeout_seconds / 2)
+        saves_meanwhile = saves.every_minutes or 0 < saves.every_steps < last_step
         with closing(feed):
             while trainer.steps_done < last_step:
-                results = self._step(feed, stop, last_step)
+                with self.log.profiling(trainer.steps_done + 1):
+                    results = self._step(feed, stop, last_step)
                 step = trainer.steps_done
                 if any(result.stop_signal or result.abandoned for result in results):
                     return self._save_and_stop(feed, max(result.stop_signal for result in results))
                 if step == first_step + 1 < last_step and saves_meanwhile:
                     self.checkpoints.prepare(self.state)  # By now the optimizer has its state.
-                if step == last_step or intervals.is_due(intervals.checkpoint, step):
+                if step == last_step or self._is_due(*self._saving):
                     self._save(background=step < last_step)
                 elif any(result.wants_save for result in results):
                     self._save(background=True)
@@ -186,19 +168,26 @@ class Loop:
         self.checkpoints.wait()
         return 0
 
+    def _is_due(self, *intervals: int) -> bool:
+        """Everything is also due at the last step, and an interval of 0 means only then."""
+        step = self.trainer.steps_done
+        return step == self._total or any(every and step % every == 0 for every in intervals)
+
+    def _batches_done(self) -> int:
+        return self.trainer.steps_done + self.checkpoints.parent.data_shift
+
     def _step(self, feed: Feed, stop: StopRequest, last_step: int) -> list[StepResult]:
         """Launch a step. If any result asks for action, all results up to this step's are read."""
-        trainer, seconds = self.trainer, self.intervals.checkpoint_seconds
+        trainer, minutes = self.trainer, self.config.checkpoint.every_minutes or math.inf
         trainer.stopwatch.lap(None)
         # A step without a batch is how one rank makes all of them stop.
-        batch = None if self.checkpoints.has_failed else feed.take(stop)
-        trainer.launch(
-            batch, stop, seconds is not None and time.monotonic() > self._saved_at + seconds
-        )
+        with record_function("data"):
+            batch = None if self.checkpoints.has_failed else feed.take(stop)
+        trainer.launch(batch, stop, time.monotonic() > self._saved_at + 60 * minutes)
         if batch is not None:
             self.log.advance(batch.unreadable)
-        step = trainer.steps_done
-        results = trainer.results(wait=step == last_step or self.intervals.any_is_due(step))
+        is_due = self._is_due(self.config.log.every_steps, *self._saving, *self._verifying)
+        results = trainer.results(wait=is_due or trainer.steps_done == last_step)
         if any(result.stop_signal or result.abandoned or result.wants_save for result in results):
             results += trainer.results(wait=True)
         for result in (result for result in results if not result.abandoned):
@@ -226,38 +215,40 @@ class Loop:
 
     def _report(self) -> None:
         """Verify and write a line, where this step is due for them."""
-        trainer, intervals, progress = self.trainer, self.intervals, self.progress
+        trainer, config, progress = self.trainer, self.config, self.progress
         step, values = trainer.steps_done, {}
-        verifying = step == 0 or intervals.is_due(intervals.verification, step)
+        with_large = step > 0 and self._is_due(config.eval.large_every_steps)
+        verifying = step == 0 or self._is_due(*self._verifying)
         if verifying:
-            values = self.verification.run(trainer.backbone, trainer.device)
+            values = self.verification.run(trainer.backbone, trainer.device, with_large)
             if step == 0:
                 progress.first_accuracies = self.verification.accuracies()
-            elif trainer.average and (self.verification.sets or step == intervals.total):
-                values |= self._verify_average()
-            if step > 0 or self.starts_trained:
+            elif trainer.average and (self.verification.sets or with_large):
+                values |= self._verify_average(with_large)
+            if step > 0 or config.init_from:
                 self._keep_if_best(values)
             if rank() == 0 and step > 0:
                 self.collapse = collapse_of(trainer, self.batches.dataset)
-                if self.collapse and step < intervals.total:
+                if self.collapse and step < self._total:
                     logger.warning(self.collapse)
-        if step > 0 and intervals.is_due(intervals.log, step):
+        if progress.window.steps and self._is_due(config.log.every_steps):
             if progress.window.unreadable:
                 self.log.list_unreadable()
             values |= progress.window.summary(trainer.settings.batch_size)
-            values["train/epoch"] = step * trainer.settings.batch_size / len(self.batches.dataset)
+            samples = self._batches_done() * trainer.settings.batch_size
+            values["train/epoch"] = samples / len(self.batches.dataset)
             if trainer.guard.is_dynamic:
                 values["train/loss_scale"] = trainer.guard.scale
             self._window_is_reported = True
         if values:
-            pictures = partial(self.verification.pictures, self.log_faces)
+            pictures = partial(self.verification.pictures, config.wandb.log_faces)
             self.log.write(step, values, pictures if verifying else dict)
 
-    def _verify_average(self) -> dict[str, float]:
+    def _verify_average(self, with_large: bool) -> dict[str, float]:
         with failing_together(), closing(self.batches.starting_at(0)) as stream:
             batches = list(islice(stream, _STEPS_FOR_STATISTICS))
         network, verification = self.trainer.averaged(batches), self.verification.fresh()
-        values = verification.run(network, self.trainer.device)
+        values = verification.run(network, self.trainer.device, with_large)
         self.save_average = lambda folder: self.state.save_model(
             network, verification.thresholds(), folder
         )

@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -11,14 +11,14 @@ from typing import Any
 
 import torch
 
-from recognition.config import LONGEST_WAIT, Config, as_yaml
+from recognition.config import LONGEST_WAIT, Config, as_yaml, section_of
 from recognition.data import FaceDataset
 from recognition.distributed import choose_device, failing_together, process_group, rank, world_size
-from recognition.errors import InputError
+from recognition.errors import InputError, import_extra
 from recognition.models import OpenedModel
 from recognition.models.description import joined_licences
-from recognition.runs.checkpoints import BackgroundWriter, Checkpoints, saved_settings
-from recognition.runs.folder import RunFolder
+from recognition.runs.checkpoints import BackgroundWriter, Checkpoints, newest_manifest
+from recognition.runs.folder import Parent, RunFolder
 from recognition.runs.logs import Log, printing_messages, replay
 from recognition.runs.migration import as_first_listed, default_output_dir
 from recognition.runs.results import Best
@@ -32,6 +32,7 @@ from recognition.training.build import (
     build_teacher,
     build_trainer,
 )
+from recognition.training.continuation import open_source, parent_of, take_over
 from recognition.training.inputs import (
     Inputs,
     agreed_settings,
@@ -40,11 +41,11 @@ from recognition.training.inputs import (
     open_inputs,
     warn_about_settings,
 )
-from recognition.training.loop import Intervals, Loop, Progress
+from recognition.training.loop import Loop, Progress
 from recognition.training.memory import spare_host_memory
 from recognition.training.start.known_people import DATA_FINGERPRINT
 from recognition.training.start.models import open_start, spec_for_start, with_typed_keys
-from recognition.training.state import RunState
+from recognition.training.state import RunState, Source
 from recognition.training.step.trainer import StopRequest
 from recognition.training.verification import SETTLING_STEPS
 
@@ -62,25 +63,37 @@ def train(config: Config, listener: Listener = lambda: nullcontext(StopRequest()
         with failing_together():  # What is cheap to refuse comes before the data.
             build_margin(config.margin)
             build_step_settings(config, device)
+            if config.log.tensorboard and rank() == 0:
+                import_extra("tensorboard", "tensorboard")
         inputs = _open_inputs(config)
         # Named before init_from is read, so that a run is found again without that model.
         folder = _folder_for(config, inputs)
+        if config.continue_from:
+            folder.check_apart_from(config.continue_from)
         with folder.claimed(), closing(BackgroundWriter(spare_host_memory, timeout)) as writer:
-            config, start = _with_start(config, inputs, folder)
+            saved, source = newest_manifest(folder), None
+            if config.continue_from and not saved:
+                settings = agreed_settings(config, inputs)
+                source = open_source(config.continue_from, inputs.dataset, settings)
+            config, start = _with_start(config, inputs, source.manifest if source else saved)
+            settings = agreed_settings(config, inputs)
+            parent = parent_of(source, config, settings) if source else Parent.of(saved)
             checkpoints = Checkpoints(
                 folder,
-                agreed_settings(config, inputs),
+                settings,
                 config.checkpoint.keep,
                 content_of(config, inputs),
                 writer if config.checkpoint.background else None,
+                config.checkpoint.keep_every_steps,
+                parent,
             )
-            return _Run(config, device, inputs, folder, checkpoints).go_on(start, listener)
+            return _Run(config, device, inputs, folder, checkpoints, source).go_on(start, listener)
 
 
 def _open_inputs(config: Config) -> Inputs:
     def has_run(dataset: FaceDataset) -> bool:
-        saved = saved_settings(_folder_for(config, replace(inputs, dataset=dataset))) or {}
-        return saved.get(DATA_FINGERPRINT) == dataset.fingerprint
+        saved = newest_manifest(_folder_for(config, replace(inputs, dataset=dataset)))
+        return saved.get("settings", {}).get(DATA_FINGERPRINT) == dataset.fingerprint
 
     inputs = open_inputs(config)
     earlier = partial(build_dataset, config.data, config.backbone["image_size"], later_types=False)
@@ -93,21 +106,20 @@ def _folder_for(config: Config, inputs: Inputs) -> RunFolder:
 
 
 def _with_start(
-    config: Config, inputs: Inputs, folder: RunFolder
+    config: Config, inputs: Inputs, manifest: Mapping[str, Any]
 ) -> tuple[Config, OpenedModel | None]:
-    """The config with the backbone of `init_from`, and that model if the run is new."""
+    """The config with the backbone of `init_from`, and that model if there is no checkpoint."""
     if not config.init_from:
         return config, None
-    chosen, start, saved = copy.copy(config), None, saved_settings(folder)
+    chosen, start = copy.copy(config), None
     with failing_together():
-        if saved is None:
+        if not manifest:
             if inputs.teaching and config.teacher.model == config.init_from:
                 start = inputs.teaching.model
             start = start if start and start.spec else open_start(config.init_from)
             chosen.backbone = spec_for_start(config.backbone, config.typed_keys, start)
         else:
-            names = [key for key in saved if key.startswith("backbone.")]
-            spec = {key.removeprefix("backbone."): saved[key] for key in names}
+            spec = section_of(manifest["settings"], "backbone")
             chosen.backbone = with_typed_keys(spec, config.backbone, config.typed_keys)
     return chosen, start
 
@@ -119,25 +131,30 @@ class _Run:
     inputs: Inputs
     folder: RunFolder
     checkpoints: Checkpoints
+    source: Source | None  # of continue_from, until the run has a checkpoint of its own
 
     def __post_init__(self) -> None:
-        config = self.config
-        self.schedule = build_schedule(config.schedule, config.train, len(self.inputs.dataset))
-        self.best = Best(self.inputs.verification.best_metric, bool(config.init_from))
+        config, parent = self.config, self.checkpoints.parent
+        images, metric = len(self.inputs.dataset), self.inputs.verification.best_metric
+        self.schedule = build_schedule(config.schedule, config.train, images, parent)
+        self.best = Best(metric, parent.step or (0 if config.init_from else 1))
         self.progress = Progress()
 
     def go_on(self, start: OpenedModel | None, listener: Listener) -> int:
-        is_new = self.checkpoints.newest_step() is None
+        config, inputs, is_new = self.config, self.inputs, self.checkpoints.is_new()
         if is_new:
             self.folder.check_unused()
-            warn_about_settings(self.config, self.schedule)
-            check_data(self.config, self.inputs)
+            warn_about_settings(config, self.schedule)
+            check_data(config, inputs)
         elif self.folder.has_whole_model():
             self._say_finished_before()
             return 0
         state = self._start_or_resume(start, is_new)
         with listener() as stop, self._open_log(state) as log:
-            loop = self._loop(state, log)
+            batches = build_batches(config, inputs.dataset, self.device, inputs.teaching)
+            loop = Loop(
+                config, state, self.progress, batches, inputs.verification, self.checkpoints, log
+            )
             log.stop_signal = loop.run(stop)
             step = state.trainer.steps_done
             if log.stop_signal:
@@ -160,7 +177,7 @@ class _Run:
             replay(self.folder, self._tracker(0), self.best)
 
     def _start_or_resume(self, start: OpenedModel | None, is_new: bool) -> RunState:
-        config, device = self.config, self.device
+        config, device, source = self.config, self.device, self.source
         dataset, teaching = self.inputs.dataset, self.inputs.teaching
         identities = f" of {dataset.num_classes:,} identities" if config.head.weight else ""
         logger.info(
@@ -169,7 +186,8 @@ class _Run:
             f"{world_size()} {device.type} process(es)."
         )
         teacher = build_teacher(config, teaching, device) if teaching else None
-        trainer = build_trainer(config, dataset, device, is_new, start, teacher)
+        trainer = build_trainer(config, dataset, device, is_new and not source, start, teacher)
+        trainer.schedule = self.schedule
         saved: dict[str, Any] = {"teacher": teacher} if teacher else {}
         state = RunState(trainer, config.backbone, progress=self.progress, **saved)
         sources = filter(None, [start, teaching.model if teaching else None])
@@ -179,6 +197,11 @@ class _Run:
         elif teacher and teaching:
             teacher.find_projection(teaching.images or dataset, config.seed)
         self.folder.describe(as_yaml(config), dataset.class_names)
+        if source and is_new:
+            take_over(state, source, self.checkpoints.parent, config, dataset)
+            self.progress.best_step = self.progress.best_merit = None
+            self.folder.inherit(self.checkpoints.parent)
+            self.checkpoints.save(state)  # From here on the parent is not needed.
         return state
 
     def _open_log(self, state: RunState) -> Log:
@@ -187,7 +210,8 @@ class _Run:
         count = sum(weights.numel() for name, weights in parameters if "lora_" not in name)
         tracker = partial(self._tracker, step, {"model/parameters": count})
         total, rocs = self.schedule.total_steps, self.inputs.verification.rocs
-        return Log(self.folder, step, total, tracker, self.best, rocs)
+        options = self.config.log.tensorboard, self.config.log.profile_steps
+        return Log(self.folder, step, total, tracker, self.best, rocs, *options)
 
     def _tracker(self, step: int, summary: dict[str, int] | None = None) -> Tracker:
         config, wandb, dataset = self.config, self.config.wandb, self.inputs.dataset
@@ -198,21 +222,6 @@ class _Run:
         identities = {"data/identities": dataset.num_classes} if config.head.weight else {}
         tracker.summarize({"data/images": len(dataset), **identities, **(summary or {})})
         return tracker
-
-    def _loop(self, state: RunState, log: Log) -> Loop:
-        config, inputs, minutes = self.config, self.inputs, self.config.checkpoint.every_minutes
-        intervals = Intervals(
-            self.schedule.total_steps,
-            log=config.log.every_steps,
-            verification=config.eval.every_steps,
-            checkpoint=config.checkpoint.every_steps,
-            stop_after=config.train.stop_after_steps,
-            checkpoint_seconds=minutes and 60 * minutes,
-            batch_seconds=config.train.timeout_seconds / 2,
-        )
-        batches = build_batches(config, inputs.dataset, self.device, inputs.teaching)
-        parts = batches, inputs.verification, self.checkpoints, state, log, intervals, self.progress
-        return Loop(state.trainer, *parts, config.wandb.log_faces, bool(config.init_from))
 
     def _finish(self, loop: Loop) -> None:
         state, collapse = loop.state, loop.collapse

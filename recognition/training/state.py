@@ -2,7 +2,7 @@
 
 import copy
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -15,11 +15,13 @@ from recognition.files import atomic_path
 from recognition.head.centers import large_zeros
 from recognition.models.description import Facts, Threshold, joined_licences
 from recognition.models.folder import DESCRIPTION_FILE, WEIGHTS_FILE, plain_weights, save_model
+from recognition.runs.arcface_torch import ArcfaceCheckpoint
 from recognition.runs.checkpoint_files import CLASSES_FILE, TRAINER_FILE, CheckpointReader, Snapshot
 from recognition.training.step.adapters import has_adapters, without_adapters
 from recognition.training.step.trainer import Trainer
 
 _CPU = torch.device("cpu")
+Source = CheckpointReader | ArcfaceCheckpoint
 
 
 class Stateful(Protocol):
@@ -45,7 +47,10 @@ class RunState:
         self._copies: dict[str, Tensor] = {}
         self._objects: dict[str, Stateful] = {
             "guard": trainer.guard,
-            "optimizer": _ByParameterName(trainer.optimizer, trainer.backbone),
+            "optimizer": _ByParameterName(
+                trainer.optimizer, trainer.backbone, trainer.losses.trained
+            ),
+            "loss": trainer.losses.trained,
             **more,
         }
         if (head := trainer.head) and trainer.center_optimizer:
@@ -110,31 +115,42 @@ class RunState:
             facts = Facts(thresholds, self.licence)
             save_model(made, without_adapters(network), self._backbone_spec, facts)
 
-    def read(self, reader: CheckpointReader) -> None:
-        """Overwrites the whole state, so a failed attempt can be followed by another."""
-        if rank() == 0:
+    def read(self, reader: Source, fresh: Collection[str] = ()) -> None:
+        """Overwrites all but the `fresh` parts, so a failed attempt can be followed by another."""
+        if rank() == 0 and isinstance(reader, CheckpointReader):
             reader.verify(CLASSES_FILE)
             described = json.loads(reader.verify(DESCRIPTION_FILE).read_bytes())
             self.licence = joined_licences(described.get("licence"), self.licence)
         weights = reader.tensors(WEIGHTS_FILE)
         if "adapted" not in self._objects:
             self.trainer.backbone.load_state_dict(weights)
-        if self._rows:
+        if self._rows and "centers" not in fresh:
             reader.read_rows(self._first_row, self._rows)
-        tensors = [
-            (*path.split("/", 1), tensor) for path, tensor in reader.tensors(TRAINER_FILE).items()
-        ]
+        tensors = {
+            path: tensor
+            for path, tensor in reader.tensors(TRAINER_FILE).items()
+            if not ("loss" in fresh and path.startswith("optimizer/(loss)"))
+        }
         for name, owner in self._objects.items():
-            arrays = {key: tensor for of, key, tensor in tensors if of == name}
-            owner.load_state_dict(reader.manifest.get(name, {}) | arrays)
+            arrays = {
+                path.partition("/")[2]: tensors[path]
+                for path in tensors
+                if path.startswith(f"{name}/")
+            }
+            saved = reader.manifest.get(name, {}) | arrays
+            if (saved or owner is self.trainer.average) and name not in fresh:
+                owner.load_state_dict(saved)
         self.trainer.steps_done = reader.manifest["step"]
 
 
 class _ByParameterName:
     """An optimizer's state as `parameter/key`, which does not depend on its groups' order."""
 
-    def __init__(self, optimizer: torch.optim.Optimizer, network: nn.Module) -> None:
+    def __init__(
+        self, optimizer: torch.optim.Optimizer, network: nn.Module, loss: nn.Module
+    ) -> None:
         self._optimizer, self._parameters = optimizer, dict(network.named_parameters())
+        self._parameters |= loss.named_parameters(prefix="(loss)")
 
     def state_dict(self) -> dict[str, Tensor]:
         return {
@@ -152,7 +168,8 @@ class _ByParameterName:
         states: dict[int, dict[str, Tensor]] = {}
         for path, value in state.items():
             name, _, key = path.rpartition("/")
-            parameter = self._parameters[name]
+            if (parameter := self._parameters[name]) not in numbers:
+                continue  # A continued run may train fewer.
             if value.dim() and value.shape == parameter.shape:
                 # Fused optimizers take the state to be laid out like its parameter.
                 value = torch.empty_like(parameter, dtype=value.dtype).copy_(value)

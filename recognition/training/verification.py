@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from contextlib import suppress
+from statistics import fmean
 
 import numpy as np
 import torch
@@ -19,7 +20,9 @@ from recognition.evaluation import (
     verification_plots,
 )
 from recognition.evaluation.calibration import thresholds_of
+from recognition.evaluation.metrics.roc import FARS, rate_label
 from recognition.evaluation.protocols.pair_verification import pair_cosines
+from recognition.evaluation.protocols.sets import EvaluationSet
 from recognition.inference.embedder import Embedder
 from recognition.models import Threshold
 from recognition.runs.results import SEEN_KEY
@@ -31,16 +34,20 @@ SETTLING_STEPS = 50
 
 
 class Verification:
-    """The sets in `seen` hold training people. Their figures are marked, and give no thresholds."""
+    """The sets in `seen` hold training people. Their figures are marked, and give no thresholds.
+
+    The `large` ones, such as IJB, are scored less often.
+    """
 
     def __init__(
         self,
         sets: Mapping[str, PairSet],
         batch_size: int,
         best_metric: str | None,
-        seen: Collection[str] = (),
+        seen: Collection[str],
+        large: Mapping[str, EvaluationSet],
     ) -> None:
-        self.sets, self._batch_size, self._seen = sets, batch_size, seen
+        self.sets, self._batch_size, self._seen, self.large = sets, batch_size, seen, large
         self._embeddings: dict[str, torch.Tensor] = {}
         self._latest: dict[str, VerificationMetrics] = {}
         names = sorted(sets, key=lambda name: name in seen)
@@ -51,21 +58,26 @@ class Verification:
                 for name, pairs in sets.items()
             }
             keys = [key for key in _values(unscored) if not key.endswith(("_std", "threshold"))]
+            keys += [f"eval/{name}/tar_at_far_{rate_label(far)}" for name in large for far in FARS]
             check_choice("checkpoint.best_metric", best_metric, keys or ["null"])
 
     def fresh(self) -> "Verification":
         """The same sets, for another model."""
-        return Verification(self.sets, self._batch_size, None, self._seen)
+        return Verification(self.sets, self._batch_size, None, self._seen, self.large)
 
-    def run(self, backbone: Backbone, device: torch.device) -> dict[str, float]:
+    def run(self, backbone: Backbone, device: torch.device, with_large: bool) -> dict[str, float]:
         """All ranks share the work, with rank 0's BatchNorm statistics, and get the same values."""
-        if self.sets:
+        if self.sets or self.large:
             broadcast_from_first(backbone.buffers())
         embedder = Embedder(backbone, device, self._batch_size)
         for name, pairs in self.sets.items():
             rows = self._embeddings[name] = embedder.unit_embeddings(pairs.images)
             self._latest[name] = verification_metrics(pair_cosines(rows, pairs), pairs.same)
-        return _values(self._latest) | {f"eval/{name}/{SEEN_KEY}": 1 for name in self._seen}
+        values = _values(self._latest) | {f"eval/{name}/{SEEN_KEY}": 1 for name in self._seen}
+        for name, scored in self.large.items() if with_large else ():
+            figures = scored.run(embedder, name).figures.items()
+            values |= {f"eval/{name}/{key}": value for key, value in figures if value is not None}
+        return values
 
     def accuracies(self) -> dict[str, float]:
         """Of the latest `run`, by set."""
@@ -103,11 +115,14 @@ class Verification:
 
 
 def _values(results: Mapping[str, VerificationMetrics]) -> dict[str, float]:
-    return {
+    values = {
         f"eval/{name}/{key}": value
         for name, metrics in results.items()
         for key, value in metrics.summary().items()
     }
+    if len(results) > 1:
+        values["eval/mean_accuracy"] = fmean(metrics.accuracy for metrics in results.values())
+    return values
 
 
 def collapse_of(trainer: Trainer, dataset: ImageSet) -> str | None:

@@ -1,4 +1,5 @@
 import json
+import multiprocessing
 import os
 import shutil
 import signal
@@ -16,6 +17,7 @@ from recognition.data import TrainingBatches
 from recognition.jobs.composition import compose_config
 from recognition.jobs.job import run_job as train
 from recognition.runs.checkpoints import Checkpoints
+from recognition.runs.logs import Log
 from recognition.runs.wandb import Tracker, resolve_mode
 from recognition.training.step import trainer as stopwatch
 from recognition.training.step.trainer import Trainer
@@ -227,3 +229,45 @@ def test_wandb_is_online_only_when_asked(monkeypatch):
     assert (resolve_mode(None), resolve_mode("disabled")) == ("online", "disabled")
     monkeypatch.setenv("WANDB_MODE", "offline")
     assert resolve_mode(None) == "offline"
+
+
+def test_tensorboard_has_each_scalar_once_across_a_kill(faces, tmp_path):
+    from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+
+    command = settings(faces, tmp_path, "log.tensorboard=true", "checkpoint.every_steps=4")
+    write = Log.write
+
+    def die_after_step_6(log, step, *more):
+        write(log, step, *more)
+        if step == 6:
+            log._board.writer.flush()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    with mock.patch.object(Log, "write", die_after_step_6):
+        job = multiprocessing.get_context("fork").Process(
+            target=run, args=([*command, "checkpoint.background=false"],)
+        )
+        job.start()
+    job.join(120)
+    assert (job.exitcode, metrics(tmp_path)[-1]["step"]) == (-signal.SIGKILL, 6)
+    run(command)
+    found = [
+        (event.step, value.tag, value.simple_value)
+        for file in (tmp_path / "tensorboard").iterdir()
+        for event in LegacyEventFileLoader(str(file)).Load()
+        for value in event.summary.value
+    ]
+    assert found == [
+        (line["step"], key, pytest.approx(value))
+        for line in metrics(tmp_path)
+        for key, value in line.items()
+        if key != "step"
+    ]
+
+
+def test_a_trace_names_the_parts_of_a_chosen_step(faces, tmp_path):
+    run(settings(faces, tmp_path, "log.profile_steps=[2]", "train.max_steps=3"))
+    (trace,) = (tmp_path / "profile").iterdir()
+    assert trace.name == "step-2-rank-0.json"
+    names = {event["name"] for event in json.loads(trace.read_text())["traceEvents"]}
+    assert names >= {"data", "backbone", "head", "backbone update", "head update"}

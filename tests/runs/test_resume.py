@@ -10,6 +10,7 @@ import torch
 from recognition import load_model
 from recognition.distributed import rank
 from recognition.jobs.composition import compose_config
+from recognition.jobs.job import run_job
 from recognition.runs import checkpoint_files as checkpoint_format
 from recognition.runs import folder as run_folder
 from recognition.runs.checkpoint_files import CheckpointReader
@@ -52,8 +53,10 @@ def test_a_run_stopped_at_every_step_ends_bit_identical(
     extra = [*RANDOM, *extra, "train.max_steps=8", f"eval.sets=[{unseen}]", "eval.every_steps=3"]
     whole, stopped = tmp_path / "whole", tmp_path / "stopped"
     ranks(size, run, settings(faces, whole, *extra))
+    config = compose_config(settings(faces, stopped, *extra))  # Once, as Hydra is slow.
     for step in range(1, 9):
-        ranks(size, run, settings(faces, stopped, *extra, f"train.stop_after_steps={step}"))
+        config.train.stop_after_steps = step
+        assert ranks(size, run_job, config) == [0] * size
         assert checkpoint_steps(stopped)[-1] == step
     assert_identical(saved_tensors(checkpoint(stopped, 8)), saved_tensors(checkpoint(whole, 8)))
     assert_identical(load_model(stopped).state_dict(), load_model(whole).state_dict())
@@ -121,11 +124,13 @@ def test_damage_to_any_file_falls_back_to_the_checkpoint_before(faces, tmp_path,
     run(settings(faces, tmp_path / "stopped", *extra, "train.stop_after_steps=4"))
     names = [path.name for path in checkpoint(tmp_path / "stopped", 4).iterdir()]
     assert len(names) == 6
+    config = compose_config(settings(faces, tmp_path, *extra))
     for name in names:
         copy = shutil.copytree(tmp_path / "stopped", tmp_path / name)
         DAMAGE[damage](checkpoint(copy, 4) / name)
         capsys.readouterr()
-        run(settings(faces, copy, *extra))
+        config.output_dir = str(copy)
+        assert run_job(config) == 0
         shown = capsys.readouterr()
         assert "Resuming from step 2." in shown.out
         assert name in shown.err

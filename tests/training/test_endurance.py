@@ -216,17 +216,14 @@ def test_one_ranks_clock_makes_all_save_by_time(ranks, faces, tmp_path, lag):
     assert checkpoint_steps(tmp_path) == [6 + lag, 12]
 
 
-@pytest.mark.parametrize("is_released", [False, True])
-def test_a_run_whose_checkpoints_are_away_does_not_start_again(faces, tmp_path, is_released):
+def test_a_run_whose_checkpoints_are_away_does_not_start_again(faces, tmp_path):
     folder = tmp_path / "run"
     overrides = settings(faces, folder, "checkpoint.every_steps=3")
     run([*overrides, "train.stop_after_steps=5"])
     history = metrics(folder)
-    if is_released:
-        (folder / ".saved-step").unlink()
     (folder / "checkpoints").rename(tmp_path / "away")
     (folder / "checkpoints").mkdir()  # As a mount point looks without its volume.
-    assert f"has saved {'before' if is_released else 'step 5'}, but" in refusal(overrides)
+    assert "has saved step 5, but" in refusal(overrides)
     assert metrics(folder) == history
     (tmp_path / "away").replace(folder / "checkpoints")
     run(overrides)
@@ -263,7 +260,7 @@ def test_the_users_own_files_in_the_folder_stay(faces, unseen, tmp_path, capsys,
 
 def test_in_a_copied_run_best_moves_on(faces, unseen, tmp_path):
     extra = [f"eval.sets=[{unseen}]", "eval.every_steps=4"]
-    with mock.patch("recognition.training.verification.Verification.merit", side_effect=[1, 0, 2]):
+    with mock.patch("recognition.training.loop.merit", side_effect=[1, 0, 2]):
         run(settings(faces, tmp_path / "run", *extra, "train.stop_after_steps=5"))
         copy = shutil.copytree(tmp_path / "run", tmp_path / "copy", symlinks=False)
         run(settings(faces, copy, *extra))

@@ -232,7 +232,6 @@ def test_a_backbone_may_view_its_features_and_have_unsaved_buffers(code, faces, 
         ("augmentation.blur=much", "augmentation.blur is 'much'"),
         ("+loss.radius=1", "set loss.type"),
         ("loss.type=odd_parts.Unreduced", ".mean()"),
-        ("loss.type=torch.nn.PReLU", "nothing trains"),
         ("loss.type=my_parts.Ring loss.weight=-1", "loss.weight"),
     ],
 )

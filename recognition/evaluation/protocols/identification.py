@@ -40,19 +40,23 @@ class Search:
         self.others = probes.new_full((len(probes), max(RANKS)), _NO_SCORE)
         self._other_labels = torch.full_like(self.others, -1, dtype=torch.int64)
 
-    def add_gallery(self, embeddings: Tensor, labels: Tensor) -> None:
-        """Take in some unit embeddings (N, D) with their identities (N,), in any order."""
-        identities, columns = labels.unique(return_inverse=True)
+    def add_gallery(self, embeddings: Tensor, labels: Tensor, places: Tensor | None = None) -> None:
+        """Take in some unit embeddings (N, D) with their identities (N,), in any order.
+
+        With their `places` in the gallery, each image is a candidate of its own.
+        """
+        identities, columns = (labels if places is None else places).unique(return_inverse=True)
+        people = torch.empty_like(identities).scatter_(0, columns, labels)
         for start in range(0, len(self.probes), _PROBES_AT_ONCE):
             rows = slice(start, start + _PROBES_AT_ONCE)
             by_image = self.probes[rows] @ embeddings.T
             scores = by_image.new_full((len(by_image), len(identities)), _NO_SCORE)
             scores.scatter_reduce_(1, columns.expand_as(by_image), by_image, "amax")
-            is_mate = self.labels[rows, None] == identities
+            is_mate = self.labels[rows, None] == people
             self.mate[rows] = self.mate[rows].maximum(scores.where(is_mate, _NO_SCORE).amax(1))
             scores.masked_fill_(is_mate, _NO_SCORE)
-            best, places = scores.topk(min(max(RANKS), len(identities)))
-            self._merge(rows, best, identities[places])
+            best, nearest = scores.topk(min(max(RANKS), len(identities)))
+            self._merge(rows, best, identities[nearest])
 
     def _merge(self, rows: slice, scores: Tensor, labels: Tensor) -> None:
         scores, order = torch.cat([self.others[rows], scores], 1).sort(descending=True)
@@ -75,6 +79,7 @@ class Identification:
     probes: ImageSet
     probe_labels: np.ndarray
     probe_people: np.ndarray  # like `probe_labels`, but it also tells strangers apart
+    by_image: bool = False  # rank images, as TinyFace does, and not identities
 
     def with_faces(self, finder: FaceFinder) -> "Identification":
         gallery = finder.faces(self.gallery, "They are not enrolled.")
@@ -82,7 +87,7 @@ class Identification:
         order = np.concatenate([probes.kept, np.delete(range(len(self.probes)), probes.kept)])
         labels, people = self.probe_labels[order], self.probe_people[order]
         enrolled = self.gallery_labels[gallery.kept]
-        return Identification(gallery, enrolled, probes, labels, people)
+        return Identification(gallery, enrolled, probes, labels, people, self.by_image)
 
     def unchecked_images(self) -> list[ImageSet]:
         return [self.gallery, self.probes]
@@ -98,7 +103,8 @@ class Identification:
         for start, features in embedder.stream(self.gallery, f"{title}, gallery"):
             labels = torch.tensor(self.gallery_labels[start : start + len(features)])
             embeddings = functional.normalize(features.double()).float()
-            search.add_gallery(embeddings.to(device), labels.to(device, torch.int64))
+            places = start + torch.arange(len(labels), device=device) if self.by_image else None
+            search.add_gallery(embeddings.to(device), labels.to(device, torch.int64), places)
         mate_scores, other_scores = (
             torch.cat(gather_rows(scores.cpu(), group)).numpy()
             for scores in (search.mate, search.others)
@@ -113,43 +119,58 @@ class Identification:
         return outcome
 
     def _outcome(self, mate: np.ndarray, others: np.ndarray) -> Outcome:
-        mated, undetected = self.probe_labels >= 0, len(self.probe_labels) - len(mate)
-        mate = np.pad(mate, (0, undetected), constant_values=_NO_SCORE)
-        others = np.pad(others, ((0, undetected), (0, 0)), constant_values=_NO_SCORE)
-        # A tie counts against the probe, or a model that gives one embedding would be perfect.
-        ranks = 1 + (others >= mate[:, None]).sum(axis=1)
-        scores = np.where(mated, np.where(ranks == 1, mate, _NO_SCORE), others[:, 0])
-        identities = len(np.unique(self.gallery_labels))
-        mated_count = int(mated.sum())
-        outcome = Outcome(
-            f"Identification, {len(self.gallery):,} gallery images of {identities:,} identities; "
-            f"{mated_count:,} probes in the gallery and {len(mated) - mated_count:,} not. An "
-            "identity scores as its best image. TPIR counts probes right at rank 1 and above the "
-            "threshold.",
-            scores,
-            mated,
-            Roc(scores, mated),
-            details={
-                "gallery_identities": identities,
-                "mated_probes": mated_count,
-                "non_mated_probes": len(mated) - mated_count,
-            },
-            people=People.of_probes(self.probe_people),
+        undetected, identities = len(self.probe_labels) - len(mate), len(set(self.gallery_labels))
+        outcome = search_outcome(
+            f"Identification, {len(self.gallery):,} gallery images, each ranked on its own."
+            if self.by_image
+            else f"Identification, {len(self.gallery):,} gallery images of {identities:,} "
+            "identities. An identity scores as its best image.",
+            np.pad(mate, (0, undetected), constant_values=_NO_SCORE),
+            np.pad(others, ((0, undetected), (0, 0)), constant_values=_NO_SCORE),
+            self.probe_labels >= 0,
+            self.probe_people,
+            len(self.gallery) if self.by_image else identities,
         )
+        outcome.details["gallery_identities"] = identities
         if isinstance(self.probes, FacesInPhotos):
             outcome.details["undetected_probes"] = undetected
             outcome.protocol += (
                 f" {undetected:,} probe(s) with an undetected face count as rejected."
             )
-        for k in RANKS:
-            # With no more identities than k, every probe would be within rank k.
-            outcome.figures[f"rank_{k}"] = None
-            if k < identities:
-                outcome.hits[f"rank_{k}"] = ranks[mated] <= k
-                outcome.figures[f"rank_{k}"] = float(np.mean(ranks[mated] <= k))
-        for fpir in FPIRS:
-            outcome.add_operating_point("tpir_at_fpir", fpir)
         return outcome
+
+
+def search_outcome(
+    protocol: str,
+    mate: np.ndarray,
+    others: np.ndarray,
+    mated: np.ndarray,
+    people: np.ndarray,
+    candidates: int,
+) -> Outcome:
+    """From a `Search`'s scores, whether each probe is in the gallery, and whom it shows."""
+    # A tie counts against the probe, or a model that gives one embedding would be perfect.
+    ranks = 1 + (others >= mate[:, None]).sum(axis=1)
+    scores = np.where(mated, np.where(ranks == 1, mate, _NO_SCORE), others[:, 0])
+    mated_count = int(mated.sum())
+    outcome = Outcome(
+        f"{protocol} {mated_count:,} probes in the gallery and {len(mated) - mated_count:,} not. "
+        "TPIR counts probes right at rank 1 and above the threshold.",
+        scores,
+        mated,
+        Roc(scores, mated),
+        details={"mated_probes": mated_count, "non_mated_probes": len(mated) - mated_count},
+        people=People.of_probes(people),
+    )
+    for k in RANKS:
+        # With no more candidates than k, every probe would be within rank k.
+        outcome.figures[f"rank_{k}"] = None
+        if k < candidates:
+            outcome.hits[f"rank_{k}"] = ranks[mated] <= k
+            outcome.figures[f"rank_{k}"] = float(np.mean(ranks[mated] <= k))
+    for fpir in FPIRS:
+        outcome.add_operating_point("tpir_at_fpir", fpir)
+    return outcome
 
 
 def open_identification(gallery_path: str, probes_path: str, **lists: Any) -> Identification:

@@ -17,10 +17,13 @@ from recognition.evaluation.metrics.verification import check_both_kinds
 from recognition.evaluation.protocols.templates import (
     TemplatePairs,
     Templates,
-    TemplateVerification,
+    TemplateSearch,
+    TemplateSet,
 )
 
 _FACES, _LANDMARKS, _PAIRS = "face_tid_mid.txt", "name_5pts_score.txt", "template_pair_label.txt"
+_SEARCH = "1N_probe_mixed.csv", "1N_gallery_[GS]1.csv", "1N_gallery_[GS]2.csv"
+_SEARCH_COLUMNS = "template_id", "subject_id"
 _LARGEST_ID = 2**31 - 1
 _PAIRS_AT_ONCE = 2**20
 _WORD_LABELS = {"true": 1, "false": 0}
@@ -30,10 +33,31 @@ def is_ijb(folder: Path) -> bool:
     return any(any(folder.glob(f"meta/*{name}")) for name in (_FACES, _LANDMARKS, _PAIRS))
 
 
-def open_ijb(folder: Path) -> TemplateVerification:
+def open_ijb(folder: Path, one_to_many: bool = False) -> TemplateSet:
     images, templates = open_ijb_images(folder)
+    if one_to_many:
+        files = (_meta_file(folder, ending) for ending in _SEARCH)
+        probes, *galleries = (read_subjects(file, templates.ids) for file in files)
+        return TemplateSet(images, templates, TemplateSearch(probes, galleries))
     pairs = read_template_pairs(_meta_file(folder, _PAIRS), templates.ids)
-    return TemplateVerification(images, templates, pairs)
+    return TemplateSet(images, templates, pairs)
+
+
+def read_subjects(path: Path, template_ids: np.ndarray) -> np.ndarray:
+    """For each template of a 1:N list: its position in `template_ids`, and its person."""
+    table = Table(path, lambda fields: sum(map(is_number, fields)) >= 2)
+    named = [table.header.index(title) for title in _SEARCH_COLUMNS if title in table.header]
+    columns = named if len(named) == 2 else [0, 1]
+    subjects: dict[int, int] = {}
+    for row in table:
+        fields = dict(enumerate(row.fields))
+        template, subject = _ids(table, row, [fields.get(column, "") for column in columns])
+        if subjects.setdefault(template, subject) != subject:
+            raise table.error(row, "this template has another subject above. Give it one.")
+    if not subjects:
+        raise InputError(f"{path} names no template. Begin each row with its id and its subject's.")
+    ids, people = np.array(list(subjects.items())).T
+    return np.stack([_positions(ids, template_ids, path, "entry"), people], axis=1)
 
 
 def open_ijb_images(folder: Path) -> tuple[AlignedImages, Templates]:
@@ -100,14 +124,14 @@ def _ids(table: Table, row: Row, fields: Sequence[str]) -> list[int]:
     return ids
 
 
-def _positions(ids: np.ndarray, known: np.ndarray, path: Path) -> np.ndarray:
+def _positions(ids: np.ndarray, known: np.ndarray, path: Path, kind: str = "pair") -> np.ndarray:
     positions = np.empty(len(ids), dtype=np.int32)
     for start in range(0, len(ids), _PAIRS_AT_ONCE):
         part = ids[start : start + _PAIRS_AT_ONCE]
         found = known.searchsorted(part).clip(max=len(known) - 1)
         if (unknown := known[found] != part).any():
             raise InputError(
-                f"{path}: pair {start + unknown.argmax() + 1} names template "
+                f"{path}: {kind} {start + unknown.argmax() + 1} names template "
                 f"{part[unknown.argmax()]}, which has no image in {_FACES}. "
                 "Use meta files of one release."
             )
@@ -120,7 +144,7 @@ def _meta_file(folder: Path, ending: str) -> Path:
     if len(found) != 1:
         raise InputError(
             f"{folder / 'meta'} must hold one file whose name ends in {ending}, but holds "
-            f"{len(found)}. Keep each set's three meta files in a folder of its own."
+            f"{len(found)}. Keep each set's meta files in a folder of its own."
         )
     return found[0]
 

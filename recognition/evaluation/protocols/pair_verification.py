@@ -1,6 +1,7 @@
 """Pair verification: LFW, CFP-FP, AgeDB-30, CALFW, CPLFW, RFW and sets like them."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
@@ -27,8 +28,8 @@ _LEAST_AGREEMENT = 0.98  # Published lists have a few wrong labels.
 def open_checked_pairs(path: str, images: str | None = None) -> PairSet:
     if is_ijb(Path(path).expanduser().absolute()):
         raise InputError(
-            f"{path} is an IJB set, whose templates only `recognition evaluate` scores. Name a "
-            ".bin, a pair list or folders of identities here."
+            f"{path} is an IJB set, which has no pairs of images. Name a .bin, a pair list or "
+            "folders of identities here."
         )
     pair_set = open_pair_set(path, images=images)
     with about(path):
@@ -108,6 +109,12 @@ def pair_outcome(metrics: VerificationMetrics, groups: Iterable[str] | None = No
             for key, threshold in outcome.thresholds.items()
             if threshold is not None
         }
+        with suppress(InputError):  # A group may be too small for folds of its own.
+            outcome.details["group_accuracies"] = {
+                name: verification_metrics(metrics.scores[chosen], metrics.same[chosen]).accuracy
+                for name in dict.fromkeys(labels.tolist())
+                for chosen in [labels == name]
+            }
     return outcome
 
 

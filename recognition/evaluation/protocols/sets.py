@@ -14,19 +14,24 @@ from recognition.evaluation.protocols.pair_verification import (
     PairVerification,
     open_checked_pairs,
 )
-from recognition.evaluation.protocols.templates import TemplateVerification
+from recognition.evaluation.protocols.templates import TemplateSet
+from recognition.evaluation.protocols.tinyface import open_tinyface, tinyface_images
 
 # Each has `run(embedder, title)`, which all ranks call together for the same outcome.
 # `with_faces(finder)` aligns its images, and `unchecked_images()` are those taken to be aligned.
-EvaluationSet: TypeAlias = PairVerification | AllPairs | TemplateVerification | Identification
+EvaluationSet: TypeAlias = PairVerification | AllPairs | TemplateSet | Identification
 
 
-def open_evaluation_set(source: str, images: str | None = None) -> EvaluationSet:
+def open_evaluation_set(
+    source: str, images: str | None = None, one_to_many: bool = False
+) -> EvaluationSet:
     """`images` is the folder of a pair list's images, if they are not near it."""
     folder = Path(source).expanduser().absolute()
-    return (
-        open_ijb(folder) if is_ijb(folder) else PairVerification(open_checked_pairs(source, images))
-    )
+    if is_ijb(folder):
+        return open_ijb(folder, one_to_many)
+    if root := tinyface_images(folder):
+        return open_tinyface(root)
+    return PairVerification(open_checked_pairs(source, images))
 
 
 def split_name(spec: str) -> tuple[str | None, str]:

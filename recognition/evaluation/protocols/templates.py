@@ -1,7 +1,7 @@
-"""Template verification, as on IJB-B and IJB-C. Memory grows with templates, not with images."""
+"""Templates, as in IJB-B and IJB-C. Memory grows with their number, and not with the images'."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +13,7 @@ from recognition.data import ImageSet
 from recognition.distributed import Group, all_reduce, collective_device, rank, world_size
 from recognition.evaluation.metrics.outcome import Outcome, People
 from recognition.evaluation.metrics.roc import FARS, Roc, rate_label
+from recognition.evaluation.protocols.identification import Search, search_outcome
 from recognition.inference.embedder import Embedder
 from recognition.inference.finder import FaceFinder
 from recognition.terminal import remark
@@ -106,17 +107,49 @@ def _dot_products(left: Tensor, right: Tensor, rows: Tensor, columns: Tensor) ->
 
 
 @dataclass(frozen=True)
-class TemplateVerification:
+class TemplateSearch:
+    """Each holds rows of (position among the templates, person)."""
+
+    probes: np.ndarray
+    galleries: Sequence[np.ndarray]
+
+    def outcome(self, pooled: Tensor) -> Outcome:
+        (probes, people), trials = self.probes.T, []
+        for entries, enrolled in (gallery.T for gallery in self.galleries):
+            search = Search(pooled[probes], torch.tensor(people))
+            search.add_gallery(pooled[entries], torch.tensor(enrolled))
+            mated = np.isin(people, enrolled)
+            trials.append((search.mate.numpy(), search.others.numpy(), mated, people))
+        mate, others, mated, people = map(np.concatenate, zip(*trials, strict=True))
+        sizes = [len(gallery) for gallery in self.galleries]
+        protocol = (
+            f"Template identification (IJB 1:N). The galleries of {sizes[0]:,} and {sizes[1]:,} "
+            "are searched apart, so each probe counts twice. TPIR is the mean of the two."
+        )
+        outcome = search_outcome(protocol, mate, others, mated, people, min(sizes))
+        apart = [search_outcome("", *trial, min(sizes)).figures for trial in trials]
+        for key in list(outcome.fars):
+            one, other = (figures[key] for figures in apart)
+            outcome.figures[key] = None if one is None or other is None else (one + other) / 2
+            if outcome.figures[key] is None:
+                del outcome.fars[key]
+        return outcome
+
+
+@dataclass(frozen=True)
+class TemplateSet:
     images: ImageSet
     templates: Templates
-    pairs: TemplatePairs
+    trials: TemplatePairs | TemplateSearch
 
     def run(self, embedder: Embedder, title: str) -> Outcome:
         pooled = self.templates.pool(embedder.stream(self.images, title), embedder.embedding_dim)
-        scores = score_template_pairs(pooled.to(embedder.device), self.pairs, embedder.group)
-        return template_outcome(scores, self.pairs, len(pooled))
+        if isinstance(self.trials, TemplateSearch):
+            return self.trials.outcome(pooled)
+        scores = score_template_pairs(pooled.to(embedder.device), self.trials, embedder.group)
+        return template_outcome(scores, self.trials, len(pooled))
 
-    def with_faces(self, finder: FaceFinder) -> "TemplateVerification":
+    def with_faces(self, finder: FaceFinder) -> "TemplateSet":
         remark(f"{self.images.source} is aligned by its own landmarks, as its protocol asks.")
         return self
 

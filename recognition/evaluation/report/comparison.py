@@ -67,7 +67,7 @@ def tables(comparison: Mapping[str, Any]) -> list[ResultTable]:
             "Thresholds: accept a cosine above",
             ["For", *models],
             [
-                [_label(key), *(f"{model['thresholds'][key]:.6f}" for model in models.values())]
+                [label(key), *(f"{model['thresholds'][key]:.6f}" for model in models.values())]
                 for key, threshold in comparison["thresholds"].items()
                 if threshold is not None
             ],
@@ -81,7 +81,7 @@ def _figure_table(keys: list[str], models: Mapping[str, Any]) -> ResultTable:
     baseline, *others = models
     rows = [
         [
-            _label(key),
+            label(key),
             *(_figure(model, key) for model in models.values()),
             *(_difference(models[name]["differences"].get(key)) for name in others),
         ]
@@ -99,7 +99,7 @@ def _figure_table(keys: list[str], models: Mapping[str, Any]) -> ResultTable:
 def _group_table(models: Mapping[str, Any]) -> ResultTable:
     rows = [
         [
-            _label(key),
+            label(key),
             group,
             *(
                 cell
@@ -126,7 +126,7 @@ def _error_rates(rates: Mapping[str, Any]) -> list[str]:
     ]
 
 
-def _label(key: str) -> str:
+def label(key: str) -> str:
     return " ".join(_WORDS.get(word, word) for word in key.split("_"))
 
 

@@ -14,7 +14,6 @@ from PIL import Image
 
 from recognition.data import ImageSet, PairSet
 from recognition.evaluation.metrics.outcome import Outcome
-from recognition.evaluation.protocols.identification import Identification
 from recognition.evaluation.protocols.pair_verification import PairVerification, hardest_pairs
 from recognition.evaluation.protocols.sets import EvaluationSet
 from recognition.evaluation.report.comparison import tables
@@ -41,7 +40,7 @@ def report_page(
         models=list(curves),
         comparisons=comparisons,
         tables=tables,
-        plots={name: _set_plots(scored, outcomes[name]) for name, scored in sets.items()},
+        plots={name: _set_plots(outcomes[name]) for name in sets},
         training=list(_training_plots(curves)),
         hardest={
             name: _hardest(scored.pair_set, outcomes[name])
@@ -57,9 +56,9 @@ def _training_plots(curves: Mapping[str, Mapping[str, Curve]]) -> Iterator[_Capt
         yield key, curve_plot(key.rpartition("/")[2], lines, list(curves))
 
 
-def _set_plots(scored: EvaluationSet, outcomes: Mapping[str, Outcome]) -> Iterator[_Captioned]:
+def _set_plots(outcomes: Mapping[str, Outcome]) -> Iterator[_Captioned]:
     rocs = {model: outcome.roc for model, outcome in outcomes.items()}
-    if not isinstance(scored, Identification):
+    if not any("rank_1" in outcome.figures for outcome in outcomes.values()):
         yield "ROC", roc_plot(rocs)
         for model, outcome in outcomes.items():
             yield (

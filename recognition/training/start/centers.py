@@ -1,7 +1,7 @@
 """First values for the centres when a run starts from a trained model."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -33,11 +33,13 @@ def start_centers(
     source: Path | None,
     from_embeddings: bool,
     familiar: FaceDataset | None = None,
+    moments: Mapping[str, Tensor] | None = None,
 ) -> None:
     """Identities that the model at `source` knows keep their centres. All ranks call it.
 
     `familiar` has faces of a kind that the backbone knows. An identity that is there too takes its
     mean embedding from them, which gives training a better aim than its own faces would.
+    `moments` is the optimizer's state, if that is to be kept too.
     """
     kept, checkpoint = (
         torch.zeros(len(head.shard), dtype=torch.bool),
@@ -45,10 +47,11 @@ def start_centers(
     )
     if checkpoint:
         try:
-            kept = _copy_known(head, backbone, dataset, checkpoint)
+            targets = {"centers": head.centers, **(moments or {})}
+            kept = _copy_known(head, backbone, dataset, checkpoint, targets)
         except InputError as error:
             raise InputError(
-                f"init_from's centres cannot be kept: {error}. Name another checkpoint, or set "
+                f"The earlier centres cannot be kept: {error}. Name another checkpoint, or set "
                 "head.keep_centers=false."
             ) from error
     norms = head.centers.norm(dim=1).view(len(kept), -1).mean(1).cpu().double()
@@ -92,7 +95,13 @@ def _embeddings_of(backbone: Backbone, dataset: FaceDataset, labels: Sequence[in
     return torch.stack([means.get(label, torch.zeros(backbone.embedding_dim)) for label in labels])
 
 
-def _copy_known(head: PartialFC, backbone: Backbone, dataset: FaceDataset, folder: Path) -> Tensor:
+def _copy_known(
+    head: PartialFC,
+    backbone: Backbone,
+    dataset: FaceDataset,
+    folder: Path,
+    targets: Mapping[str, Tensor],
+) -> Tensor:
     """Returns which of this rank's classes were found."""
     embeddings_of = partial(_embeddings_of, backbone, dataset)
     with failing_together():
@@ -100,7 +109,7 @@ def _copy_known(head: PartialFC, backbone: Backbone, dataset: FaceDataset, folde
     known, numbers_refused = find_known(dataset, head.shard, reader, embeddings_of)
     if numbers_refused:
         logger.info(
-            "Labels that are only numbers do not keep init_from's centres, as nothing shows that "
+            "Labels that are only numbers do not keep their centres, as nothing shows that "
             "they stand for the same people."
         )
     per_class, saved_per_class = head.sub_centers, reader.manifest["settings"]["head.sub_centers"]
@@ -115,7 +124,7 @@ def _copy_known(head: PartialFC, backbone: Backbone, dataset: FaceDataset, folde
             )
         within = torch.arange(min(saved_per_class, per_class))
         sources[new - head.shard.start, :saved_per_class] = old[:, None] * saved_per_class + within
-        saved_rows(reader, sources.flatten(), head.centers)
+        saved_rows(reader, sources.flatten(), targets)
     return sources[:, 0] >= 0
 
 

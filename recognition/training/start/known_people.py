@@ -9,7 +9,7 @@ import heapq
 import re
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -87,13 +87,14 @@ def find_known(
     return known, refused
 
 
-def saved_rows(reader: CheckpointReader, rows: Tensor, targets: Tensor) -> None:
-    """Copy the saved centres `rows` to `targets`, but for those that are -1."""
+def saved_rows(reader: CheckpointReader, rows: Tensor, targets: Mapping[str, Tensor]) -> None:
+    """Copy the saved `rows` to the `targets` of the same names, but for those that are -1."""
     for block, name in reader.blocks():
         (wanted,) = ((rows >= block.start) & (rows < block.stop)).nonzero(as_tuple=True)
         if len(wanted):
-            centers = reader.tensors(name)["centers"][rows[wanted] - block.start]
-            targets[wanted] = centers.to(targets.device)
+            saved = reader.tensors(name)
+            for key, target in targets.items():
+                target[wanted] = saved[key][rows[wanted] - block.start].to(target)
 
 
 def _split(name: str) -> tuple[int, str]:
@@ -140,7 +141,7 @@ def _lie_at_centers(
         per_class
     )
     centers = embeddings.new_zeros(rows.numel(), embeddings.shape[1])
-    saved_rows(reader, rows.flatten(), centers)
+    saved_rows(reader, rows.flatten(), {"centers": centers})
     nearest = (embeddings @ functional.normalize(centers).T).argmax(1) // per_class
     return faces_agree(nearest, share=1 / 2)
 

@@ -140,6 +140,6 @@ class StepGuard:
                 f"The loss or its gradient was not finite in {self.failures_in_a_row} steps in a "
                 f"row, up to step {step}. Those steps were skipped, and the checkpoints are "
                 "intact. Start a new run with a lower optimizer.lr, a longer "
-                "schedule.warmup_epochs or train.precision=bf16; init_from can name a checkpoint."
+                "schedule.warmup_epochs or train.precision=bf16; continue_from keeps the state."
             )
         return True

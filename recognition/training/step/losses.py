@@ -5,11 +5,12 @@ is weighted such that this sum and mean give the step's mean. The head's values 
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
-from recognition.distributed import rank, world_size
+from recognition.distributed import all_reduce, rank, world_size
 from recognition.head import PartialFC
 
 
@@ -40,6 +41,15 @@ class Losses:
     head: PartialFC | None
     others: Sequence[LossTerm] = ()
     head_weight: float = 1.0
+    trained: nn.Module = field(default_factory=nn.Module)  # a term that has parameters
+
+    def shared_gradients(self) -> list[Tensor]:
+        """Those of `trained`, once they are averaged over the ranks as DDP would."""
+        gradients = []
+        for weight in (weight for weight in self.trained.parameters() if weight.requires_grad):
+            weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
+            gradients.append(all_reduce(weight.grad).div_(world_size()))
+        return gradients
 
     def __call__(
         self, batch: MicroBatch, embeddings: Tensor, lap: Callable[[str], None]

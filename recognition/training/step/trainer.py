@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.profiler import record_function
 
 from recognition.backbones import Backbone
 from recognition.data import Batch
@@ -121,6 +122,7 @@ class Trainer:
         self._sizes = settings.micro_batch_sizes()
         self._peak_rates = [group["lr"] for group in optimizer.param_groups]
         buffers = [*backbone.buffers(), *(self.head.margin.buffers() if self.head else [])]
+        buffers += losses.trained.buffers()
         self._statistics = Statistics(buffers, self.device)
         self._unread: deque[tuple[int, float, Verdict]] = deque()  # with step and rate
         self._results: list[StepResult] = []
@@ -208,7 +210,8 @@ class Trainer:
         for optimizer, part in ((self.optimizer, "backbone"), (self.center_optimizer, "head")):
             if optimizer is not None:
                 optimizer.found_inf = skip  # type: ignore[attr-defined]
-                optimizer.step()
+                with record_function(f"{part} update"):
+                    optimizer.step()
                 optimizer.zero_grad()
                 self.stopwatch.lap(part)
 
@@ -223,26 +226,29 @@ class Trainer:
 
     def _accumulate_gradients(self, batch: Batch, frozen: bool) -> dict[str, Tensor]:
         """The means of the losses' values over the micro-batches."""
-        parts = self._micro_batches(batch)
+        with record_function("data"):
+            parts = self._micro_batches(batch)
         self.stopwatch.lap("data")
         if self.backbone.training == frozen:
             self.backbone.train(not frozen)
         means: dict[str, Any] = {}
         for part in parts:
             with self._syncing(part is parts[-1]):
-                with torch.set_grad_enabled(not frozen):
+                with torch.set_grad_enabled(not frozen), record_function("backbone"):
                     embeddings = self.embed(part.images, self.backbone if frozen else self._network)
                 self.stopwatch.lap("backbone")
                 # Two backward passes, so that the head's time can be told from the backbone's.
                 cut = embeddings.detach().requires_grad_(not frozen)
-                values = self.losses(part, cut, self.stopwatch.lap)
-                if self.guard.is_dynamic:
-                    # The scale follows from the last step. The GPU has this forward pass to do.
-                    self._read_results(0)
-                (values["loss"] * self.guard.scale).backward()
+                with record_function("head"):
+                    values = self.losses(part, cut, self.stopwatch.lap)
+                    if self.guard.is_dynamic:
+                        # The scale follows from the last step. The GPU has this forward pass to do.
+                        self._read_results(0)
+                    (values["loss"] * self.guard.scale).backward()
                 self.stopwatch.lap("head" if self.head else "backbone")
                 if not frozen:
-                    embeddings.backward(cut.grad)
+                    with record_function("backbone"):
+                        embeddings.backward(cut.grad)
             for name, value in values.items():
                 means[name] = means.get(name, 0) + value.detach()
         return means
@@ -266,8 +272,9 @@ class Trainer:
         ]
 
     def _unscale_and_clip(self) -> Tensor:
-        """The backbone's gradient norm before clipping."""
+        """The gradient's norm before clipping, without the centres'."""
         gradients = [p.grad for p in self.backbone.parameters() if p.grad is not None]
+        gradients += self.losses.shared_gradients()
         scale, limit = self.guard.scale, self.settings.clip_norm
         if not gradients:
             return torch.zeros((), device=self.device)

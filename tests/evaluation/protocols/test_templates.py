@@ -11,13 +11,14 @@ from sklearn.metrics import roc_auc_score, roc_curve
 from recognition.data import ALIGNMENT_TEMPLATE
 from recognition.errors import InputError
 from recognition.evaluation.protocols import templates
-from recognition.evaluation.protocols.ijb import read_template_pairs
+from recognition.evaluation.protocols.ijb import read_subjects, read_template_pairs
 from recognition.evaluation.protocols.sets import open_evaluation_set
 from recognition.inference import embedder as embedding
 from recognition.inference.embedder import Embedder
 from recognition.models import load_model
 from tests.cli.commands import succeed
 from tests.drawn_faces import SIZE, draw, naive_features, unit, write_model, write_people
+from tests.training.runs import metrics, run, settings
 
 
 @pytest.fixture(scope="module")
@@ -45,6 +46,19 @@ def ijb(tmp_path_factory):
     (folder / "meta/ijbc_name_5pts_score.txt").write_text("".join(landmarks))
     np.savetxt(folder / "meta/ijbc_template_pair_label.txt", pairs, fmt="%d")
 
+    known = list(person_of)
+    for name, chosen in (
+        ("gallery_G1", known[:4]),
+        ("gallery_G2", known[4:8]),
+        ("probe_mixed", known[8:]),
+    ):
+        lines = [
+            f"{t},{person_of[t]},img/{n}.jpg\n" for n, (t, _) in enumerate(rows) if t in chosen
+        ]
+        (folder / f"meta/ijbc_1N_{name}.csv").write_text(
+            "TEMPLATE_ID,SUBJECT_ID,FILENAME\n" + "".join(lines)
+        )
+
     images = open_evaluation_set(str(folder)).images
     aligned = [images.image(i, SIZE).permute(1, 2, 0).numpy() for i in range(len(rows))]
     # Pillow truncates, so a sample a hair beside a pixel can be one level below it.
@@ -55,7 +69,7 @@ def ijb(tmp_path_factory):
         media[template].setdefault(medium, []).append(weight * feature)
     pooled = {t: unit(sum(np.mean(m, axis=0) for m in media[t].values())) for t in media}
     scores = np.array([pooled[a] @ pooled[b] for a, b, _ in pairs])
-    return folder, scores, np.array(pairs)[:, 2] == 1
+    return folder, scores, np.array(pairs)[:, 2] == 1, np.array(list(pooled.values()))
 
 
 def run_in_small_parts(folder):
@@ -68,7 +82,7 @@ def run_in_small_parts(folder):
 
 
 def test_the_protocol_agrees_with_its_definition_on_any_number_of_ranks(ranks, ijb):
-    folder, expected, same = ijb
+    folder, expected, same, _ = ijb
     scores, figures = run_in_small_parts(folder)
     np.testing.assert_allclose(scores, expected, atol=1e-5)
     fars, tars, _ = roc_curve(same, expected)
@@ -135,7 +149,7 @@ def test_faulty_meta_files_are_named(tmp_path, ijb, name, change, message):
 
 
 def test_the_command_evaluates_reports_and_audits_against_a_set(tmp_path, ijb):
-    folder, scores, same = ijb
+    folder, scores, same, _ = ijb
     outputs = ["--json", tmp_path / "out.json", "--report", tmp_path / "out.html"]
     assert "IJB 1:1" in succeed("evaluate", folder / "model", f"ijb={folder}", *outputs)
     auc = json.loads((tmp_path / "out.json").read_text())["ijb"]["auc"]
@@ -153,3 +167,65 @@ def test_a_missing_image_is_found_before_any_work(tmp_path, ijb):
     (folder / "loose_crop" / "17.png").unlink()
     with pytest.raises(InputError, match=r"17\.png does not exist"):
         open_evaluation_set(str(folder))
+
+
+def searched(pooled, people, galleries, probes, fpir):
+    """Rank 1 and TPIR, each the mean over the galleries."""
+    figures = []
+    for gallery in galleries:
+        scores = pooled[probes] @ pooled[gallery].T
+        mated, best = np.isin(people[probes], people[gallery]), scores.max(1)
+        right = people[gallery][scores.argmax(1)] == people[probes]
+        threshold = np.sort(best[~mated])[::-1][int(fpir * (~mated).sum())]
+        figures.append([right[mated].mean(), (right & (best > threshold))[mated].mean()])
+    return np.mean(figures, axis=0)
+
+
+def test_one_to_many_agrees_with_its_definition():
+    generator, people = np.random.default_rng(0), np.arange(660) % 60
+    pooled = unit(generator.normal(size=(60, 16))[people] + 0.6 * generator.normal(size=(660, 16)))
+    probes, *galleries = parts = np.arange(60, 660), np.arange(30), np.arange(30, 60)
+    listed, *enrolled = (np.stack([part, people[part]], 1) for part in parts)
+    figures = templates.TemplateSearch(listed, enrolled).outcome(torch.tensor(pooled)).figures
+    expected = searched(pooled, people, galleries, probes, 0.01)
+    assert 0 < expected[1] < expected[0] < 1
+    assert [figures["rank_1"], figures["tpir_at_fpir_1e-2"]] == pytest.approx(expected)
+    assert figures["tpir_at_fpir_1e-3"] is None
+
+
+def test_a_header_says_which_column_is_which_and_a_template_has_one_subject(tmp_path):
+    (path := tmp_path / "gallery.csv").write_text("SUBJECT_ID;TEMPLATE_ID\n5;9\n5;9\n9;5\n")
+    assert read_subjects(path, np.array([5, 9])).tolist() == [[1, 5], [0, 9]]
+    path.write_text("5,1\n5,2\n")
+    with pytest.raises(InputError, match="line 2: this template has another subject"):
+        read_subjects(path, np.array([5, 9]))
+
+
+def test_the_command_reads_the_lists_of_one_to_many(tmp_path, ijb):
+    folder, _, _, pooled = ijb
+    outputs = ["--json", tmp_path / "out.json", "--report", tmp_path / "out.html"]
+    assert "1:N" in succeed(
+        "evaluate", folder / "model", f"ijb={folder}", "--one-to-many", *outputs
+    )
+    found = json.loads((tmp_path / "out.json").read_text())["ijb"]
+    galleries, people = [np.arange(4), np.arange(4, 8)], np.arange(24) % 8
+    assert found["rank_1"] == searched(pooled, people, galleries, np.arange(8, 24), 0)[0]
+    assert found["mated_probes"] == found["non_mated_probes"] == 16
+
+
+def test_training_scores_it_at_its_own_interval_and_the_mean_chooses_best(
+    faces, unseen, tmp_path, ijb
+):
+    sets = f"eval.sets=[a={unseen},ijb={ijb[0]},b={faces}]"
+    extra = ["eval.every_steps=2", "eval.large_every_steps=3", "train.max_steps=4"]
+    run(settings(faces, tmp_path, sets, *extra, "checkpoint.best_metric=eval/mean_accuracy"))
+    lines = metrics(tmp_path)
+    assert [line["step"] for line in lines if "eval/ijb/auc" in line] == [3, 4]
+    succeed("evaluate", tmp_path, f"ijb={ijb[0]}", "--json", tmp_path / "out.json")
+    auc = json.loads((tmp_path / "out.json").read_text())["ijb"]["auc"]
+    assert lines[-1]["eval/ijb/auc"] == pytest.approx(auc)
+    means = {
+        line["step"]: (line["eval/a/accuracy"] + line["eval/b/accuracy"]) / 2 for line in lines
+    }
+    assert [line["eval/mean_accuracy"] for line in lines] == list(means.values())
+    assert (tmp_path / "best").resolve().name == f"step-{max([2, 3, 4], key=means.get):08d}"
