@@ -42,7 +42,9 @@ class Pixels:
             images = torch.cat(
                 [channel * scale + shift for channel, scale, shift in channels], dim=1
             )
-        return images.flip(1) if self.color_order == "BGR" else images
+        if self.color_order == "BGR":  # `flip` is exported as a Slice that OpenCV 4 cannot read.
+            return torch.cat(images.split(1, dim=1)[::-1], dim=1)
+        return images
 
     def __str__(self) -> str:
         if len(set(self.mean)) == len(set(self.std)) == 1:

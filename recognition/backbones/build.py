@@ -14,13 +14,13 @@ from recognition.backbones.mobilefacenet import MobileFaceNet
 from recognition.backbones.small import ShallowNet, SmallNet
 from recognition.backbones.timm_adapter import TimmBackbone
 from recognition.backbones.user_code import OwnBackbone, check_class_name
-from recognition.backbones.vit import WIDTH_AND_DEPTH, VisionTransformer
+from recognition.backbones.vit import SHAPES, VisionTransformer
 from recognition.errors import InputError
 
 _BUILDERS: dict[str, Callable[..., Backbone]] = {
     **{name: partial(IResNet, blocks) for name, blocks in BLOCKS_PER_STAGE.items()},
     "mobilefacenet": MobileFaceNet,
-    **{name: partial(VisionTransformer, *shape) for name, shape in WIDTH_AND_DEPTH.items()},
+    **{name: partial(VisionTransformer, shape) for name, shape in SHAPES.items()},
     "small": SmallNet,
     "shallow": partial(ShallowNet, dropout=0.1, blocks=(1, 1)),
     "timm": TimmBackbone,

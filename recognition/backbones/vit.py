@@ -12,20 +12,27 @@ from torch.nn import functional
 
 from recognition.backbones.base import Backbone
 
-WIDTH_AND_DEPTH = {"vit_t": (256, 12), "vit_s": (512, 12), "vit_b": (512, 24), "vit_l": (768, 24)}
-PATCH = 9
-_HEADS = 8
+# The width, the depth, a patch's side, the MLP's width in widths, and the heads.
+SHAPES = {
+    "vit_t": (256, 12, 9, 4, 8),
+    "vit_s": (512, 12, 9, 4, 8),
+    "vit_b": (512, 24, 9, 4, 8),
+    "vit_l": (768, 24, 9, 4, 8),
+    "cvlface_vit_s": (512, 12, 8, 5, 8),
+    "cvlface_vit_b": (512, 24, 8, 3, 16),
+}
 
 
 class _Attention(nn.Module):
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, heads: int) -> None:
         super().__init__()
+        self.heads = heads
         self.qkv = nn.Linear(width, 3 * width, bias=False)
         self.proj = nn.Linear(width, width)
 
     def forward(self, tokens: Tensor) -> Tensor:
         queries, keys, values = (
-            part.unflatten(2, (_HEADS, -1)).transpose(1, 2)  # (N, heads, tokens, width / heads)
+            part.unflatten(2, (self.heads, -1)).transpose(1, 2)  # (N, heads, tokens, the rest)
             for part in self.qkv(tokens).chunk(3, dim=2)
         )
         mixed = functional.scaled_dot_product_attention(queries, keys, values)
@@ -33,15 +40,13 @@ class _Attention(nn.Module):
 
 
 class _Block(nn.Module):
-    def __init__(self, width: int, drop_path: float) -> None:
+    def __init__(self, width: int, hidden: int, heads: int, drop_path: float) -> None:
         super().__init__()
         self.norm1 = nn.LayerNorm(width)
         self.norm2 = nn.LayerNorm(width)
-        self.attn = _Attention(width)
+        self.attn = _Attention(width, heads)
         self.mlp = nn.Sequential(
-            OrderedDict(
-                fc1=nn.Linear(width, 4 * width), act=nn.ReLU6(), fc2=nn.Linear(4 * width, width)
-            )
+            OrderedDict(fc1=nn.Linear(width, hidden), act=nn.ReLU6(), fc2=nn.Linear(hidden, width))
         )
         self.drop_path = drop_path
 
@@ -60,8 +65,7 @@ class VisionTransformer(Backbone):
 
     def __init__(
         self,
-        width: int,
-        depth: int,
+        shape: tuple[int, int, int, int, int],
         /,
         *,
         embedding_dim: int = 512,
@@ -72,16 +76,18 @@ class VisionTransformer(Backbone):
         mask_ratio: float = 0.0,
     ) -> None:
         super().__init__(embedding_dim, image_size, activation_checkpointing)
-        self.patches = (image_size // PATCH) ** 2
+        width, depth, patch, widening, heads = shape
+        self.patches = (image_size // patch) ** 2
         self.visible_patches = max(1, int(self.patches * (1 - mask_ratio)))
-        self.patch_embed = nn.Sequential(OrderedDict(proj=nn.Conv2d(3, width, PATCH, PATCH)))
+        self.patch_embed = nn.Sequential(OrderedDict(proj=nn.Conv2d(3, width, patch, patch)))
         self.pos_embed = nn.Parameter(0.02 * torch.randn(1, self.patches, width))
         mask_token = 0.02 * torch.randn(1, 1, width)
         # As a parameter that nothing uses, it would make DDP wait for its gradient.
         masks = self.visible_patches < self.patches
         self.mask_token = nn.Parameter(mask_token) if masks else nn.Buffer(mask_token)
         self.blocks = nn.ModuleList(
-            _Block(width, drop_path * index / max(1, depth - 1)) for index in range(depth)
+            _Block(width, widening * width, heads, drop_path * index / max(1, depth - 1))
+            for index in range(depth)
         )
         self.norm = nn.LayerNorm(width)
         self.dropout = nn.Dropout(dropout)

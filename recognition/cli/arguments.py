@@ -184,12 +184,19 @@ def _converting(group: Any) -> None:
     command.add("--calibrate", "SET", f"{_CALIBRATE}; it also settles unknown pixels")
     command.takes_aligned()
 
-    summary = "write a model as ONNX, or as arcface_torch's model.pt"
-    command = _Command(group, "export", "models.export_model", summary, out=FILE)
+    summary = "write a model as ONNX, as a bundle for an app, or as arcface_torch's model.pt"
+    command = _Command(group, "export", "models.export_model", summary, out=FILE, bundle=FOLDER)
     command.takes_model()
     meaning = "default: onnx, unless FILE ends in .pt or .pth"
     command.add("--format", None, meaning, choices=("onnx", "arcface-torch"))
-    command.add("--out", "FILE", "the file to write", _path, required=True)
+    command.add("--out", "FILE", "the file to write", _path)
+    command.add("--bundle", "FOLDER", "write the model with all that an app needs", _path)
+    command.add("--opset", "N", "default: 18, or an ONNX file's own", int, choices=range(13, 22))
+    command.add("--batch", "N", "fix the batch size; default: any", _positive)
+    command.flag("--fp16", "store the weights in half the space")
+    meaning = "write the file even if this runtime gets it wrong; may be repeated"
+    more = {"choices": ("opencv", "openvino"), "action": "append", "default": []}
+    command.add("--skip-runtime", None, meaning, None, **more)
     command.add("--int8", "IMAGES", "quantise, with value ranges from these aligned faces")
     command.add("--calibrate", "SET", _CALIBRATE)
     command.takes_aligned()

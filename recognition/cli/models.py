@@ -2,6 +2,7 @@
 
 import argparse
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from recognition.cli.arguments import FILE, FOLDER
@@ -12,16 +13,20 @@ from recognition.errors import InputError, check_range
 from recognition.evaluation import open_verification_sets
 from recognition.evaluation.calibration import best_pixels, calibrate
 from recognition.evaluation.seen import ADVICE, Lineage
+from recognition.files import atomic_path
 from recognition.models import Facts, open_model
+from recognition.models.bundle import complete_bundle
 from recognition.models.export import (
     Calibration,
     OnnxExport,
+    Target,
     export_arcface_torch,
     export_folder,
     export_onnx,
 )
 from recognition.models.hub import licence_line
 from recognition.models.onnx.int8 import sample_faces
+from recognition.models.onnx.proof import RUNTIMES
 from recognition.terminal import ResultTable, print_table, say
 
 
@@ -41,7 +46,7 @@ def import_model(arguments: argparse.Namespace) -> None:
         say(f"Of the usual conventions, {model.network.pixels} does best on {pairs[0]}.")
     calibrate = _calibration(pairs, arguments)
     if model.spec is None:
-        facts = export_onnx(model, dest, calibrate=calibrate).facts
+        facts = export_onnx(model, dest, Target(skipped_runtimes=RUNTIMES), None, calibrate).facts
     else:
         facts = export_folder(model, dest.resolve(), calibrate)
     network = model.network
@@ -55,30 +60,50 @@ def import_model(arguments: argparse.Namespace) -> None:
 
 def export_model(arguments: argparse.Namespace) -> None:
     check_outputs(arguments)
-    out = arguments.out
-    by_suffix = "arcface-torch" if out.suffix.lower() in (".pt", ".pth") else "onnx"
-    is_onnx = (arguments.format or by_suffix) == "onnx"
-    if not is_onnx and out.suffix.lower() in (".onnx", ".safetensors", ".json"):
-        raise InputError(f"{out} would be mistaken for another format. End its name in .pt")
-    if not is_onnx and arguments.int8 is not None:
-        raise InputError("--int8 is only for ONNX. Leave it out, or use --format onnx.")
-    calibrate = _calibration(_calibration_set(arguments.calibrate, arguments.model), arguments)
-    images = None if arguments.int8 is None else open_images(arguments.int8)
+    out, target = arguments.out or arguments.bundle, _target(arguments)
+    pairs = _calibration_set(arguments.calibrate, arguments.model)
+    calibrate = _calibration(pairs, arguments)
+    images = open_images(arguments.int8) if arguments.int8 else pairs and pairs[1].images
     model = open_model(arguments.model)
-    if is_onnx:
-        size = model.network.image_size
-        faces = sample_faces(images, size, if_larger(arguments)) if images else None
-        report = export_onnx(model, out, faces, calibrate)
-        source = "PyTorch" if model.spec else "its source"
-        say(f"Wrote {out}. Relative error of onnxruntime against {source}: {report.error:.0e}")
-        _print_costs(report)
-        facts = report.facts
-    else:
+    if target is None:
         facts = export_arcface_torch(model, out, calibrate)
         say(f"Wrote {out}")
-    if model.facts.thresholds and not facts.thresholds:
+    else:
+        size = model.network.image_size
+        faces = sample_faces(images, size, if_larger(arguments)) if images else None
+        if target.is_bundled:
+            with atomic_path(out.resolve()) as folder:
+                report = export_onnx(model, folder / "model.onnx", target, faces, calibrate)
+                complete_bundle(folder / "model.onnx", report.trials)
+        else:
+            report = export_onnx(model, out, target, faces, calibrate)
+        _print_report(out, report, "real" if images else "drawn")
+        facts = report.facts
+    if model.facts.thresholds and not facts.thresholds and arguments.int8:
         say("The model's thresholds do not hold for int8. --calibrate SET measures new ones.")
+    elif arguments.bundle and not facts.thresholds:
+        say("warning: with no threshold, the bundle gives no verdict. Add --calibrate SET.")
     _print_facts(str(out), facts)
+
+
+def _target(arguments: argparse.Namespace) -> Target | None:
+    """None for arcface_torch's format."""
+    out, skipped = arguments.out, tuple(arguments.skip_runtime)
+    if bool(out) == bool(arguments.bundle):
+        raise InputError("Say what to write, with either --out FILE or --bundle FOLDER.")
+    if arguments.fp16 and arguments.int8:
+        raise InputError("--fp16 and --int8 both say how to store the weights. Give one.")
+    check_range("--batch", arguments.batch or 1, at_most=1024)
+    weights = "int8" if arguments.int8 else "fp16" if arguments.fp16 else "fp32"
+    target = Target(arguments.opset, arguments.batch, weights, not out, skipped)
+    by_suffix = "arcface-torch" if out and out.suffix.lower() in (".pt", ".pth") else "onnx"
+    if (arguments.format or by_suffix) == "onnx":
+        return target
+    if target != Target():
+        raise InputError("arcface-torch takes none of ONNX's options. Use --format onnx.")
+    if out.suffix.lower() in (".onnx", ".safetensors", ".json"):
+        raise InputError(f"{out} would be mistaken for another format. End its name in .pt")
+    return None
 
 
 def _pixels(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -113,24 +138,22 @@ def _calibration(
     return partial(calibrate, *pairs, if_larger=if_larger(arguments)) if pairs else None
 
 
-def _print_costs(report: OnnxExport) -> None:
-    rows = [
-        ["size, MB", *(f"{size / 1e6:.2f}" for size in report.sizes)],
-        ["latency on one thread, ms", *(f"{time:.2f}" for time in report.milliseconds)],
-    ]
-    title = (
-        f"{report.parameters:,} parameters, and {2 * report.multiply_adds / 1e6:,.1f} MFLOPs an "
-        f"image ({report.multiply_adds / 1e6:,.1f} M multiply-adds)"
-    )
-    print_table(ResultTable(title, ["", "fp32", "int8"][: len(rows[0])], rows))
-    if (cosines := report.int8_cosines) is None:
-        return
+def _print_report(out: Path, report: OnnxExport, kind_of_faces: str) -> None:
     say(
-        f"Cosine of int8's embeddings to fp32's, on {len(cosines)} images: mean "
-        f"{cosines.mean():.4f}, least {cosines.min():.4f}."
+        f"Wrote {out}: {report.parameters:,} parameters, and {2 * report.multiply_adds / 1e6:,.1f} "
+        f"MFLOPs a face ({report.multiply_adds / 1e6:,.1f} M multiply-adds)."
     )
-    if (ratio := report.milliseconds[1] / report.milliseconds[0]) > 1:
-        say(f"warning: int8 is slower than fp32 on this CPU, and takes {ratio:.2f} times as long.")
+    title = f"Agreement with the source on {kind_of_faces} faces, and latency on one thread"
+    header = ["runtime", "weights", "MB", "mean cosine", "least", "ms a face"]
+    print_table(ResultTable(title, header, [trial.cells() for trial in report.trials]))
+    tried = {trial.runtime for trial in report.trials}
+    untried = [f"{name} (skipped or not installed), " for name in RUNTIMES if name not in tried]
+    say(f"Not tried: {''.join(untried)}TensorRT, Core ML and NPUs.")
+    if report.spared_layers:
+        say(f"int8 leaves {report.spared_layers} layer(s) in fp32, as they bear no rounding.")
+    for fp32, int8 in zip(report.trials, report.trials[len(tried) :], strict=False):
+        if (ratio := int8.milliseconds / fp32.milliseconds) > 1:
+            say(f"warning: on {int8.runtime}, int8 takes {ratio:.2f} times as long as fp32.")
 
 
 def _print_facts(name: str, facts: Facts) -> None:

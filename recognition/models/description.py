@@ -18,6 +18,7 @@ METADATA_KEY = "recognition"
 # A model's input is (pixel - mean) / std, for pixels from 0 to 255. A network that wants other
 # pixels has the conversion in front of it.
 _PIXELS = {"color_order": "RGB", "layout": "NCHW", "mean": [127.5] * 3, "std": [127.5] * 3}
+_BUNDLE_PIXELS = {"color_order": "RGB", "layout": "NHWC", "mean": [0] * 3, "std": [1] * 3}
 
 
 @dataclass(frozen=True)
@@ -40,10 +41,22 @@ class Threshold:
 
 
 @dataclass(frozen=True)
+class Origin:
+    """A step in the making of a model or of its sources. It names no person and no folder."""
+
+    step: str  # fetched, imported, trained, fine-tuned or distilled
+    model: str  # a repository on the Hub, a file's name, or the backbone that was trained
+    licence: str | None = None
+    images: int | None = None
+    people: int | None = None
+
+
+@dataclass(frozen=True)
 class Facts:
     thresholds: tuple[Threshold, ...] = ()
     licence: str | None = None
     pixels_are_assumed: bool = False  # neither the makers nor a user nor a trial has settled them
+    lineage: tuple[Origin, ...] = ()  # the oldest first
 
 
 @dataclass(frozen=True)
@@ -61,6 +74,7 @@ class Description:
     image_size: int
     facts: Facts = Facts()
     weights_sha256: str | None = None
+    is_bundled: bool = False  # The graph takes uint8 NHWC, adds the mirror image, and normalises.
 
     @staticmethod
     def of(spec: Mapping[str, Any], facts: Facts) -> "Description":
@@ -78,10 +92,11 @@ class Description:
         size = self.image_size
         points = [[round(float(axis) * size / 112, 4) for axis in xy] for xy in ALIGNMENT_TEMPLATE]
         optional = {**asdict(self.facts), "weights_sha256": self.weights_sha256}
+        pixels = _BUNDLE_PIXELS if self.is_bundled else _PIXELS
         content = {
             "format_version": FORMAT_VERSION,
             "backbone": self.spec,
-            "input": {**_PIXELS, "size": size, "alignment_template": points},
+            "input": {**pixels, "size": size, "alignment_template": points},
             **{key: value for key, value in optional.items() if value},
         }
         return json.dumps(content, indent=indent)
@@ -97,16 +112,19 @@ def parse_description(text: str | bytes, source: Path) -> Description:
                 f"it has format version {version!r}, and this release reads version "
                 f"{FORMAT_VERSION}. Upgrade the package."
             )
-        for key, value in _PIXELS.items():
+        is_bundled = source.suffix.lower() == ".onnx" and content["input"]["layout"] == "NHWC"
+        for key, value in (_BUNDLE_PIXELS if is_bundled else _PIXELS).items():
             if content["input"][key] != value:
                 raise InputError(f"input.{key} must be {value}. Restore the file as it was saved.")
         thresholds = tuple(Threshold(**entry) for entry in content.get("thresholds", []))
-        facts = Facts(thresholds, content.get("licence"), bool(content.get("pixels_are_assumed")))
+        lineage = tuple(Origin(**entry) for entry in content.get("lineage", []))
+        is_assumed = bool(content.get("pixels_are_assumed"))
+        facts = Facts(thresholds, content.get("licence"), is_assumed, lineage)
         spec = content["backbone"]
         spec = None if spec is None else Description.of(spec, facts).spec
         check_range("input.size", content["input"]["size"], at_least=1, at_most=4096)
         return Description(
-            spec, int(content["input"]["size"]), facts, content.get("weights_sha256")
+            spec, int(content["input"]["size"]), facts, content.get("weights_sha256"), is_bundled
         )
     except InputError as error:
         raise InputError(f"{source}: {error}") from error
@@ -121,3 +139,8 @@ def joined_licences(*licences: str | None) -> str | None:
     """A model that is made from others is bound by each one's."""
     parts = (part for licence in licences if licence for part in str(licence).split("; "))
     return "; ".join(dict.fromkeys(parts)) or None
+
+
+def made_from(*sources: Facts) -> Facts:
+    lineage = tuple(dict.fromkeys(origin for source in sources for origin in source.lineage))
+    return Facts(licence=joined_licences(*(source.licence for source in sources)), lineage=lineage)

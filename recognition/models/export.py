@@ -3,49 +3,53 @@
 import io
 import tempfile
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from recognition.backbones import Backbone, Pixels
 from recognition.data import normalize_images
-from recognition.errors import InputError
+from recognition.errors import InputError, about
 from recognition.files import atomic_path
 from recognition.models.description import METADATA_KEY, Description, Facts, Threshold
 from recognition.models.folder import THRESHOLDS_FILE, plain_weights, save_model
 from recognition.models.importers.families import NETWORKS
 from recognition.models.load import OpenedModel
-from recognition.models.onnx.costs import count_multiply_adds, count_parameters, latencies
-from recognition.models.onnx.graphs import graph_of, write_graph
-from recognition.models.onnx.int8 import quantized_graphs
+from recognition.models.onnx.costs import count_costs
+from recognition.models.onnx.graphs import plain_graph, take_pixels, write_graph
+from recognition.models.onnx.int8 import quantized
 from recognition.models.onnx.model import OnnxModel
+from recognition.models.onnx.plain import fold_constants, halve_weights, set_batch
+from recognition.models.onnx.proof import Trial, drawn_faces, prove
 
 # Measures the thresholds of the network as it is written.
 Calibration: TypeAlias = Callable[[Backbone], Sequence[Threshold]]
 
-_CHECKED_BATCHES = (1, 3)
 # An error this large, relative to the embedding's length, leaves a cosine above 0.99999.
 _LARGEST_ERROR = 2e-3
-# Mean cosines of int8 to fp32: that which ends the search, and that which a file must reach.
-_CLOSE_COSINE, _LOWEST_COSINE = 0.985, 0.97
+
+
+@dataclass(frozen=True)
+class Target:
+    opset: int | None = None
+    batch: int | None = None
+    weights: str = "fp32"  # or fp16, or int8
+    is_bundled: bool = False
+    skipped_runtimes: Collection[str] = ()
 
 
 @dataclass(frozen=True)
 class OnnxExport:
-    """The lists have the figure of fp32, and then that of int8 if it was asked for."""
-
     facts: Facts
-    error: float  # of the fp32 graph, relative to the source's embeddings
     parameters: int
     multiply_adds: int
-    sizes: list[int]
-    milliseconds: list[float]
-    int8_cosines: Tensor | None  # to fp32's embeddings
+    trials: list[Trial]  # For int8, those of fp32 come first.
+    spared_layers: int  # that int8 has left in fp32
 
 
 def export_folder(model: OpenedModel, out: Path, calibrate: Calibration | None = None) -> Facts:
@@ -87,64 +91,79 @@ def export_arcface_torch(
 def export_onnx(
     model: OpenedModel,
     out: Path,
+    target: Target,
     faces: Tensor | None = None,
     calibrate: Calibration | None = None,
 ) -> OnnxExport:
-    """The file is written only if onnxruntime's fp32 embeddings agree with the model's.
-
-    With uint8 `faces` it is quantised, and must stay close on those.
-    """
+    """It is written only if each runtime gives the model's embeddings. int8 needs uint8 `faces`."""
     if out.suffix.lower() != ".onnx":
         raise InputError(f"{out} must end in .onnx, by which this package and InsightFace know it.")
     _check_finite(model)
-    network, facts = model.network, model.facts
-    description = Description(None, network.image_size)
-    if model.spec is not None:
-        description = Description.of(model.spec, facts)
-    elif isinstance(network, OnnxModel) and network.description:
-        description = network.description
-    with tempfile.TemporaryDirectory() as folder:
-
-        def opened(graph: Any, name: str) -> OnnxModel:
-            write_graph(Path(folder, name), graph, description)
-            return OnnxModel(Path(folder, name))
-
-        graph, cosines = graph_of(network), None
-        forms = [opened(graph, "fp32.onnx")]
-        error = _largest_error(network, forms[0])
-        if not error <= _LARGEST_ERROR:
-            raise InputError(
-                f"{out} was not written: its embeddings differ from the model's by {error:.2g} of "
-                "their length. Try other versions of torch and onnxruntime."
-            )
-        if faces is not None:
-            # Half set the ranges, and the others show what that does to faces it has not seen.
-            for graph in quantized_graphs(forms[0], faces[::2]):
-                forms[1:] = [opened(graph, "int8.onnx")]
-                cosines = _cosines(forms[0], forms[1], faces[len(faces) > 1 :: 2])
-                if (closeness := float(cosines.mean())) >= _CLOSE_COSINE:
-                    break
-            if not closeness >= _LOWEST_COSINE:
-                raise InputError(
-                    f"{out} was not written: int8's embeddings have a mean cosine of "
-                    f"{closeness:.3f} to fp32's, and under {_LOWEST_COSINE} they lose accuracy. "
-                    "Check that the images are aligned faces, or leave out --int8."
-                )
+    network, facts, size = model.network, model.facts, model.network.image_size
+    stored: Any = Description.of(model.spec, facts) if model.spec else network.description
+    description = Description(stored and stored.spec, size, is_bundled=target.is_bundled)
+    faces = drawn_faces(size) if faces is None else faces
+    with tempfile.TemporaryDirectory() as folder, about("Nothing was written"):
+        lowest_opset = 13 if target.is_bundled or target.weights == "int8" else 1
+        graph = plain_graph(network, target.opset, lowest_opset)
+        measured = plain = _checked(Path(folder, "plain.onnx"), graph, network, target)
+        numbers, multiply_adds = count_costs(plain)
+        forms, spared = {target.weights: graph}, 0
+        if target.weights == "int8":
+            # Half of the faces set the ranges. The others show what that does to new ones.
+            rounded, spared = quantized(plain, faces[::2])
+            forms, faces = {"fp32": graph, "int8": rounded}, faces[len(faces) > 1 :: 2]
+            measured = _written(Path(folder, "int8.onnx"), rounded, Description(None, size))
             facts = replace(facts, thresholds=())
-        facts = _facts_for(forms[-1], facts, calibrate)
-        parameters = sum(weights.numel() for weights in network.parameters())
-        report = OnnxExport(
-            facts,
-            error,
-            parameters or count_parameters(forms[0]),
-            count_multiply_adds(forms[0]),
-            [form.path.stat().st_size for form in forms],
-            latencies(forms),
-            cosines,
-        )
+        trials: list[Trial] = []
+        for weights, graph in forms.items():
+            _finish(graph, plain, target)
+            written = _written(Path(folder, "final.onnx"), graph, description)
+            trials += prove(written, network, faces, weights, target.skipped_runtimes)
+        facts = _facts_for(measured, facts, calibrate)
+    parameters = sum(map(torch.numel, network.parameters())) or numbers
+    if target.is_bundled:
+        multiply_adds *= 2
+        facts = replace(facts, thresholds=tuple(row for row in facts.thresholds if row.mirror))
     with atomic_path(out) as partial:
         write_graph(partial, graph, replace(description, facts=facts))
-    return report
+    return OnnxExport(facts, parameters, multiply_adds, trials, spared)
+
+
+@torch.no_grad()
+def _checked(path: Path, graph: Any, network: Backbone, target: Target) -> OnnxModel:
+    """With a free batch. An ONNX file keeps a fixed one if it must, unless another is needed."""
+    images = normalize_images(drawn_faces(network.image_size))
+    expected = network(images).double()
+    fixed = network.input.batch if isinstance(network, OnnxModel) else None
+    may_stay = fixed and not target.is_bundled and target.batch in (None, fixed)
+    for batch in (None, fixed) if may_stay else (None,):
+        set_batch(graph, batch)
+        with suppress(InputError):
+            written = _written(path, graph, Description(None, network.image_size))
+            found = torch.cat([written(part) for part in images.tensor_split([1])])
+            if ((found - expected).norm(dim=1) <= _LARGEST_ERROR * expected.norm(dim=1)).all():
+                return written
+    advice = f"It may only work on batches of {fixed}: leave out --batch and --bundle."
+    raise InputError(
+        "the graph does not give the model's embeddings. "
+        + (advice if fixed else "Try another --opset, or other versions of torch and onnxruntime.")
+    )
+
+
+def _finish(graph: Any, plain: OnnxModel, target: Target) -> None:
+    if target.batch:
+        set_batch(graph, target.batch * (2 if target.is_bundled else 1))  # With the mirror images.
+        fold_constants(graph, plain.image_size)
+    if target.is_bundled:
+        take_pixels(graph, target.batch, plain.image_size, plain.embedding_dim)
+    if target.weights == "fp16":
+        halve_weights(graph)
+
+
+def _written(path: Path, graph: Any, description: Description) -> OnnxModel:
+    write_graph(path, graph, description)
+    return OnnxModel(path)
 
 
 def _facts_for(network: Backbone, facts: Facts, calibrate: Calibration | None) -> Facts:
@@ -157,22 +176,3 @@ def _check_finite(model: OpenedModel) -> None:
             raise InputError(
                 f"{model.path} has diverged: {name} is not finite. Use an earlier checkpoint."
             )
-
-
-def _cosines(first: Backbone, second: Backbone, images: Tensor) -> Tensor:
-    parts = map(normalize_images, images.split(16))
-    return torch.cat([functional.cosine_similarity(first(part), second(part)) for part in parts])
-
-
-@torch.no_grad()
-def _largest_error(backbone: Backbone, exported: Backbone) -> float:
-    generator = torch.Generator().manual_seed(0)
-    errors = []
-    for batch in _CHECKED_BATCHES:
-        # Smooth, like a photograph, so that activations stay in their usual range.
-        coarse = torch.rand(batch, 3, 14, 14, generator=generator) * 255
-        levels = functional.interpolate(coarse, backbone.image_size, mode="bilinear").round()
-        images = normalize_images(levels)
-        expected = backbone(images).double()
-        errors.append((exported(images) - expected).norm(dim=1) / expected.norm(dim=1))
-    return float(torch.cat(errors).max())

@@ -5,10 +5,11 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from importlib import import_module
 from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import unquote
+
+import huggingface_hub as hub
 
 from recognition.errors import InputError
 from recognition.files import sha256_of
@@ -35,7 +36,7 @@ class PinnedFile:
     summary: str
 
     def cached(self) -> Path | None:
-        found = _client().try_to_load_from_cache(self.repo, self.name, revision=self.revision)
+        found = hub.try_to_load_from_cache(self.repo, self.name, revision=self.revision)
         return Path(found) if isinstance(found, str) else None
 
     def fetch(self, option: str) -> Path:
@@ -45,7 +46,7 @@ class PinnedFile:
             f"give it with {option}."
         )
         if (path := self.cached()) is None:
-            with _fetching(f"{self.summary}, {self.repo},", self.name, advice) as hub:
+            with _fetching(f"{self.summary}, {self.repo},", self.name, advice):
                 path = Path(hub.hf_hub_download(self.repo, self.name, revision=self.revision))
         if sha256_of(path) != self.sha256:
             raise InputError(f"{path} has the wrong checksum. Delete {path.resolve()}. {advice}")
@@ -67,8 +68,8 @@ def fetch(address: str) -> tuple[Path, str | None]:
         f"Check the name. Or download the weights from https://huggingface.co/{repo} by other "
         "means, and give the file's path in place of this address."
     )
-    with _fetching(f"the weights of {repo}", address, advice) as hub:
-        names, licence = _look_up(hub, repo, revision)
+    with _fetching(f"the weights of {repo}", address, advice):
+        names, licence = _look_up(repo, revision)
         file = file or _choose_file(address, names)
         path = Path(hub.hf_hub_download(repo, file, revision=revision))
         beside = weight_files(path) if file.lower().endswith(".onnx") else []
@@ -88,13 +89,11 @@ def licence_line(name: str, licence: str | None) -> str:
 
 
 @contextmanager
-def _fetching(what: str, name: str, advice: str) -> Iterator[Any]:
-    """Says what is fetched, and yields the Hub's client."""
-    hub, constants = _client(), import_module("huggingface_hub.constants")
-    source = "the Hub's cache" if constants.HF_HUB_OFFLINE else constants.ENDPOINT
+def _fetching(what: str, name: str, advice: str) -> Iterator[None]:
+    source = "the Hub's cache" if hub.constants.HF_HUB_OFFLINE else hub.constants.ENDPOINT
     remark(f"Fetching {what} from {source}.")
     try:
-        yield hub
+        yield
     except InputError:
         raise
     except Exception as error:  # The errors of its HTTP library share no base class with its own.
@@ -102,11 +101,7 @@ def _fetching(what: str, name: str, advice: str) -> Iterator[Any]:
         raise InputError(f"{name} could not be fetched ({cause})\n{advice}") from error
 
 
-def _client() -> Any:
-    return import_module("huggingface_hub")
-
-
-def _look_up(hub: Any, repo: str, revision: str | None) -> tuple[list[str], str | None]:
+def _look_up(repo: str, revision: str | None) -> tuple[list[str], str | None]:
     """The repository's files and licence; or, with the Hub out of reach, the cached files."""
     try:
         info = hub.HfApi().model_info(repo, revision=revision, timeout=30)
@@ -137,7 +132,7 @@ def _remembered(licence: str | None, snapshot: Path) -> str | None:
     if note.is_file():
         return note.read_text("utf-8")
     with suppress(Exception):  # Another program has fetched the card, which may hold anything.
-        return _licence_in(_client().metadata_load(snapshot / "README.md"))
+        return _licence_in(hub.metadata_load(snapshot / "README.md"))
     return None
 
 

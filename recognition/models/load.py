@@ -22,7 +22,7 @@ from recognition.backbones import (
 )
 from recognition.errors import InputError, about
 from recognition.files import sha256_of
-from recognition.models.description import Facts, StoredModel, joined_licences
+from recognition.models.description import Facts, Origin, StoredModel, joined_licences
 from recognition.models.folder import (
     DESCRIPTION_FILE,
     WEIGHTS_FILE,
@@ -67,7 +67,8 @@ class OpenedModel:
         """It shares its network with this one."""
         self.network.pixels = pixels
         spec = self.spec and complete_spec(self.spec | asdict(pixels))
-        return replace(self, spec=spec, facts=Facts(licence=self.facts.licence))
+        facts = replace(self.facts, thresholds=(), pixels_are_assumed=False)
+        return replace(self, spec=spec, facts=facts)
 
 
 def load_model(path: str | os.PathLike[str], *, allow_code: Iterable[str] = ()) -> Backbone:
@@ -102,14 +103,19 @@ def open_model(
             facts = replace(facts, thresholds=())
         spec = complete_spec(spec)
     is_assumed = facts.pixels_are_assumed and not pixels
-    licence = joined_licences(licence, facts.licence)
+    licence, lineage = joined_licences(licence, facts.licence), facts.lineage
+    if is_hub_address(model):
+        lineage += (Origin("fetched", os.fspath(model).removeprefix("hf:"), licence),)
+    elif not lineage and path.is_file() and not getattr(network, "description", None):
+        lineage = (Origin("imported", path.name, licence),)
     if is_assumed and warn:
         remark(
             f"warning: the pixels that {model} takes are assumed, so it gets {network.pixels}. "
             "To settle them, give its makers' file to `recognition import --calibrate SET`, or to "
             "`recognition import --color-order ORDER --mean R G B --std R G B`."
         )
-    return OpenedModel(network.eval(), spec, Facts(facts.thresholds, licence, is_assumed), path)
+    facts = Facts(facts.thresholds, licence, is_assumed, lineage)
+    return OpenedModel(network.eval(), spec, facts, path)
 
 
 def open_trainable(model: str | os.PathLike[str]) -> OpenedModel:

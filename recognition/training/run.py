@@ -16,7 +16,7 @@ from recognition.data import FaceDataset
 from recognition.distributed import choose_device, failing_together, process_group, rank, world_size
 from recognition.errors import InputError, import_extra
 from recognition.models import OpenedModel
-from recognition.models.description import joined_licences
+from recognition.models.description import Facts, Origin, made_from
 from recognition.runs.checkpoints import BackgroundWriter, Checkpoints, newest_manifest
 from recognition.runs.folder import Parent, RunFolder
 from recognition.runs.logs import Log, printing_messages, replay
@@ -191,7 +191,10 @@ class _Run:
         saved: dict[str, Any] = {"teacher": teacher} if teacher else {}
         state = RunState(trainer, config.backbone, progress=self.progress, **saved)
         sources = filter(None, [start, teaching.model if teaching else None])
-        state.licence = joined_licences(*(source.facts.licence for source in sources))
+        step = "fine-tuned" if config.init_from else "distilled" if teaching else "trained"
+        people = dataset.num_classes if config.head.weight else None
+        origin = Origin(step, config.backbone["name"], images=len(dataset), people=people)
+        state.facts = made_from(*(model.facts for model in sources), Facts(lineage=(origin,)))
         if not is_new:
             self.checkpoints.resume(state)
         elif teacher and teaching:

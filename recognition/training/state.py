@@ -1,8 +1,8 @@
 """A run's state to and from a checkpoint's files. None of it holds a collective."""
 
 import copy
-import json
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -13,7 +13,7 @@ from recognition.backbones import Backbone
 from recognition.distributed import rank
 from recognition.files import atomic_path
 from recognition.head.centers import large_zeros
-from recognition.models.description import Facts, Threshold, joined_licences
+from recognition.models.description import Facts, Threshold, made_from, parse_description
 from recognition.models.folder import DESCRIPTION_FILE, WEIGHTS_FILE, plain_weights, save_model
 from recognition.runs.arcface_torch import ArcfaceCheckpoint
 from recognition.runs.checkpoint_files import CLASSES_FILE, TRAINER_FILE, CheckpointReader, Snapshot
@@ -42,7 +42,7 @@ class RunState:
         self, trainer: Trainer, backbone_spec: Mapping[str, Any], **more: Stateful
     ) -> None:
         self.trainer, self._backbone_spec = trainer, backbone_spec
-        self.licence: str | None = None  # those of the models that this one is made from
+        self.facts = Facts()  # the licences and the lineage
         self._first_row, self._rows = 0, {}
         self._copies: dict[str, Tensor] = {}
         self._objects: dict[str, Stateful] = {
@@ -96,7 +96,7 @@ class RunState:
             found.model = (
                 plain_weights(without_adapters(self.trainer.backbone)),
                 self._backbone_spec,
-                Facts(licence=self.licence),
+                self.facts,
             )
             for name, owner in self._objects.items():
                 for key, value in owner.state_dict().items():
@@ -112,15 +112,16 @@ class RunState:
         """The backbone or its average, as a model folder."""
         with atomic_path(folder) as made:
             made.mkdir()
-            facts = Facts(thresholds, self.licence)
+            facts = replace(self.facts, thresholds=thresholds)
             save_model(made, without_adapters(network), self._backbone_spec, facts)
 
     def read(self, reader: Source, fresh: Collection[str] = ()) -> None:
         """Overwrites all but the `fresh` parts, so a failed attempt can be followed by another."""
         if rank() == 0 and isinstance(reader, CheckpointReader):
             reader.verify(CLASSES_FILE)
-            described = json.loads(reader.verify(DESCRIPTION_FILE).read_bytes())
-            self.licence = joined_licences(described.get("licence"), self.licence)
+            described = reader.verify(DESCRIPTION_FILE)
+            saved = parse_description(described.read_bytes(), described).facts
+            self.facts = made_from(saved, self.facts)
         weights = reader.tensors(WEIGHTS_FILE)
         if "adapted" not in self._objects:
             self.trainer.backbone.load_state_dict(weights)

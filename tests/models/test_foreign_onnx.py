@@ -1,7 +1,6 @@
 """ONNX files as other programs write them."""
 
 import re
-import warnings
 
 import numpy as np
 import pytest
@@ -14,6 +13,7 @@ from recognition.models import open_model, open_trainable
 from recognition.models.onnx.runtime import import_onnx, import_onnxruntime
 from tests.cli.commands import refusal, succeed
 from tests.drawn_faces import smooth_images, write_people
+from tests.models.weights import ONLY_ONNXRUNTIME, exported
 
 SIZE = 20
 MEAN, STD = torch.tensor([[123.675, 116.28, 103.53], [58.395, 57.12, 57.375]]).view(2, 3, 1, 1)
@@ -29,13 +29,6 @@ class Network(nn.Module):
 
     def forward(self, images):
         return self.after(self.filters(self.before(images)).flatten(1))
-
-
-def exported(path, network, shape=(1, 3, SIZE, SIZE), dtype=torch.float32, **options):
-    with warnings.catch_warnings(action="ignore"):
-        example = (torch.zeros(shape, dtype=dtype),)
-        torch.onnx.export(network.eval(), example, path, **{"dynamo": False, **options})
-    return path
 
 
 def levels(count=5):
@@ -167,6 +160,15 @@ def test_a_graph_that_claims_any_batch_may_hold_a_1_inside(tmp_path):
     succeed("import", exported(tmp_path / "m.onnx", network, **axes), tmp_path / "imported.onnx")
     for name in ("m.onnx", "imported.onnx"):
         assert_gives(tmp_path / name, Network()(levels() / 127.5 - 1))
+
+
+def test_a_batch_that_is_built_in_stays_unless_another_is_needed(tmp_path):
+    network = Network(after=lambda rows: torch.cat([rows, torch.ones(1, 4)], dim=1))
+    source, out = exported(tmp_path / "m.onnx", network), tmp_path / "out.onnx"
+    for options in (["--out", out, "--batch", 2], ["--bundle", tmp_path / "bundle"]):
+        assert "only work on batches of 1" in refusal("export", source, *options)
+    succeed("export", source, "--out", out, *ONLY_ONNXRUNTIME)
+    assert load_model(out).input.batch == 1
 
 
 def test_weights_may_lie_in_a_linked_file_beside_the_graph(tmp_path):

@@ -83,6 +83,19 @@ def test_cvlfaces_weights_give_its_embeddings(tmp_path, spec, expected):
     path.unlink()
 
 
+@pytest.mark.parametrize(
+    ("name", "depth", "hidden"), [("cvlface_vit_s", 12, 2560), ("cvlface_vit_b", 24, 1536)]
+)
+def test_cvlfaces_transformers_are_detected_without_a_mask_token(tmp_path, name, depth, hidden):
+    state = empty_state(name=name)
+    assert state["feature.0.weight"].shape == (512, 14 * 14 * 512)
+    assert state[f"blocks.{depth - 1}.mlp.fc1.weight"].shape == (hidden, 512)
+    saved = {key: tensor for key, tensor in state.items() if key != "mask_token"}
+    stored = import_weights(save_without_values(prefixed("net.", saved), tmp_path / "model.pt"))
+    assert stored.spec == {"name": name, "embedding_dim": 512, "image_size": 112}
+    assert layout_digest(stored.weights) == layout_digest(state)
+
+
 @torch.no_grad()
 def test_adaface_gets_bgr_and_a_bare_ir_network_says_what_is_assumed(tmp_path, capsys):
     network, images = settled_backbone(TINY_IR), smooth_images(2, 16)

@@ -2,12 +2,15 @@
 
 import hashlib
 import json
+import warnings
 import zlib
 
 import numpy as np
 import torch
 
 from recognition.backbones import build_backbone
+
+ONLY_ONNXRUNTIME = ["--skip-runtime", "opencv", "--skip-runtime", "openvino"]
 
 
 def layout_digest(state):
@@ -41,4 +44,12 @@ def empty_state(**spec):
 
 def save_without_values(state, path):
     torch.save({name: torch.zeros(()).expand(value.shape) for name, value in state.items()}, path)
+    return path
+
+
+def exported(path, network, shape=(1, 3, 20, 20), dtype=torch.float32, **options):
+    """As another program would write it."""
+    with warnings.catch_warnings(action="ignore"):
+        example = (torch.zeros(shape, dtype=dtype),)
+        torch.onnx.export(network.eval(), example, path, **{"dynamo": False, **options})
     return path

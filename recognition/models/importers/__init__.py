@@ -47,6 +47,8 @@ def import_weights(path: Path) -> StoredModel:
         if not _TRAINING_PART.match(name) and not (prefix + name).startswith(others)
         if tensor.dim() or "." in name  # A loop's counters, such as the epoch.
     }
+    if "pos_embed" in weights:  # CVLface leaves this out if it masks no patches.
+        weights.setdefault("mask_token", torch.zeros(1, 1, *weights["pos_embed"].shape[2:]))
     try:
         spec, is_certain = found[prefix].detect_spec(weights, prefix)
     except (LookupError, ValueError, TypeError) as error:

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from recognition.backbones.edgeface import ARCHITECTURES, low_rank
 from recognition.backbones.iresnet import BLOCKS_PER_STAGE
-from recognition.backbones.vit import PATCH, WIDTH_AND_DEPTH
+from recognition.backbones.vit import SHAPES
 
-NETWORKS = (*BLOCKS_PER_STAGE, "mobilefacenet", *WIDTH_AND_DEPTH)
+NETWORKS = (*BLOCKS_PER_STAGE, "mobilefacenet", "vit_t", "vit_s", "vit_b", "vit_l")
 _FIRST, _SECOND = ".linear1.weight", ".linear2.weight"
 
 
@@ -61,13 +61,14 @@ def _arcface_torch(weights: Mapping[str, Tensor], prefix: str) -> tuple[dict[str
 
 def _transformer(weights: Mapping[str, Tensor]) -> dict[str, Any]:
     _, patches, width = weights["pos_embed"].shape
-    names = {known: name for name, known in WIDTH_AND_DEPTH.items()}
-    # Nine sizes give these patches, as the rest is cut off. The roundest is the likeliest.
-    covered = PATCH * math.isqrt(patches)
+    patch = weights["patch_embed.proj.weight"].shape[-1]
+    names = {known[:3]: name for name, known in SHAPES.items()}
+    # Several sizes give these patches, as the rest is cut off. The roundest is the likeliest.
+    covered = patch * math.isqrt(patches)
     return {
-        "name": names[width, count_children(weights, "blocks.")],
+        "name": names[width, count_children(weights, "blocks."), patch],
         "embedding_dim": weights["feature.2.weight"].shape[0],
-        "image_size": max(range(covered, covered + PATCH), key=lambda size: math.gcd(size, 16)),
+        "image_size": max(range(covered, covered + patch), key=lambda size: math.gcd(size, 16)),
     }
 
 
@@ -124,7 +125,7 @@ FAMILIES = (
     ),
     Family("the IR and IR-SE networks of AdaFace and CVLface", ("input_layer.0.weight",), _ir),
     Family(
-        f"arcface_torch's {', '.join(NETWORKS)}",
+        f"arcface_torch's {', '.join(NETWORKS)}, and CVLface's plain ViTs",
         ("pos_embed", "conv_sep.layers.0.weight", "layer1.0.prelu.weight"),
         _arcface_torch,
     ),

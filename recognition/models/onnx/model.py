@@ -176,6 +176,8 @@ class OnnxModel(Backbone):
             if not (port.batch or self._takes_batches(trial, outputs[self.output])):
                 self.input = replace(port, batch=1)
             self.pixels = replace(guess_pixels(path, port, self.image_size), **(pixels or {}))
+        elif description.is_bundled:
+            self.pixels = _LEVELS
 
     def _takes_batches(self, image: np.ndarray, expected: np.ndarray) -> bool:
         """A graph that was traced on one image may claim any batch, and hold a 1 inside."""

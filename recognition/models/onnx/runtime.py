@@ -50,15 +50,14 @@ def _outside_tensors(model: Any, path: Path) -> Iterator[tuple[Any, Any]]:
         yield tensor, place
 
 
-def open_session(path: Path, device: torch.device | None = None, timed: bool = False) -> Any:
-    """A `timed` session has one thread, and takes the paths that it would in another program."""
+def open_session(path: Path, device: torch.device | None = None) -> Any:
     runtime = import_onnxruntime()
     providers: list[Any] = ["CPUExecutionProvider"]
     has_cuda = "CUDAExecutionProvider" in runtime.get_available_providers()
     if device is not None and device.type == "cuda" and has_cuda:
         providers.insert(0, ("CUDAExecutionProvider", {"device_id": device.index}))
     try:
-        return runtime.InferenceSession(str(path), _options(timed), providers=providers)
+        return runtime.InferenceSession(str(path), _options(), providers=providers)
     except Exception as error:  # onnxruntime's errors have no base class of their own.
         raise InputError(
             f"onnxruntime cannot open {path}: {error}\nCopy or export it again, with any "
@@ -67,21 +66,30 @@ def open_session(path: Path, device: torch.device | None = None, timed: bool = F
 
 
 def inner_values(model: Any, names: Sequence[str], *inputs: np.ndarray) -> list[list[np.ndarray]]:
-    """For each of `inputs`, the named values. They become the outputs of `model`."""
+    """For each of `inputs`, the named values."""
+    if not names:
+        return [[] for _ in inputs]
+    outputs = list(model.graph.output)
     del model.graph.output[:]
     model.graph.output.extend(import_onnx().ValueInfoProto(name=name) for name in names)
-    session = import_onnxruntime().InferenceSession(
-        model.SerializeToString(), _options(timed=False), providers=["CPUExecutionProvider"]
-    )
-    return [session.run(None, {session.get_inputs()[0].name: batch}) for batch in inputs]
+    content = model.SerializeToString()
+    del model.graph.output[:]
+    model.graph.output.extend(outputs)
+    try:
+        session = import_onnxruntime().InferenceSession(
+            content, _options(), ["CPUExecutionProvider"]
+        )
+        return [session.run(None, {session.get_inputs()[0].name: batch}) for batch in inputs]
+    except Exception as error:  # onnxruntime's errors have no base class of their own.
+        raise InputError(f"onnxruntime cannot run the graph: {str(error)[:500]}") from error
 
 
-def _options(timed: bool) -> Any:
+def _options() -> Any:
     options = import_onnxruntime().SessionOptions()
-    options.intra_op_num_threads = 1 if timed else torch.get_num_threads()
+    options.intra_op_num_threads = torch.get_num_threads()
     options.log_severity_level = 4  # Its errors reach the user as exceptions.
     # A waiting thread that spins takes a core from PyTorch, which decodes or trains meanwhile.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     # Without VNNI, other programs' int8 files can saturate. This takes a slower, exact path.
-    options.add_session_config_entry("session.x64quantprecision", "0" if timed else "1")
+    options.add_session_config_entry("session.x64quantprecision", "1")
     return options
