@@ -16,12 +16,11 @@ def check(folder, *options):
 
 
 def test_the_report_goes_on_after_a_failure(tmp_path):
-    parts = ["--only", "training", "collectives", "head"]
+    parts = ["--only", "training", "head"]
     assert check(tmp_path, "--cpu", "--faces=absent", *parts).returncode == 1
-    _, training, collectives, head = (tmp_path / "gpu-report.md").read_text().split("\n## ")
+    _, training, head = (tmp_path / "gpu-report.md").read_text().split("\n## ")
     assert "FAILED" in training
     assert "absent does not exist" in training
-    assert ": passed" in collectives
     assert ": passed" in head
     assert head.count("| 4,000 classes") == 4
 

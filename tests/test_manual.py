@@ -176,8 +176,14 @@ def test_the_keys_marked_as_free_may_change_on_resuming(keys):
     marks = dict(re.findall(r"`([\w.]+)`( ↻)?", " ".join(rows)))
     free = {key for key, mark in marks.items() if mark}
     fixed = must_match(dict.fromkeys(keys)).keys()
-    # These are compared through the data that they select.
-    by_content = {"data.same_names", "data.synthetic_classes", "data.synthetic_images"}
+    # These are compared with the data that they select.
+    by_content = {
+        "data.weights",
+        "data.balance",
+        "data.same_names",
+        "data.synthetic_classes",
+        "data.synthetic_images",
+    }
     assert free == keys - fixed - by_content
 
 

@@ -47,7 +47,7 @@ def test_help_imports_nothing_heavy():
         check=True,
     )
     imported = {line.rpartition("|")[2].strip() for line in started.stderr.splitlines()}
-    assert "recognition.cli.figures" in imported
+    assert "recognition.cli.arguments" in imported
     assert not imported & {"torch", "numpy", "PIL"}
     assert "evaluate" in started.stdout
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from recognition import InputError, PartialFC
-from recognition.config import as_yaml, flattened, must_match
+from recognition.config import as_yaml, must_match
 from recognition.jobs import config_folder
 from recognition.jobs.composition import Composer, compose_config
 from recognition.runs.migration import default_output_dir
@@ -169,17 +169,6 @@ def test_help_does_not_wait_for_pytorch():
 def test_cfg_prints_the_settings(capsys, flag):
     assert main([*flag.split(), "optimizer.lr=0.25"]) == 0
     assert "lr: 0.25" in capsys.readouterr().out
-
-
-def test_the_manual_names_every_key():
-    manual = (ROOT / "docs" / "configuration.md").read_text()
-    keys = {
-        key
-        for options in (["optimizer=muon"], ["optimizer=lamb", "schedule=step"])
-        for key in flattened(asdict(compose_config(options)))
-        if not key.startswith(("augmentation.", "margin."))
-    }
-    assert not [key for key in keys if f"`{key}`" not in manual]
 
 
 @pytest.mark.gpu

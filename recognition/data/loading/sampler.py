@@ -64,7 +64,7 @@ def sample_indices(seed: int, size: int, positions: np.ndarray) -> np.ndarray:
 
 
 def chances_of(dataset: FaceDataset, weights: Sequence[float] | None, balance: float) -> np.ndarray:
-    """The running sum of the images' shares of an epoch. `weights` has one for each set of a mix."""
+    """The running sum of the images' shares of an epoch. `weights` are those of a mix's sets."""
     shares = (np.bincount(dataset.labels).clip(min=1) ** -float(balance))[dataset.labels]
     if weights is not None and len(weights) > 1:
         # In a mix, an image's name starts with its set's number.
