@@ -215,7 +215,8 @@ class TrainConfig:
     precision: str = "auto"  # fp32, bf16 or fp16; auto is fp32 on a CPU and half on a GPU
     device: str = "auto"  # cpu or cuda
     channels_last: bool = True
-    compile: bool = False  # torch.compile the backbone
+    compile: bool | None = None  # torch.compile the backbone; null is only on a GPU
+    cuda_graphs: bool = False  # replay the compiled backbone's passes as CUDA graphs
     sync_batchnorm: bool = False  # GPUs only
     freeze_backbone_steps: int = 0  # train only the head at first
     frozen: list[str] = field(default_factory=list)  # layers that never train, or batchnorm
@@ -377,7 +378,8 @@ SCHEMAS: dict[tuple[str | None, str], Any] = {
 _FREE = (
     *("name", "output_dir", "allow_code", "data", "wandb", "teacher.model", "teacher.data"),
     *("backbone.activation_checkpointing", "head.logit_budget_mb", "head.fused"),
-    *("train.device", "train.compile", "train.max_skipped_steps", "train.timeout_seconds"),
+    *("train.device", "train.max_skipped_steps", "train.timeout_seconds"),
+    *("train.compile", "train.cuda_graphs"),
 )
 _FREE_TO_CHANGE = (  # when a run resumes
     *(*_FREE, "eval", "checkpoint", "log", "train.stop_after_steps", "train.accumulate"),

@@ -1,9 +1,12 @@
 """From the config to the objects that it describes: a trainer, its parts and its batches."""
 
 import inspect
+import logging
 import math
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -52,11 +55,12 @@ from recognition.training.step.losses import Losses, LossTerm
 from recognition.training.step.teacher import Teacher
 from recognition.training.step.trainer import StepSettings, Trainer
 
+logger = logging.getLogger(__name__)
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def build_teacher(config: Config, teaching: Teaching, device: torch.device) -> Teacher:
-    settings, network = build_step_settings(config, device), teaching.model.network
+    settings, network = build_step_settings(config, device), teaching.model.network_on(device)
     if settings.channels_last and network.takes_channels_last:
         network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     return Teacher(network, config.backbone["embedding_dim"], device, settings.dtype)
@@ -85,7 +89,11 @@ def build_trainer(
         torch.manual_seed(derive_seed(config.seed, "loss"))
         terms, trained_term = build_loss_terms(config.loss, device)
         backbone = _build_backbone(config, is_new, start).to(device)
-        memory.check_memory(_needs(config, backbone, teacher, dataset, settings, device), device)
+        if config.train.precision == "auto" and device.type == "cuda":
+            settings = replace(settings, dtype=_half_precision_for(backbone, settings.dtype))
+        needs = partial(_needs, config, backbone, teacher, dataset, settings, device)
+        may_recompute = "backbone.activation_checkpointing" not in config.typed_keys
+        memory.make_fit(backbone, needs, device, may_recompute)
     if config.train.sync_batchnorm:
         backbone = torch.nn.SyncBatchNorm.convert_sync_batchnorm(backbone)
     if settings.channels_last and backbone.takes_channels_last:
@@ -103,6 +111,12 @@ def build_trainer(
         build_schedule(config.schedule, config.train, len(dataset)),
         settings,
     )
+    choices = {
+        str(settings.dtype).removeprefix("torch."): True,
+        "compiled": trainer.settings.compile,
+        "activations recomputed": backbone.activation_checkpointing,
+    }
+    logger.info(f"The backbone runs as: {', '.join(filter(choices.get, choices))}.")
     if head and is_new and (start or config.head.init == "mean_embedding"):
         source = start.path if start and config.head.keep_centers else None
         from_embeddings = config.head.init == "mean_embedding"
@@ -160,6 +174,12 @@ def _build_backbone(config: Config, is_new: bool, start: OpenedModel | None) -> 
     if config.adapter.name == "lora":
         add_lora(backbone, config.adapter.rank, config.adapter.alpha)
     return backbone
+
+
+def _half_precision_for(backbone: Backbone, best: torch.dtype) -> torch.dtype:
+    """cuDNN has no BatchNorm in bf16."""
+    has_norms = any(isinstance(layer, nn.BatchNorm2d) for layer in backbone.modules())
+    return torch.float16 if has_norms else best
 
 
 def _product_dtype(settings: StepSettings, device: torch.device) -> torch.dtype | None:
@@ -348,7 +368,8 @@ def build_step_settings(config: Config, device: torch.device) -> StepSettings:
         clip_norm=train.clip_norm,
         dtype=DTYPES.get(precision, torch.float32),
         channels_last=train.channels_last,
-        compile=train.compile,
+        compile=device.type == "cuda" if train.compile is None else train.compile,
+        cuda_graphs=train.cuda_graphs,
         frozen_steps=train.freeze_backbone_steps,
         max_skipped_steps=train.max_skipped_steps,
         average=train.average,

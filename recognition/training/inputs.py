@@ -101,15 +101,20 @@ def agreed_settings(config: Config, inputs: Inputs) -> dict[str, Any]:
     sets = inputs.verification.sets.values()
     sizes = {"eval.sets (pairs, images)": [[len(pairs), len(pairs.images)] for pairs in sets]}
     large = {"eval.sets (IJB, TinyFace)": len(inputs.verification.large)}
-    first, *others = gather_json(settings | sizes | large | settings_that_ranks_share(config))
+    check_ranks_agree(settings | sizes | large | settings_that_ranks_share(config))
+    return settings
+
+
+def check_ranks_agree(values: Mapping[str, Any]) -> None:
+    first, *others = gather_json(values)
     for number, other in enumerate(others, start=1):
         for key in first | other:
             if other.get(key) != first.get(key):
                 raise InputError(
                     f"{key} is {first.get(key)} on rank 0 but {other.get(key)} on rank {number}. "
-                    "Give every host the same command and the same data."
+                    "Give every host the same command and the same data, and leave nothing that "
+                    "differs between them to auto."
                 )
-    return settings
 
 
 def content_of(config: Config, inputs: Inputs) -> str | None:

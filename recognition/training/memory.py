@@ -5,6 +5,7 @@ import ctypes
 import logging
 import os
 import resource
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +21,7 @@ from recognition.head.kernels import Kernels
 from recognition.training.step.trainer import StepSettings
 
 logger = logging.getLogger(__name__)
+_COMFORTABLE_SHARE = 0.75  # The rest is for what the estimate leaves out.
 
 
 @dataclass(frozen=True)
@@ -68,8 +70,20 @@ def backbone_needs(backbone: Backbone, settings: StepSettings, moments: int) -> 
     ]
 
 
-def check_memory(needs: list[Need], device: torch.device) -> None:
-    total, limit = sum(need.size for need in needs), capacity(device)
+def make_fit(
+    backbone: Backbone,
+    estimate: Callable[[], list[Need]],
+    device: torch.device,
+    may_recompute: bool,
+) -> None:
+    """Recompute activations only if they would not fit otherwise. Refuse what still does not."""
+    needs, limit = estimate(), capacity(device)
+    is_tight = sum(need.size for need in needs) > _COMFORTABLE_SHARE * limit
+    if is_tight and may_recompute and not backbone.activation_checkpointing:
+        backbone.activation_checkpointing = True
+        fewer = estimate()
+        backbone.activation_checkpointing, needs = fewer != needs, fewer  # Not every backbone can.
+    total = sum(need.size for need in needs)
     parts = ", ".join(f"{need.name} {_amount(need.size)}" for need in needs)
     summary = f"{_amount(total)} a rank ({parts})"
     if total > limit:

@@ -37,6 +37,7 @@ from recognition.training.inputs import (
     Inputs,
     agreed_settings,
     check_data,
+    check_ranks_agree,
     content_of,
     open_inputs,
     warn_about_settings,
@@ -62,9 +63,10 @@ def train(config: Config, listener: Listener = lambda: nullcontext(StopRequest()
     with process_group(device, timeout), printing_messages(rank() == 0):
         with failing_together():  # What is cheap to refuse comes before the data.
             build_margin(config.margin)
-            build_step_settings(config, device)
+            dtype = build_step_settings(config, device).dtype
             if config.log.tensorboard and rank() == 0:
                 import_extra("tensorboard", "tensorboard")
+        check_ranks_agree({"train.device": device.type, "train.precision": str(dtype)})
         inputs = _open_inputs(config)
         # Named before init_from is read, so that a run is found again without that model.
         folder = _folder_for(config, inputs)

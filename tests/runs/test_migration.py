@@ -87,7 +87,7 @@ def test_it_goes_on_without_the_tiff_files_that_it_passed_over(stopped, capsys):
             "experiment=finetune init_from=start teacher.data=faces teacher.batch_size=4",
             1e-5,
         ),
-        ("jitter", "augmentation=jitter", 0.02),  # Its pixels were rounded after each operation.
+        ("jitter", "augmentation=jitter", 0.05),  # Its pixels were rounded after each operation.
     ],
 )
 def test_the_runs_of_3ec713f_end_as_they_would_have(

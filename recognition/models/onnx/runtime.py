@@ -1,5 +1,6 @@
 """onnxruntime's sessions, and a look at the values inside a graph."""
 
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from recognition.data.loading.workers import available_cores
 from recognition.errors import InputError, import_extra
 
 
@@ -50,14 +52,25 @@ def _outside_tensors(model: Any, path: Path) -> Iterator[tuple[Any, Any]]:
         yield tensor, place
 
 
+def has_cuda() -> bool:
+    return "CUDAExecutionProvider" in import_onnxruntime().get_available_providers()
+
+
 def open_session(path: Path, device: torch.device | None = None) -> Any:
     runtime = import_onnxruntime()
     providers: list[Any] = ["CPUExecutionProvider"]
-    has_cuda = "CUDAExecutionProvider" in runtime.get_available_providers()
-    if device is not None and device.type == "cuda" and has_cuda:
-        providers.insert(0, ("CUDAExecutionProvider", {"device_id": device.index}))
+    options = _options()
+    if device is not None and device.type == "cuda":
+        # torchrun gives each process one thread, though beside a GPU the cores are idle.
+        options.intra_op_num_threads = max(
+            1, available_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+        )
+        if has_cuda():
+            providers.insert(
+                0, ("CUDAExecutionProvider", {"device_id": device.index, "use_tf32": 0})
+            )
     try:
-        return runtime.InferenceSession(str(path), _options(), providers=providers)
+        return runtime.InferenceSession(str(path), options, providers=providers)
     except Exception as error:  # onnxruntime's errors have no base class of their own.
         raise InputError(
             f"onnxruntime cannot open {path}: {error}\nCopy or export it again, with any "

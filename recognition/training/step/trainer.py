@@ -4,19 +4,17 @@ A GPU's host runs ahead of it. The optimizers learn on the device whether to ski
 host reads a step's result during the next.
 """
 
-import inspect
 import logging
 import math
 import time
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.profiler import record_function
 
 from recognition.backbones import Backbone
@@ -28,6 +26,7 @@ from recognition.optim import Schedule
 from recognition.training.step.average import Average
 from recognition.training.step.guard import Notices, Statistics, StepGuard, Verdict
 from recognition.training.step.losses import Losses, MicroBatch
+from recognition.training.step.network import compiled_if_alike, compiler_settings, under_ddp
 
 logger = logging.getLogger(__name__)
 
@@ -41,6 +40,7 @@ class StepSettings:
     dtype: torch.dtype = torch.float32
     channels_last: bool = False
     compile: bool = False
+    cuda_graphs: bool = False
     frozen_steps: int = 0
     max_skipped_steps: int = 20
     average: float | None = None  # the decay of the weights' moving average
@@ -126,9 +126,10 @@ class Trainer:
         self._statistics = Statistics(buffers, self.device)
         self._unread: deque[tuple[int, float, Verdict]] = deque()  # with step and rate
         self._results: list[StepResult] = []
-        self._ddp = _under_ddp(backbone, self.device) if world_size() > 1 else None
-        network = self._ddp or backbone
-        self._network: Any = torch.compile(network) if settings.compile else network
+        self._ddp = under_ddp(backbone, self.device) if world_size() > 1 else None
+        self._network: Any = self._ddp or backbone
+        if settings.compile:
+            self._compile()
         if world_size() > 2:
             self._settle_buckets()
 
@@ -169,7 +170,7 @@ class Trainer:
         dtype = self.settings.dtype
         with (
             torch.autocast(self.device.type, dtype, enabled=dtype != torch.float32),
-            _backward_without_autocast() if self.settings.compile else nullcontext(),
+            compiler_settings() if self.settings.compile else nullcontext(),
         ):
             return network(model_input(images, self.backbone.image_size)).float()
 
@@ -310,6 +311,24 @@ class Trainer:
     def _syncing(self, is_last: bool) -> AbstractContextManager[None]:
         return nullcontext() if is_last or self._ddp is None else self._ddp.no_sync()
 
+    def _compile(self) -> None:
+        def try_pass(network: Any, images: Tensor) -> list[Tensor]:
+            with self.trial(), self._syncing(is_last=False):
+                torch.manual_seed(0)
+                embeddings = self.embed(images, network)
+                embeddings.sin().mean().backward()
+                gradients = [
+                    p.grad.flatten() for p in self.backbone.parameters() if p.grad is not None
+                ]
+                return [embeddings.detach().clone(), torch.cat(gradients)]
+
+        # At the size of a step's first pass, so that this is the only compilation.
+        count = sum(self.settings.micro_batch_sizes(extra)[0][rank()] for extra in (False, True))
+        images = self.blank_images(count).random_(256)
+        plain, graphs = self._network, self.settings.cuda_graphs
+        self._network = compiled_if_alike(plain, try_pass, images, graphs)
+        self.settings = replace(self.settings, compile=self._network is not plain)
+
     def _settle_buckets(self) -> None:
         """DDP regroups its buckets after a first backward pass.
 
@@ -317,22 +336,3 @@ class Trainer:
         """
         with self.trial():
             self.embed(self.blank_images(self._sizes[0][rank()]), self._network).sum().backward()
-
-
-def _backward_without_autocast() -> AbstractContextManager[object]:
-    """By default the compiler would run the fp32 ending's backward pass in half precision."""
-    from torch._functorch import config
-
-    return config.patch(backward_pass_autocast="off")  # type: ignore[attr-defined]
-
-
-def _under_ddp(backbone: nn.Module, device: torch.device) -> DistributedDataParallel:
-    # BatchNorm statistics stay per rank. PyTorch has renamed the argument that says so.
-    renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
-    options: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
-    return DistributedDataParallel(
-        backbone,
-        [device] if device.type == "cuda" else None,
-        gradient_as_bucket_view=True,
-        **options,
-    )

@@ -121,7 +121,7 @@ def test_a_compiled_backbone_runs_in_every_step_and_changes_nothing(faces, tmp_p
         expected = movements(overrides)
         assert not calls
         torch.testing.assert_close(movements([*overrides, "train.compile=true"]), expected)
-    assert len(calls) == 3 * len(set(calls)) > 0
+    assert len(calls) == 1 + 3  # The first is the trial.
 
 
 def gradients_in_bf16(overrides):
