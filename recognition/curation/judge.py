@@ -230,22 +230,22 @@ class _People(Groups):
 
     def __init__(self, parts: _Parts, scale: _Scale) -> None:
         is_main = 2 * parts.size > np.bincount(parts.label, parts.size)[parts.label]
-        in_sets = (parts.set[:, None] == np.unique(parts.set)) & is_main[:, None]
-        self.limit, in_one_set = scale.at(_ALIKE), 0.0
+        in_sets = (parts.set[:, None] == np.arange(len(parts.is_judged))) & is_main[:, None]
+        self.limit, in_one_set = scale.at(_ALIKE), np.where(parts.is_judged, 0, _MAY_BE_COPY)
         cosines = np.zeros((len(is_main), 8), np.float32)
-        for is_in in in_sets.T:
+        for number, is_in in enumerate(in_sets.T):
             cosines[is_in] = neighbours(parts.means[is_in], parts.means[is_in], 9)[0][:, 1:]
             if is_in.sum() >= 20:
                 nearest = np.where(cosines < _SURELY_ONE, cosines, 0)[is_in].max(axis=1)
-                median, high = np.quantile(nearest, [0.5, 0.9])
-                self.limit = max(
-                    self.limit, min(_above_usual(nearest, _CLEARLY_NEARER), _SURELY_ONE)
-                )
-                in_one_set = max(in_one_set, min(median + 4 * (high - median), _MAY_BE_COPY))
-        self._apart = max(in_one_set - self.limit, _APART_IN_A_SET * scale.deviation)
-        bars = (
-            np.where(cosines < self.limit + self._apart, cosines, 0).max(axis=1) + scale.deviation
+                usual, (median, high) = _above_usual(nearest, 3), np.quantile(nearest, [0.5, 0.9])
+                self.limit = max(self.limit, min(usual, _SURELY_ONE))
+                in_one_set[number] = max(in_one_set[number], median + 4 * (high - median))
+        apart = (in_one_set.clip(max=_MAY_BE_COPY) - self.limit).clip(
+            min=_APART_IN_A_SET * scale.deviation
         )
+        is_another = cosines < self.limit + apart[parts.set, None]
+        bars = np.where(is_another, cosines, 0).max(axis=1) + scale.deviation
+        self._apart = torch.from_numpy(apart).float()
         tallies = np.column_stack([parts.size, parts.size * bars, in_sets])
         super().__init__(parts.means.clone(), torch.from_numpy(tallies).float())
         self._lowest_product = _SHARE_OF_USUAL * parts.usual(is_main)
@@ -261,10 +261,10 @@ class _People(Groups):
 
     def likeness(self, links: Tensor, products: Tensor) -> Tensor:
         lengths, tallies = self.lengths[links].prod(dim=1), self.tallies[links]
-        sets_with_both = tallies[..., 2:].bool().all(dim=1).sum(dim=1)
+        apart = tallies[..., 2:].bool().all(dim=1).float() @ self._apart
         bar = (tallies[..., 1] / tallies[..., 0]).amax(dim=1)
         needed = (self._lowest_product / lengths).maximum(bar)
-        return products / lengths - needed.maximum(self.limit + self._apart * sets_with_both)
+        return products / lengths - needed.maximum(self.limit + apart)
 
 
 def _stranger_limit(fits: np.ndarray, scale: _Scale) -> float:
