@@ -90,6 +90,7 @@ class TeacherConfig:
     weight: float = 40.0  # of the loss 1 − cosine
     batch_size: int = 32  # images a step, where they are not the training batch
     blend: float = 0.0  # the share of its images that are blends of several faces
+    sees_originals: bool = False  # it gets each image as it was before the built-in augmentation
 
     def __post_init__(self) -> None:
         _check_paths("teacher.data", self.data)
@@ -336,6 +337,8 @@ class Config:
                 )
             if self.adapter.name != "none":
                 raise InputError("adapter=lora needs a trained backbone. Set init_from.")
+        if self.teacher.sees_originals and self.teacher.model is None:
+            raise InputError("There is no model to harden. Set init_from, or teacher.model.")
         if self.head.weight == 0 and not self.teacher.is_used:
             raise InputError(
                 "head.weight is 0, so only a teacher can train the backbone. Set "

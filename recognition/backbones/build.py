@@ -28,6 +28,7 @@ _BUILDERS: dict[str, Callable[..., Backbone]] = {
     "ir": IRNet,
 }
 BACKBONE_NAMES = tuple(_BUILDERS)
+ONNX = "onnx"  # the name in the spec of a network that is built from its stored graph
 # Any backbone takes these. A spec has them only if its weights were trained on other pixels.
 PIXEL_KEYS = ("color_order", "mean", "std")
 _SIZES = ("embedding_dim", "image_size")
@@ -101,9 +102,9 @@ def complete_spec(spec: Mapping[str, Any]) -> dict[str, Any]:
     if "type" in spec:
         return _complete_own_spec(spec)
     name = spec.get("name")
-    if not isinstance(name, str) or name not in _BUILDERS:
+    if not isinstance(name, str) or name not in (*_BUILDERS, ONNX):
         raise InputError(f"There is no backbone {name!r}. Choose from: {', '.join(_BUILDERS)}.")
-    parameters = inspect.signature(_BUILDERS[name]).parameters
+    parameters = inspect.signature(_BUILDERS.get(name, _without_graph)).parameters
     for key in spec:
         if key not in ("name", *parameters, *PIXEL_KEYS):
             raise InputError(
@@ -117,6 +118,10 @@ def complete_spec(spec: Mapping[str, Any]) -> dict[str, Any]:
         _check(key, value, _RULES[key])
         complete[key] = value
     return complete
+
+
+def _without_graph(embedding_dim: int = 512, image_size: int = 112) -> Backbone:
+    raise InputError(f"The backbone {ONNX} needs its graph. Set init_from to the .onnx file.")
 
 
 def _complete_own_spec(spec: Mapping[str, Any]) -> dict[str, Any]:
@@ -153,6 +158,6 @@ def build_backbone(name: str, **arguments: Any) -> Backbone:
     if spec.pop("type", None):
         backbone = OwnBackbone(name, spec.pop("embedding_dim"), spec.pop("image_size"), spec)
     else:
-        backbone = _BUILDERS[name](**spec)
+        backbone = _BUILDERS.get(name, _without_graph)(**spec)
     backbone.pixels = pixels
     return backbone

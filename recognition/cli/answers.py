@@ -12,6 +12,7 @@ from recognition.cli.options import (
     list_options,
     on_all_ranks,
     open_detector,
+    open_enroller,
     open_finder,
 )
 from recognition.cli.outputs import check_outputs
@@ -22,10 +23,10 @@ from recognition.distributed import failing_together, rank
 from recognition.errors import InputError
 from recognition.evaluation.seen import Lineage
 from recognition.files import write_text_atomically
-from recognition.inference.embedder import write_embeddings
 from recognition.inference.finder import warn_if_unaligned
-from recognition.inference.gallery import Gallery, enrol
+from recognition.inference.gallery import Gallery, enrol, stored_gallery
 from recognition.inference.recognizer import cosine_of, face_pixels, no_face
+from recognition.inference.stored import StoredFaces, open_stored, write_embeddings
 from recognition.inference.thresholds import Thresholds, how_to_calibrate, thresholds_of_all_pairs
 from recognition.models import OpenedModel, Threshold, open_model
 from recognition.terminal import remark, say
@@ -80,11 +81,17 @@ def compare(arguments: argparse.Namespace) -> None:
 
 def identify(arguments: argparse.Namespace) -> int:
     check_outputs(arguments)
-    model = open_model(arguments.model)
-    with uncached(Path(arguments.gallery).expanduser().resolve()):
-        people = open_dataset(arguments.gallery, **list_options(arguments))
+    model, stored = open_model(arguments.model), open_stored(arguments.gallery)
+    maker = open_enroller(arguments, {arguments.model: model}, stored)
     embedder, detector = embedder_for(model, arguments), open_detector(arguments)
-    gallery = enrol(people, embedder, model.whole_digest(), detector)
+    enroller = embedder_for(maker, arguments) if maker else None
+    if stored:
+        gallery = stored_gallery(stored, arguments.min_quality)
+    else:
+        with uncached(Path(arguments.gallery).expanduser().resolve()):
+            people = open_dataset(arguments.gallery, **list_options(arguments))
+        digest = (maker or model).whole_digest()
+        gallery = enrol(people, enroller or embedder, digest, detector, arguments.min_quality)
     remark(
         f"The gallery has {len(gallery.labels):,} faces of {len(set(gallery.labels.tolist())):,} "
         f"people, of which {gallery.newly_embedded:,} had to be embedded."
@@ -98,7 +105,7 @@ def identify(arguments: argparse.Namespace) -> int:
     status = 0
     for photo in dict.fromkeys(arguments.sets):
         try:
-            matches = gallery.identify(photo, embedder, detector)
+            matches = gallery.identify(photo, embedder, detector, enroller)
         except InputError as error:
             remark(f"error: {error}")
             status = 1
@@ -138,7 +145,8 @@ def _thresholds_for(
         threshold.far < lowest and threshold.far * gallery.chances <= _HIGHEST_RATE
         for threshold in measured
     )
-    if is_better and not Lineage(arguments.model).found_in("", people.class_names, [people]):
+    images = [] if isinstance(people, StoredFaces) else [people]
+    if is_better and not Lineage(arguments.model).found_in("", people.class_names, images):
         return Thresholds(measured, mirror)
     return stored
 
@@ -156,14 +164,14 @@ def _print_answers(photo: str, answers: list[dict[str, Any]]) -> None:
 def embed(arguments: argparse.Namespace) -> None:
     with on_all_ranks(arguments):
         with failing_together():
-            embedder = embedder_for(open_model(arguments.model), arguments)
+            embedder = embedder_for(model := open_model(arguments.model), arguments)
             images = open_images(*arguments.sets, **list_options(arguments))
             finder = open_finder(arguments)
         if finder:
             images = finder.faces(images)
         else:
             warn_if_unaligned([images])
-        write_embeddings(embedder, images, arguments.out)
+        write_embeddings(embedder, images, arguments.out, model.whole_digest())
         if rank() == 0:
             count = f"{len(images):,} embeddings of {embedder.embedding_dim} numbers"
             say(f"Wrote {count} to {arguments.out}")

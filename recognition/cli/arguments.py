@@ -131,7 +131,11 @@ def _answering(group: Any) -> None:
         command.add("--far", "RATE", meaning, _within(1e-9, 0.5))
     compare.add("photos", "PHOTO", "two photographs", nargs=2)
     identify.add("sets", "PHOTO", "photographs", nargs="+")
-    identify.add("--gallery", "PEOPLE", "a folder for each person, or a list", required=True)
+    meaning = "a folder for each person, a list, or the output of `embed`"
+    identify.add("--gallery", "PEOPLE", meaning, required=True)
+    identify.add("--gallery-model", "MODEL", "the model that embeds the gallery, or has done so")
+    meaning = "enrol no face below this; default: 0.25, unless most faces are"
+    identify.add("--min-quality", "Q", meaning, _within(0, 1))
     identify.add("--json", "FILE", "write the answers", _path)
     identify.takes_lists()
 
@@ -139,7 +143,7 @@ def _answering(group: Any) -> None:
     embed = _Command(group, "embed", "answers.embed", summary, out=FILE_OR_FOLDER)
     embed.runs_model()
     embed.add("sets", "IMAGES", "folders, lists, RecordIO or images", nargs="+")
-    meaning = "gets paths, embeddings and norms; a folder gets them as .npy files"
+    meaning = "gets paths, embeddings, norms, quality and model; a folder gets them as .npy files"
     embed.add("--out", "FILE.npz", meaning, _path, required=True)
     embed.takes_lists(labels=False)
     embed.may_detect()
@@ -155,7 +159,8 @@ def _judging(group: Any) -> None:
     command.add("--compare", "MODEL", meaning, action="append", default=[])
     command.flag("--all-pairs", "score every pair of each SET's labelled images")
     command.flag("--one-to-many", "run the 1:N protocol of each IJB folder, in place of its 1:1")
-    command.add("--gallery", "LIST", "labelled images to search")
+    command.add("--gallery", "LIST", "labelled images to search, or the output of `embed`")
+    command.add("--gallery-model", "MODEL", "embeds the gallery, or the first image of each pair")
     command.add("--probes", "LIST", "labelled images to search for")
     command.add("--json", "FILE", "write every figure", _path)
     command.add("--report", "FILE", "write an HTML page", _path)

@@ -36,7 +36,7 @@ from recognition.curation.review import MOST_ENTRIES, Entry, Section, Shown, rev
 from recognition.curation.store import FOUND, Store
 from recognition.data import ImageSet, open_dataset, open_images
 from recognition.data.formats.built_in import is_demo
-from recognition.data.formats.files import ALIGN_REVIEW, ALIGN_SHEET, ImageFiles
+from recognition.data.formats.files import ALIGN_PAGE, ALIGN_REVIEW, ImageFiles
 from recognition.data.sources import resolve_source
 from recognition.data.text.paths import format_rows, listed_path
 from recognition.data.views import ChosenImages, FacesInPhotos, MixedDataset
@@ -61,8 +61,7 @@ def align_faces(arguments: argparse.Namespace) -> None:
     model = None if arguments.model is None else open_model(arguments.model)
     embedder, digest, device = None, "", choose_device(arguments.device)
     if model is not None:
-        # To tell the people in one photograph apart, the mirror image is not worth its time.
-        embedder = Embedder(model.network.to(device), device, flip=False)
+        embedder = Embedder(model.network_on(device), device, flip=False)
         digest = model.whole_digest()
     detector = open_detector(arguments)
     result = align_album(
@@ -81,8 +80,8 @@ def align_faces(arguments: argparse.Namespace) -> None:
             f"{len(result.errors):,} unreadable file(s) are left out. The first: {result.errors[0]}"
         )
     if counts.total() > counts["aligned"]:
-        sheet = f", and shown in {out / ALIGN_SHEET}" if (out / ALIGN_SHEET).exists() else ""
-        say(f"They are listed in {out / ALIGN_REVIEW}{sheet}.")
+        page = f", and shown in {out / ALIGN_PAGE}" if (out / ALIGN_PAGE).exists() else ""
+        say(f"They are listed in {out / ALIGN_REVIEW}{page}.")
     if not counts["aligned"]:
         raise InputError(f"No face was found in {source}. Check the photographs.")
 

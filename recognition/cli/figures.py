@@ -10,7 +10,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from recognition.cli.options import embedder_for, list_options, on_all_ranks, open_finder
+from recognition.cli.options import (
+    embedder_for,
+    list_options,
+    on_all_ranks,
+    open_enroller,
+    open_finder,
+)
 from recognition.cli.outputs import check_outputs
 from recognition.config import flattened
 from recognition.data.text.paths import spreadsheet_text
@@ -25,13 +31,14 @@ from recognition.evaluation.protocols.sets import (
     name_sets,
     open_evaluation_set,
 )
-from recognition.evaluation.report.comparison import compare, tables
+from recognition.evaluation.report.comparison import compare, tables, verdicts
 from recognition.evaluation.report.page import report_page
 from recognition.evaluation.report.paper import as_latex, as_markdown, paper_rows
 from recognition.evaluation.report.plots import runs_picture
 from recognition.evaluation.seen import ADVICE, Lineage
 from recognition.files import atomic_path, write_text_atomically
 from recognition.inference.finder import warn_if_unaligned
+from recognition.inference.stored import StoredFaces
 from recognition.models import find_model_folder, open_model
 from recognition.runs.migration import migrated
 from recognition.runs.results import (
@@ -58,10 +65,13 @@ def evaluate(arguments: argparse.Namespace) -> None:
     with on_all_ranks(arguments), _keeping_warnings() as warnings:
         with failing_together():
             paths = name_models([arguments.model, *arguments.compare])
-            embedders = {
-                key: embedder_for(open_model(path), arguments) for key, path in paths.items()
-            }
+            models = {path: open_model(path) for path in paths.values()}
+            embedders = {key: embedder_for(models[path], arguments) for key, path in paths.items()}
             sets, finder = _open_sets(arguments), open_finder(arguments)
+            galleries = (getattr(scored, "gallery", None) for scored in sets.values())
+            stored = next((found for found in galleries if isinstance(found, StoredFaces)), None)
+            maker = open_enroller(arguments, models, stored)
+            enroller = embedder_for(maker, arguments) if maker else None
         with failing_together():
             seen = _seen(paths, sets, are_aligned=not finder) if rank() == 0 else set()
         unaligned = False
@@ -74,12 +84,15 @@ def evaluate(arguments: argparse.Namespace) -> None:
         outcomes, comparisons = {}, {}
         for name, evaluation_set in sets.items():
             outcomes[name] = {
-                model: evaluation_set.run(embedder, printable(f"{model} on {name}"))
+                model: evaluation_set.run(embedder, printable(f"{model} on {name}"), enroller)
                 for model, embedder in embedders.items()
             }
             for model, outcome in outcomes[name].items():
                 outcome.details[SEEN_KEY] = (model, name) in seen
                 outcome.protocol += f" Mirror images: {'no' if arguments.no_flip else 'added'}."
+                if enroller:
+                    old = Path(arguments.gallery_model).name
+                    outcome.protocol += f" The gallery, or each pair's first image, is by {old}."
             if is_first:
                 comparisons[name] = compare(outcomes[name])
                 _print_comparison(name, comparisons[name])
@@ -177,6 +190,8 @@ def _print_comparison(name: str, comparison: dict[str, Any]) -> None:
     print(textwrap.fill(printable(f"{name}: {comparison['protocol']}"), 100))
     for table in tables(comparison):
         print_table(table)
+    for sentence in verdicts(name, comparison):
+        say(sentence)
     print(flush=True)
 
 

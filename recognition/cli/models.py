@@ -143,6 +143,10 @@ def _print_report(out: Path, report: OnnxExport, kind_of_faces: str) -> None:
         f"Wrote {out}: {report.parameters:,} parameters, and {2 * report.multiply_adds / 1e6:,.1f} "
         f"MFLOPs a face ({report.multiply_adds / 1e6:,.1f} M multiply-adds)."
     )
+    if not report.trials:
+        return say(
+            "It is the file that was trained, with new weights, so it takes that one's place."
+        )
     title = f"Agreement with the source on {kind_of_faces} faces, and latency on one thread"
     header = ["runtime", "weights", "MB", "mean cosine", "least", "ms a face"]
     print_table(ResultTable(title, header, [trial.cells() for trial in report.trials]))

@@ -15,32 +15,44 @@ from pathlib import Path
 from typing import TextIO
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 
 from recognition.curation.journal import Journal, Recorded, open_journal
-from recognition.curation.review import Tile, save_tiles
+from recognition.curation.review import MOST_ENTRIES, Entry, Section, Shown, review_page
+from recognition.data import ImageSet
 from recognition.data.formats.files import (
     ALIGN_JOURNAL,
     ALIGN_LANDMARKS,
+    ALIGN_PAGE,
     ALIGN_REVIEW,
     ALIGN_SHEET,
     ALIGN_UNFINISHED,
     ImageFiles,
     open_image_folder,
 )
-from recognition.data.images import encode_image
+from recognition.data.images import ALIGNED_SIZE, encode_image
 from recognition.data.index.cache import uncached
 from recognition.data.photo import open_photo
 from recognition.data.text.paths import format_rows, listed_path, spreadsheet_text
 from recognition.errors import InputError
-from recognition.files import atomic_path, is_partial, remove_abandoned, stamp_of
+from recognition.files import (
+    atomic_path,
+    is_partial,
+    remove_abandoned,
+    stamp_of,
+    write_text_atomically,
+)
 from recognition.inference.detector import FaceDetector
 from recognition.inference.embedder import Embedder
 from recognition.inference.subjects import Sighting, choose_subjects, survey
 from recognition.inference.yunet import Face
 
 _HEIF_SUFFIXES = (".heic", ".heif")
-_SHEET_COLUMNS, _SHEET_TILES = 12, 360
+_OTHER_FACES = 6
+_ADVICE = {
+    "doubtful": "These were written. If one is wrong, remove its photograph and align again.",
+    "no face": "These were left out.",
+}
 
 
 @dataclass(frozen=True)
@@ -106,27 +118,79 @@ class Lists:
         self._review = csv.writer(review)
         self._review.writerow(["photograph", "written", "reason"])
         self.counts: Counter[str] = Counter()
-        self.tiles: list[Tile] = []
+        self._shown: dict[str, list[tuple[int, str]]] = {"doubtful": [], "no face": []}
 
     def add_face(self, index: int, face: Face, doubts: list[str]) -> None:
         points = (f"{value:.2f}" for value in face.landmarks.ravel())
         self._points.write(format_rows([[listed_path(self._photos.image_name(index)), *points]]))
         self.counts["aligned"] += 1
         if doubts:
-            self._list(index, "doubtful", ", ".join(doubts), self._tree.path(index))
+            self._list(index, "doubtful", ", ".join(doubts))
 
     def add_failure(self, index: int, error: str | None) -> None:
-        path = self._photos.root / self._photos.image_name(index)
-        self._list(index, "unreadable" if error else "no face", error or "no face", path)
+        self._list(index, "unreadable" if error else "no face", error or "no face")
 
-    def _list(self, index: int, kind: str, reason: str, shown: Path) -> None:
+    def _list(self, index: int, kind: str, reason: str) -> None:
         name = self._photos.image_name(index)
         written = "yes" if kind == "doubtful" else "no"
         self._review.writerow([spreadsheet_text(name), written, spreadsheet_text(reason)])
         self.counts[kind] += 1
-        if len(self.tiles) < _SHEET_TILES and kind != "unreadable":
-            folder, _, file = name.rpartition("/")
-            self.tiles.append((partial(open_photo, shown), [folder[-18:], file[-18:], reason]))
+        if kind in self._shown and self.counts[kind] <= MOST_ENTRIES:
+            self._shown[kind].append((index, reason))
+
+    def page(self) -> str | None:
+        """None if there is nothing to show."""
+        sections = [
+            Section(
+                f"{kind.capitalize()}: {self.counts[kind]:,}",
+                f"{_ADVICE[kind]} {ALIGN_REVIEW} lists them all.",
+                [self._entry(*listed) for listed in shown],
+            )
+            for kind, shown in self._shown.items()
+            if shown
+        ]
+        return review_page(f"Doubts about {self._photos.source}", sections) if sections else None
+
+    def _entry(self, index: int, reason: str) -> Entry:
+        name, tree = self._photos.image_name(index), self._tree
+        person, has_folder, _ = name.partition("/")
+        near = range(max(0, index - _OTHER_FACES), min(len(self._photos), index + _OTHER_FACES + 1))
+        others = [
+            other
+            for other in near
+            if has_folder and other != index and tree.path(other).is_file()
+            if self._photos.image_name(other).startswith(f"{person}/")
+        ]
+        groups = [
+            Shown("photograph", _Thumbnails(self._photos), [index]),
+            Shown(
+                "its face", _Thumbnails(self._photos, tree), [index] * tree.path(index).is_file()
+            ),
+            Shown(
+                f"other faces of {person}", _Thumbnails(self._photos, tree), others[:_OTHER_FACES]
+            ),
+        ]
+        return Entry(f"{name}: {reason}", groups)
+
+
+class _Thumbnails(ImageSet):
+    """The photographs, whole within a square, or with `tree` their faces."""
+
+    def __init__(self, photos: ImageFiles, tree: AlignedTree | None = None) -> None:
+        self._photos, self._tree, self.source = photos, tree, photos.source
+
+    def __len__(self) -> int:
+        return len(self._photos)
+
+    def image_name(self, index: int) -> str:
+        return self._photos.image_name(index)
+
+    def encoded(self, index: int) -> bytes:
+        return self._photos.encoded(index)
+
+    def picture(self, index: int) -> Image.Image:
+        photo = open_photo(self._tree.path(index)) if self._tree else self._photos.photo(index)
+        return ImageOps.pad(photo.thumbnail(ALIGNED_SIZE), (ALIGNED_SIZE,) * 2, color="white")
 
 
 @contextmanager
@@ -139,11 +203,11 @@ def writing_lists(photos: ImageFiles, tree: AlignedTree) -> Iterator[Lists]:
         review_path.open("w", encoding="utf-8-sig", errors="replace", newline="") as review,
     ):
         yield (lists := Lists(photos, tree, points, review))
-    starts = range(0, len(lists.tiles), _SHEET_COLUMNS)
-    if rows := [lists.tiles[start : start + _SHEET_COLUMNS] for start in starts]:
-        save_tiles(rows, tree.folder / ALIGN_SHEET)
+    if page := lists.page():
+        write_text_atomically(tree.folder / ALIGN_PAGE, page)
     else:
-        (tree.folder / ALIGN_SHEET).unlink(missing_ok=True)
+        (tree.folder / ALIGN_PAGE).unlink(missing_ok=True)
+    (tree.folder / ALIGN_SHEET).unlink(missing_ok=True)  # An earlier release's, which holds faces.
 
 
 def _stem(name: str) -> str:

@@ -15,7 +15,7 @@ from recognition.errors import InputError
 from recognition.inference.subjects import Sighting
 from recognition.inference.yunet import Face
 
-JOURNAL_VERSION = 1
+JOURNAL_VERSION = 2
 _SECONDS_BETWEEN_COMMITS = 1.0
 
 
@@ -62,15 +62,18 @@ class Journal:
         query = "SELECT facts, embeddings FROM photos WHERE name = ? AND facts IS NOT NULL"
         if not (row := self._database.execute(query, [os.fsencode(name)]).fetchone()):
             return None
-        stamp, size, listed, *written = json.loads(row[0])
+        stamp, size, listed, written, written_bytes, *quality = json.loads(row[0])
         faces = [Face(tuple(box), np.array(points), score) for box, points, score in listed]
         embeddings = np.frombuffer(row[1], "<f2").reshape(len(faces), -1 if row[1] else 0)
-        return Recorded(stamp, Sighting(tuple(size), faces, embeddings), *written)
+        found = Sighting(tuple(size), faces, embeddings, quality=quality)
+        return Recorded(stamp, found, written, written_bytes)
 
     def put(self, name: str, entry: Recorded) -> None:
         found = entry.found
         faces = [(face.box, face.landmarks.tolist(), face.score) for face in found.faces]
-        facts = json.dumps([entry.stamp, found.size, faces, entry.written, entry.written_bytes])
+        facts = json.dumps(
+            [entry.stamp, found.size, faces, entry.written, entry.written_bytes, *found.quality]
+        )
         row = [os.fsencode(name), facts, found.embeddings.astype("<f2").tobytes()]
         self._database.execute("REPLACE INTO photos VALUES (?, ?, ?)", row)
         if time.monotonic() > self._committed + _SECONDS_BETWEEN_COMMITS:

@@ -3,9 +3,8 @@
 import base64
 import hashlib
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,7 +15,6 @@ from recognition.data import ImageSet
 from recognition.data.dataset import FaceDataset
 from recognition.data.images import ALIGNED_SIZE
 from recognition.data.pairs.pair_set import PairSet
-from recognition.data.photo import Photo
 from recognition.errors import InputError
 from recognition.evaluation.report.page import render_page
 from recognition.files import atomic_path
@@ -26,7 +24,6 @@ _SIDE = 96
 SHEET_SUFFIXES = (".png", ".jpg", ".jpeg")
 _ROWS, _COLUMNS, _CAPTION_HEIGHT = 10, 10, 16
 _Cell = tuple[int, str]  # an image and its caption
-Tile = tuple[Callable[[], Photo], Sequence[str]]  # how to open a picture, and the lines below it
 
 
 class Shown(NamedTuple):
@@ -80,8 +77,21 @@ def save_contact_sheet(data: FaceDataset | PairSet, path: Path) -> None:
     """A row for each of ten identities; or rows of genuine and of impostor pairs."""
     images = data.images if isinstance(data, PairSet) else data
     rows = _pair_rows(data) if isinstance(data, PairSet) else _identity_rows(data)
-    tiles = [[(partial(images.photo, index), [text]) for index, text in row] for row in rows]
-    save_tiles(tiles, path)
+    width, height = ALIGNED_SIZE, ALIGNED_SIZE + _CAPTION_HEIGHT
+    sheet = Image.new("RGB", (max(map(len, rows)) * width, len(rows) * height), "white")
+    for row, cells in enumerate(rows):
+        for column, (index, caption) in enumerate(cells):
+            tile = Image.new("RGB", (width, height), "white")
+            pen = ImageDraw.Draw(tile)
+            try:
+                tile.paste(images.photo(index).thumbnail(ALIGNED_SIZE))
+            except InputError:
+                pen.text((28, 50), "unreadable", "red")
+            # The built-in font has few letters beyond ASCII.
+            pen.text((2, width + 1), caption[:40].encode("ascii", "replace").decode(), "black")
+            sheet.paste(tile, (column * width, row * height))
+    with atomic_path(path) as unfinished:
+        sheet.save(unfinished)
 
 
 def _some(values: np.ndarray, count: int) -> list[int]:
@@ -106,24 +116,3 @@ def _pair_rows(pair_set: PairSet) -> list[list[_Cell]]:
         cells = [(int(i), f"{n}: {caption}") for n in chosen for i in pair_set.pairs[n]]
         rows += [cells[start : start + _COLUMNS] for start in range(0, len(cells), _COLUMNS)]
     return rows
-
-
-def save_tiles(rows: Sequence[Sequence[Tile]], path: Path) -> None:
-    lines = max(len(captions) for tiles in rows for _, captions in tiles)
-    width, height = ALIGNED_SIZE, ALIGNED_SIZE + lines * _CAPTION_HEIGHT
-    sheet = Image.new("RGB", (max(map(len, rows)) * width, len(rows) * height), "white")
-    for row, tiles in enumerate(rows):
-        for column, (photo, captions) in enumerate(tiles):
-            tile = Image.new("RGB", (width, height), "white")
-            pen = ImageDraw.Draw(tile)
-            try:
-                tile.paste(photo().thumbnail(ALIGNED_SIZE))
-            except InputError:
-                pen.text((28, 50), "unreadable", "red")
-            for line, caption in enumerate(captions):
-                # The built-in font has few letters beyond ASCII.
-                text = caption[:40].encode("ascii", "replace").decode()
-                pen.text((2, width + 1 + line * _CAPTION_HEIGHT), text, "black")
-            sheet.paste(tile, (column * width, row * height))
-    with atomic_path(path) as unfinished:
-        sheet.save(unfinished)

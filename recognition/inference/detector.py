@@ -35,7 +35,10 @@ _SURE_SCORE = 0.9  # A face that scores this ends the search.
 _LOWEST_SCORE, _PLAIN_SEARCHES = 0.6, 2
 # Each further view is another chance to be wrong, so what it shows must score higher.
 _LOWEST_LATER_SCORE = 0.75
-_TURNING_COST = 0.02
+# A mask looks like a forehead, so a turned face that is not sure must beat an upright one by far.
+_TURNING_COST, _UNSURE_TURNING_COST = 0.02, 0.1
+# A masked face that fills the frame is often seen only in the close-up, where it scores this.
+_LOWEST_UNCONFIRMED_SCORE, _FILLING_SHARE, _UNCONFIRMED_SCORE = 0.7, 0.6, 0.79
 
 
 class _View(NamedTuple):
@@ -89,6 +92,8 @@ class FaceDetector:
                 face = self._look_closely(photo, sighting)
                 if face is not None and face.score >= lowest:
                     faces = _with_face(faces, face)
+                elif number == 1 and not (faces or quickly) and _fills(sighting, photo.size):
+                    faces = [replace(sighting, score=min(sighting.score, _UNCONFIRMED_SCORE))]
             if faces and max(faces, key=weight).score >= _SURE_SCORE:
                 break
         return sorted((_within(face, photo.size) for face in faces), key=weight, reverse=True)
@@ -162,11 +167,16 @@ def _whole(size: tuple[int, int], scale: complex, border: int = 0) -> _View:
     return _View(scale, complex(width, height) / 2 - corners.mean(), (width, height))
 
 
+def _fills(face: Face, size: tuple[int, int]) -> bool:
+    return face.score >= _LOWEST_UNCONFIRMED_SCORE and side_of(face) >= _FILLING_SHARE * max(size)
+
+
 def _with_face(faces: list[Face], new: Face) -> list[Face]:
     """Of two faces in one place, the likelier stays. Most faces are upright."""
 
     def merit(face: Face) -> float:
-        return face.score - _TURNING_COST * (abs(_roll(face)) > 1)
+        cost = _TURNING_COST if face.score >= _SURE_SCORE else _UNSURE_TURNING_COST
+        return face.score - cost * (abs(_roll(face)) > 1)
 
     rivals = [face for face in faces if is_same_place(face, new)]
     if any(merit(face) >= merit(new) for face in rivals):

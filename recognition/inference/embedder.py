@@ -1,14 +1,11 @@
-"""Running a model over images, with the batches dealt among the ranks, into memory or a file."""
+"""Running a model over images, with the batches dealt among the ranks."""
 
-import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
-from typing import IO
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -17,7 +14,7 @@ from recognition.backbones import Backbone
 from recognition.data import ImageSet, normalize_images
 from recognition.distributed import Group, Shard, failing_together, gather_rows, rank, world_size
 from recognition.errors import InputError
-from recognition.files import atomic_path
+from recognition.inference.quality import quality_of
 from recognition.terminal import progress
 
 # Ranks exchange their results after about this many images each, which bounds the memory held.
@@ -26,7 +23,6 @@ _DIVERGED = (
     "so its weights or BatchNorm statistics have diverged. Use an earlier checkpoint, or a lower "
     "learning rate."
 )
-_NAMES_AT_ONCE = 4096
 
 
 @dataclass(frozen=True)
@@ -44,10 +40,13 @@ class Embedder:
     show_progress: bool = False
     if_larger: str | None = None  # the advice with which a whole photograph is refused
 
-    def stream(self, images: ImageSet, title: str = "Embedding") -> Iterator[tuple[int, Tensor]]:
+    def stream(
+        self, images: ImageSet, title: str = "Embedding", graded: bool = False
+    ) -> Iterator[tuple[int, Tensor]]:
         """Yield (first index, fp32 features on the CPU) in order, the same on every rank.
 
-        Batches hold the same images on any number of ranks.
+        Batches hold the same images on any number of ranks. With `graded`, a further column holds
+        each face's quality.
         """
         ranks, own_rank = world_size(self.group), rank(self.group)
         batches = range(0, len(images), self.batch_size)
@@ -56,7 +55,7 @@ class Embedder:
             for first in range(0, len(batches), per_round):
                 starts = batches[first : first + per_round]
                 with failing_together(self.group):
-                    share = self._embed_batches(images, starts[own_rank::ranks])
+                    share = self._embed_batches(images, starts[own_rank::ranks], graded)
                 dealt = [rows.split(self.batch_size) for rows in gather_rows(share, self.group)]
                 features = torch.cat([dealt[i % ranks][i // ranks] for i in range(len(starts))])
                 bar.update(len(features))
@@ -74,27 +73,40 @@ class Embedder:
             embeddings[first : first + len(kept)] = functional.normalize(kept.double())
         return embeddings
 
-    def embed_here(self, images: Tensor) -> Tensor:
+    def graded_embeddings(self, images: ImageSet, title: str) -> tuple[Tensor, Tensor | None]:
+        """Unit rows, and the faces' quality if that costs nothing more."""
+        if not self.flip:
+            return self.unit_embeddings(images, title), None
+        embeddings, quality = torch.empty(len(images), self.embedding_dim), torch.empty(len(images))
+        for start, part in self.stream(images, title, graded=True):
+            rows = slice(start, start + len(part))
+            embeddings[rows], quality[rows] = (
+                functional.normalize(part[:, :-1].double()),
+                part[:, -1],
+            )
+        return embeddings, quality
+
+    def embed_here(self, images: Tensor, graded: bool = False) -> Tensor:
         """uint8 (N, 3, size, size) in, unit rows on the CPU out. No other rank takes part."""
-        features = [torch.empty(0, self.embedding_dim)]
+        features = [torch.empty(0, self.embedding_dim + graded)]
         with _inference(self.model, self.device):
             for part in images.split(self.batch_size) if len(images) else []:
-                features.append(self._features(normalize_images(part.to(self.device))))
-        rows = torch.cat(features)
+                features.append(self._features(normalize_images(part.to(self.device)), graded))
+        rows, quality = torch.cat(features).tensor_split([self.embedding_dim], dim=1)
         if not (rows.isfinite().all() and rows.any(dim=1).all()):
             raise InputError(
                 f"The model gives an embedding that is zero or not finite, {_DIVERGED}"
             )
-        return functional.normalize(rows)
+        return torch.cat([functional.normalize(rows), quality], dim=1)
 
     @property
     def embedding_dim(self) -> int:
         return self.model.embedding_dim
 
-    def _embed_batches(self, images: ImageSet, starts: range) -> Tensor:
+    def _embed_batches(self, images: ImageSet, starts: range, graded: bool) -> Tensor:
         # Threads keep a GPU fed, as decoding releases the GIL. On a CPU they would only compete.
         on_cpu = self.device.type == "cpu"
-        features = [torch.empty(0, self.embedding_dim)]
+        features = [torch.empty(0, self.embedding_dim + graded)]
         indices = [i for s in starts for i in range(s, min(s + self.batch_size, len(images)))]
         with ThreadPoolExecutor(4) as threads, _inference(self.model, self.device):
             decoded = (map if on_cpu else threads.map)(
@@ -103,15 +115,18 @@ class Embedder:
             for start in starts:
                 count = min(self.batch_size, len(images) - start)
                 pixels = torch.stack([next(decoded) for _ in range(count)]).to(self.device)
-                features.append(self._features(normalize_images(pixels)))
-                _check_features(features[-1], images, start)
+                features.append(self._features(normalize_images(pixels), graded))
+                _check_features(features[-1][:, : self.embedding_dim], images, start)
         return torch.cat(features)
 
-    def _features(self, batch: Tensor) -> Tensor:
+    def _features(self, batch: Tensor, graded: bool) -> Tensor:
         try:
-            features = self.model(batch).float()
-            if self.flip:
-                features = (features + self.model(batch.flip(3)).float()) / 2
+            features = straight = self.model(batch).float()
+            if self.flip or graded:
+                mirrored = self.model(batch.flip(3)).float()
+                features = (straight + mirrored) / 2 if self.flip else straight
+            if graded:
+                features = torch.column_stack([features, quality_of(batch, straight, mirrored)])
         except torch.OutOfMemoryError as error:
             raise InputError(
                 f"{self.device} has too little memory to embed {len(batch)} images at once. "
@@ -124,8 +139,13 @@ class Embedder:
 def _inference(model: nn.Module, device: torch.device) -> Iterator[None]:
     """Eval mode in fp32. Each submodule's mode, and the global generators, are restored after."""
     modes = [(module, module.training) for module in model.modules()]
+    # By default, a GPU rounds the operands of an fp32 convolution to TF32.
+    backends: list[Any] = [torch.backends.cudnn.conv, torch.backends.cuda.matmul]  # type: ignore[attr-defined]
+    precisions = [(backend, backend.fp32_precision) for backend in backends]
     model.eval()
     try:
+        for backend in backends:
+            backend.fp32_precision = "ieee"
         with (
             torch.no_grad(),
             torch.autocast(device.type, enabled=False),
@@ -133,6 +153,8 @@ def _inference(model: nn.Module, device: torch.device) -> Iterator[None]:
         ):
             yield
     finally:
+        for backend, precision in precisions:
+            backend.fp32_precision = precision
         for module, training in modes:
             module.training = training
 
@@ -143,66 +165,3 @@ def _check_features(features: Tensor, images: ImageSet, start: int) -> None:
         if not usable.all():
             name = images.describe(start + int(usable.int().argmin()))
             raise InputError(f"The model gives a {fault} embedding for {name}, {_DIVERGED}")
-
-
-def write_embeddings(embedder: Embedder, images: ImageSet, out: Path) -> None:
-    """Write `paths` (N,), unit `embeddings` (N, D) and their former `norms` (N,).
-
-    `out` is an .npz file, or a new folder for three .npy files, which can be memory-mapped.
-    All ranks call it, and rank 0 writes.
-    """
-    count, group = len(images), embedder.group
-    norms = np.empty(count, dtype="<f4")
-    writes = rank(group) == 0
-    with ExitStack() as stack:
-        with failing_together(group):
-            if writes:
-                open_member = stack.enter_context(_container(out))
-                with open_member("paths.npy") as file:
-                    _write_names(file, images)
-                file = stack.enter_context(open_member("embeddings.npy"))
-                _write_header(file, "<f4", (count, embedder.embedding_dim))
-        for start, features in embedder.stream(images):
-            with failing_together(group):
-                if writes:
-                    lengths = features.double().norm(dim=1, keepdim=True)
-                    norms[start : start + len(features)] = lengths.flatten().numpy()
-                    file.write((features / lengths).numpy().astype("<f4").tobytes())
-        with failing_together(group):
-            if writes:
-                file.close()
-                with open_member("norms.npy") as file:
-                    _write_header(file, "<f4", (count,))
-                    file.write(norms.tobytes())
-                stack.close()
-
-
-@contextmanager
-def _container(out: Path) -> Iterator[Callable[[str], IO[bytes]]]:
-    """Yields a function that opens one array's file. An archive has one open at a time."""
-    if out.suffix.lower() == ".npz" and not out.is_dir():
-        with atomic_path(out) as partial, zipfile.ZipFile(partial, "w") as archive:
-            yield lambda name: archive.open(name, "w", force_zip64=True)
-        return
-    if out.is_file() or (out.suffix and not out.is_dir()):
-        raise InputError(
-            f"Cannot write embeddings to {out}. Give a file that ends in .npz, or a new folder "
-            "with no dot in its name."
-        )
-    with atomic_path(out.absolute()) as partial:
-        partial.mkdir()
-        yield lambda name: (partial / name).open("wb")
-
-
-def _write_header(file: IO[bytes], dtype: str, shape: tuple[int, ...]) -> None:
-    header = {"descr": dtype, "fortran_order": False, "shape": shape}
-    np.lib.format.write_array_header_1_0(file, header)
-
-
-def _write_names(file: IO[bytes], images: ImageSet) -> None:
-    indices = range(len(images))
-    dtype = f"<U{max((len(images.image_name(index)) for index in indices), default=1)}"
-    _write_header(file, dtype, (len(images),))
-    for start in indices[::_NAMES_AT_ONCE]:
-        names = [images.image_name(index) for index in indices[start : start + _NAMES_AT_ONCE]]
-        file.write(np.array(names, dtype=dtype).tobytes())

@@ -26,7 +26,9 @@ from recognition.files import atomic_path, stamp_of
 from recognition.inference.detector import FaceDetector
 from recognition.inference.embedder import Embedder
 from recognition.inference.neighbours import neighbours
+from recognition.inference.quality import POOR
 from recognition.inference.recognizer import face_pixels
+from recognition.inference.stored import StoredFaces
 from recognition.inference.subjects import RIVAL_SHARE, most_alike, readable, survey
 from recognition.inference.thresholds import MARGIN, Thresholds, evenly_by_person
 
@@ -37,6 +39,7 @@ _CHANCES_POWER = 0.75
 # A face's crowd is the nearest twentieth of the others, and more people than most families have.
 _CROWD_SHARE, _SMALLEST_CROWD, _MOST_OTHERS = 0.05, 5, 4000
 _CROWD_WEIGHT = 2.0
+_KINDRED_COSINE = 0.25  # Two unrelated models give one face about 0.
 
 
 class Match(NamedTuple):
@@ -50,7 +53,7 @@ class Match(NamedTuple):
 class Gallery:
     embeddings: Tensor  # unit rows
     labels: np.ndarray
-    people: FaceDataset
+    people: FaceDataset | StoredFaces
     newly_embedded: int
 
     @property
@@ -73,27 +76,75 @@ class Gallery:
         return _CROWD_WEIGHT * max(0.0, float(crowd) - thresholds.at(MARGIN * share).cosine)
 
     def identify(
-        self, source: AnyPhoto, embedder: Embedder, detector: FaceDetector | None
+        self,
+        source: AnyPhoto,
+        embedder: Embedder,
+        detector: FaceDetector | None,
+        enroller: Embedder | None = None,
     ) -> list[Match]:
-        """For each face, the person with the likest photograph."""
-        photo, size = open_photo(source), embedder.model.image_size
+        """For each face, the person with the likest photograph.
+
+        `enroller` is the model that made the gallery, if that is another.
+        """
+        photo = open_photo(source)
         faces = detector.search(photo) if detector else [None]
         if not faces:
             return []
-        pixels = torch.stack([face_pixels(photo, face, size) for face in faces])
-        cosines, rows = (
-            best[:, 0] for best in neighbours(embedder.embed_here(pixels), self.embeddings, 1)
-        )
+
+        def embedded(by: Embedder) -> Tensor:
+            size = by.model.image_size
+            return by.embed_here(torch.stack([face_pixels(photo, face, size) for face in faces]))
+
+        probes = embedded(embedder)
+        if enroller and (agreement := (probes * embedded(enroller)).sum(1).max()) < _KINDRED_COSINE:
+            raise InputError(
+                f"On {photo.where}, the model and --gallery-model have a cosine of only "
+                f"{agreement:.2f}, so they do not share a space. Enrol with this model."
+            )
+        cosines, rows = (best[:, 0] for best in neighbours(probes, self.embeddings, 1))
         names = (self.people.class_names[int(self.labels[row])] for row in rows.tolist())
         boxes = (face.box if face else (0, 0, *photo.size) for face in faces)
         return list(map(Match, names, cosines.clamp(-1, 1).tolist(), boxes, rows.tolist()))
 
 
+def stored_gallery(faces: StoredFaces, min_quality: float | None) -> Gallery:
+    rows, kept = torch.cat([rows for _, rows in faces.stream()]), np.ones(len(faces), bool)
+    if faces.quality is not None:
+        kept = _good_enough(faces.quality, faces.labels, faces, min_quality)
+    elif min_quality:
+        raise InputError(f"--min-quality: {faces.source} holds no quality. Embed the faces again.")
+    return Gallery(rows[torch.from_numpy(kept)], faces.labels[kept], faces, 0)
+
+
+def _good_enough(
+    quality: np.ndarray, labels: np.ndarray, people: FaceDataset | StoredFaces, least: float | None
+) -> np.ndarray:
+    """Unless `least` is given, a gallery of mostly poor faces is kept, with a warning."""
+    limit = POOR * bool(np.median(quality) >= POOR) if least is None else least
+    if not (kept := quality >= limit).any():
+        raise InputError(f"No face in {people.source} reaches --min-quality {limit:g}. Lower it.")
+    if (poor := ~kept | (quality < (POOR if least is None else 0))).any():
+        lost = [people.class_names[label] for label in np.setdiff1d(labels, labels[kept])]
+        logger.warning(
+            f"{poor.sum():,} face(s) in {people.source} are of poor quality, such as one of "
+            f"{people.class_names[labels[poor][0]]!r}. The {np.sum(~kept):,} below --min-quality "
+            f"{limit:.2f} are not enrolled. Add sharper photographs"
+            + (f", as {len(lost):,} people have none left, such as {lost[0]!r}." if lost else ".")
+        )
+    return kept
+
+
 def enrol(
-    people: FaceDataset, embedder: Embedder, model_digest: str, detector: FaceDetector | None
+    people: FaceDataset,
+    embedder: Embedder,
+    model_digest: str,
+    detector: FaceDetector | None,
+    min_quality: float | None = None,
 ) -> Gallery:
     """Without `detector`, the images are aligned faces."""
-    method = f"{model_digest}, mirror {embedder.flip}, detector {detector and detector.digest}"
+    method = (
+        f"{model_digest}, graded, mirror {embedder.flip}, detector {detector and detector.digest}"
+    )
     faces, newly_embedded = _faces_in(people, embedder, detector, method)
     if faceless := [index for index, rows in faces.items() if not len(rows)]:
         logger.warning(
@@ -107,7 +158,7 @@ def enrol(
         raise InputError(f"No face was found in {people.source}. Check the photographs.")
     subjects, labels = [], []
     for label, photos in by_person.items():
-        embeddings, shares = [photo[:, 1:] for photo in photos], [photo[:, 0] for photo in photos]
+        embeddings, shares = [photo[:, 2:] for photo in photos], [photo[:, 0] for photo in photos]
         chosen = most_alike(embeddings, shares)[0] if len(photos) > 1 else [0]
         if len(photos) == 1 and np.sum(shares[0] >= RIVAL_SHARE) > 1:
             logger.warning(
@@ -115,17 +166,19 @@ def enrol(
                 "nobody is enrolled under that name. Crop it, or add another."
             )
             continue
-        subjects += [photo[number] for photo, number in zip(embeddings, chosen, strict=True)]
+        subjects += [photo[number] for photo, number in zip(photos, chosen, strict=True)]
         labels += [label] * len(photos)
     if not subjects:
         raise InputError(f"Nobody in {people.source} could be enrolled. Check the photographs.")
-    return Gallery(torch.from_numpy(np.stack(subjects)), np.array(labels), people, newly_embedded)
+    rows, owners = np.stack(subjects), np.array(labels)
+    kept = _good_enough(rows[:, 1], owners, people, min_quality)
+    return Gallery(torch.from_numpy(rows[kept, 2:]), owners[kept], people, newly_embedded)
 
 
 def _faces_in(
     people: FaceDataset, embedder: Embedder, detector: FaceDetector | None, method: str
 ) -> tuple[dict[int, np.ndarray], int]:
-    """For each readable image, a row for each face: its prominence, and then its embedding."""
+    """For each readable image, a row for each face: its prominence, quality and embedding."""
     keys: dict[Path, dict[int, str]] = defaultdict(dict)
     if isinstance(people, ImageFiles) and not is_demo(people.source):
         for index in range(len(people)):
@@ -141,7 +194,9 @@ def _faces_in(
     new = [index for index in range(len(people)) if index not in faces]
     for index, found in readable(survey(people, new, detector, embedder, "Enrolling")):
         rows = found.embeddings.reshape(len(found.faces), embedder.embedding_dim)
-        faces[index] = np.column_stack([found.prominences(), rows]).astype(np.float32)
+        faces[index] = np.column_stack([found.prominences(), found.quality, rows]).astype(
+            np.float32
+        )
     for file in set(Path(people.source).rglob(KEPT_FILE)) - keys.keys():
         with suppress(OSError):  # Its folder has lost all its photographs.
             file.unlink()

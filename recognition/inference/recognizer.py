@@ -52,22 +52,31 @@ class Recognizer:
         with allowing_code(allow_code):
             opened = open_model(model)
         self._detector = detector
-        self._embedder = Embedder(opened.network.to(device), torch.device(device))
+        self._embedder = Embedder(opened.network_on(torch.device(device)), torch.device(device))
         self.thresholds = Thresholds(opened.facts.thresholds, mirror=True)
 
     def embed(self, photos: Iterable[AnyPhoto]) -> Tensor:
         """(N, D) on the CPU: a row of length 1 for each photograph's large central face."""
-        if isinstance(photos, str | os.PathLike | Image.Image):
-            raise InputError("embed takes a list of photographs. Write embed([photo]).")
-        size, rows = self._embedder.model.image_size, [torch.empty(0, self._embedder.embedding_dim)]
-        faces = (_main_face(open_photo(photo), self._detector, size) for photo in photos)
-        while batch := list(islice(faces, _PHOTOS_AT_ONCE)):
-            rows.append(self._embedder.embed_here(torch.stack(batch)))
-        return torch.cat(rows)
+        return self._rows(photos, graded=False)
+
+    def quality(self, photos: Iterable[AnyPhoto]) -> Tensor:
+        """(N,) from 0 to 1, for the same faces. Below 0.25, a face is too blurred to enrol."""
+        return self._rows(photos, graded=True)[:, -1]
 
     def compare(self, first: AnyPhoto, second: AnyPhoto) -> float:
         """The cosine between the two main faces."""
         return cosine_of(self.embed([first, second]))
+
+    def _rows(self, photos: Iterable[AnyPhoto], graded: bool) -> Tensor:
+        if isinstance(photos, str | os.PathLike | Image.Image):
+            method = "quality" if graded else "embed"
+            raise InputError(f"{method} takes a list of photographs. Write {method}([photo]).")
+        embedder, size = self._embedder, self._embedder.model.image_size
+        rows = [torch.empty(0, embedder.embedding_dim + graded)]
+        faces = (_main_face(open_photo(photo), self._detector, size) for photo in photos)
+        while batch := list(islice(faces, _PHOTOS_AT_ONCE)):
+            rows.append(embedder.embed_here(torch.stack(batch), graded))
+        return torch.cat(rows)
 
 
 def cosine_of(pair: Tensor) -> float:

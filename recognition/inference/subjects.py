@@ -16,6 +16,7 @@ from recognition.errors import InputError
 from recognition.inference.detector import FaceDetector
 from recognition.inference.embedder import Embedder
 from recognition.inference.finder import RUNNERS_UP, scan_photos
+from recognition.inference.quality import POOR
 from recognition.inference.yunet import Face, prominence, side_of, whole_face
 
 logger = logging.getLogger(__name__)
@@ -35,6 +36,7 @@ class Sighting:
     faces: list[Face]  # the most prominent first
     embeddings: np.ndarray  # unit rows, of no length if there is no model
     encoded: bytes = b""  # the most prominent face, if it was asked for
+    quality: Sequence[float] = ()  # of each face, if there is a model
 
     def prominences(self) -> np.ndarray:
         """As shares of the highest."""
@@ -76,16 +78,17 @@ def survey(
             pixels = [
                 face for _, result in batch if isinstance(result, tuple) for face in result[1]
             ]
-            rows = np.empty(0)
+            rows = np.empty((0, 1))
             if embedder and pixels:
                 images = torch.from_numpy(np.stack(pixels)).permute(0, 3, 1, 2)
-                rows = embedder.embed_here(images).numpy()
+                rows = embedder.embed_here(images, graded=True).numpy()
             for index, result in batch:
                 if isinstance(result, InputError):
                     yield index, result
                 else:
-                    embeddings, rows = np.split(rows, [len(result[1])])
-                    yield index, replace(result[0], embeddings=embeddings)
+                    graded, rows = np.split(rows, [len(result[1])])
+                    embeddings, quality = graded[:, :-1], graded[:, -1].tolist()
+                    yield index, replace(result[0], embeddings=embeddings, quality=quality)
 
 
 def readable(
@@ -118,6 +121,7 @@ def choose_subjects(entries: Sequence[Sighting]) -> list[tuple[int, list[str]]]:
             "unlike the others": likeness is not None and likeness[index] < _UNLIKE_SHARE * usual,
             "several faces": likeness is None and np.sum(shares[index] >= RIVAL_SHARE) > 1,
             "unclear": face.score < _CLEAR_SCORE,
+            "blurred": bool(entry.quality) and entry.quality[number] < POOR,
             "small": side_of(face) < _SMALLEST_SIDE,
         }
         subjects.append((number, [doubt for doubt, applies in doubts.items() if applies]))

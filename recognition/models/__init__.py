@@ -2,4 +2,4 @@
 
 from recognition.models.description import Facts, Threshold
 from recognition.models.folder import find_model_folder, save_model
-from recognition.models.load import OpenedModel, load_model, open_model, open_trainable
+from recognition.models.load import OpenedModel, as_trainable, load_model, open_model

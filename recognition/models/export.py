@@ -5,7 +5,7 @@ import tempfile
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -26,6 +26,7 @@ from recognition.models.onnx.int8 import quantized
 from recognition.models.onnx.model import OnnxModel
 from recognition.models.onnx.plain import fold_constants, halve_weights, set_batch
 from recognition.models.onnx.proof import Trial, drawn_faces, prove
+from recognition.models.onnx.trainable import OnnxNetwork
 
 # Measures the thresholds of the network as it is written.
 Calibration: TypeAlias = Callable[[Backbone], Sequence[Threshold]]
@@ -99,6 +100,8 @@ def export_onnx(
     if out.suffix.lower() != ".onnx":
         raise InputError(f"{out} must end in .onnx, by which this package and InsightFace know it.")
     _check_finite(model)
+    if isinstance(model.network, OnnxNetwork):
+        return _export_trained_graph(model, out, target, faces, calibrate)
     network, facts, size = model.network, model.facts, model.network.image_size
     stored: Any = Description.of(model.spec, facts) if model.spec else network.description
     description = Description(stored and stored.spec, size, is_bundled=target.is_bundled)
@@ -128,6 +131,34 @@ def export_onnx(
     with atomic_path(out) as partial:
         write_graph(partial, graph, replace(description, facts=facts))
     return OnnxExport(facts, parameters, multiply_adds, trials, spared)
+
+
+def _export_trained_graph(
+    model: OpenedModel,
+    out: Path,
+    target: Target,
+    faces: Tensor | None,
+    calibrate: Calibration | None,
+) -> OnnxExport:
+    """In the form of the file that it was trained from, unless `target` asks for another."""
+    network = model.network
+    assert isinstance(network, OnnxNetwork)
+    is_described = network.can_be_described
+    with tempfile.TemporaryDirectory() as folder, about("Nothing was written"):
+        network.write(path := Path(folder, "trained.onnx"), model.facts)
+        written = OnnxModel(path, None if is_described else asdict(network.pixels))
+        if replace(target, skipped_runtimes=()) != Target():
+            reopened = replace(model, network=written, spec=None)
+            return export_onnx(reopened, out, target, faces, calibrate)
+        if calibrate and not is_described:
+            raise InputError(
+                "a file with the original's input cannot hold thresholds. Leave out --calibrate, "
+                "or add --opset 18 for a file that takes this package's pixels."
+            )
+        facts, costs = _facts_for(written, model.facts, calibrate), count_costs(written)
+    with atomic_path(out) as partial:
+        network.write(partial, facts)
+    return OnnxExport(facts if is_described else replace(facts, thresholds=()), *costs, [], 0)
 
 
 @torch.no_grad()

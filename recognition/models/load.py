@@ -3,6 +3,7 @@
 import hashlib
 import os
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from recognition.backbones import (
+    ONNX,
     PIXEL_KEYS,
     Backbone,
     Pixels,
@@ -33,7 +35,8 @@ from recognition.models.folder import (
 from recognition.models.hub import fetch, is_hub_address
 from recognition.models.importers import import_weights
 from recognition.models.onnx.model import OnnxModel
-from recognition.models.onnx.runtime import weight_files
+from recognition.models.onnx.runtime import has_cuda, weight_files
+from recognition.models.onnx.trainable import OnnxNetwork, trainable_form
 from recognition.terminal import remark
 
 
@@ -43,6 +46,13 @@ class OpenedModel:
     spec: dict[str, Any] | None  # the arguments of `build_backbone`; None for ONNX
     facts: Facts
     path: Path  # the local file or folder
+
+    def network_on(self, device: torch.device) -> Backbone:
+        """Where onnxruntime has no CUDA, PyTorch runs an ONNX graph on the GPU if it can."""
+        if isinstance(self.network, OnnxModel) and device.type == "cuda" and not has_cuda():
+            with suppress(InputError):
+                return trainable_form(self.network).to(device)
+        return self.network.to(device)
 
     def digest(self) -> str:
         """Tells whether two models give the same embeddings."""
@@ -118,14 +128,14 @@ def open_model(
     return OpenedModel(network.eval(), spec, facts, path)
 
 
-def open_trainable(model: str | os.PathLike[str]) -> OpenedModel:
-    """A model that has a spec."""
-    if os.fspath(model).lower().endswith(".onnx") or (opened := open_model(model)).spec is None:
-        raise InputError(
-            f"{model} is an ONNX file, which can be run but not trained. Give the weights that it "
-            "was made from, or teach another network with experiment=distill teacher.model=FILE."
-        )
-    return opened
+def as_trainable(model: OpenedModel) -> OpenedModel:
+    """With a spec, and a network that PyTorch runs."""
+    if not isinstance(network := model.network, OnnxModel):
+        return model
+    spec = {"name": ONNX, "embedding_dim": network.embedding_dim, "image_size": network.image_size}
+    spec |= {} if str(network.pixels) == str(Pixels()) else asdict(network.pixels)
+    with about(model.path):
+        return replace(model, network=trainable_form(network), spec=complete_spec(spec))
 
 
 def weights_difference(backbone: nn.Module, weights: Mapping[str, Tensor]) -> str | None:
@@ -169,7 +179,8 @@ def _read(path: Path) -> StoredModel:
 
 def _build(path: Path, spec: Mapping[str, Any], weights: Mapping[str, Tensor]) -> Backbone:
     with about(path):
-        backbone = empty_backbone(spec)
+        is_graph = spec["name"] == ONNX
+        backbone = OnnxNetwork.restored(spec, weights) if is_graph else empty_backbone(spec)
     if difference := weights_difference(backbone, weights):
         raise InputError(
             f"{path} is not a whole {spec['name']}: {difference}. Copy it again. If it is a "

@@ -18,6 +18,8 @@ KEYS_ADDED_LATER: dict[str, Any] = {
     "train.frozen": [],
     **{"augmentation.type": None, "loss.type": None, "loss.weight": 1.0},
     **{"teacher.weight": 40.0, "teacher.batch_size": 32, "teacher.blend": 0.0},
+    "teacher.sees_originals": False,
+    **{"augmentation.mask": 0.0, "augmentation.tiny": 0.0},
     **{"adapter.name": "none", "adapter.rank": 8, "adapter.alpha": 16.0},
 }
 REMOVED_KEYS = ("augmentation.batched",)

@@ -22,6 +22,8 @@ logger = logging.getLogger(__name__)
 Curve = list[tuple[float, float]]
 _TRAINING_WORDS = ("loss", "accuracy", "lr", "learning_rate", "target_cosine", "embedding_norm")
 _MOST_POINTS = 1000
+# On a line of the log: this step is not proven to beat the model that the run began with.
+UNPROVEN_KEY = "unproven"
 MARK, SEEN_KEY = "trained on these people", "trained_on_these_people"
 
 
@@ -39,7 +41,7 @@ class Best:
         accuracies = sorted(filter(is_accuracy, figures), key=lambda key: is_seen(key, figures))
         self.metric = self.metric or next(iter(accuracies), None)
         is_better = merit(self.metric, figures) > merit(self.metric, self.figures)
-        if is_better and step >= self.first_step:
+        if is_better and step >= self.first_step and UNPROVEN_KEY not in values:
             self.step, self.figures = step, figures
 
     @property

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from recognition.backbones import Backbone, build_backbone
+from recognition.backbones import ONNX, Backbone, build_backbone
 from recognition.backbones.user_code import import_class, instantiate
 from recognition.config import (
     RESERVED_KEYS,
@@ -40,6 +40,7 @@ from recognition.distributed import derive_seed, failing_together, rank, world_s
 from recognition.errors import InputError, about
 from recognition.head import CenterAdamW, CenterLamb, CenterOptimizer, CenterSGD, Margin, PartialFC
 from recognition.models import OpenedModel
+from recognition.models.onnx.trainable import OnnxNetwork
 from recognition.optim import Lamb, Muon, Schedule, Sgd
 from recognition.runs.folder import NO_PARENT, Parent
 from recognition.training import memory
@@ -85,7 +86,7 @@ def build_trainer(
     settings = build_step_settings(config, device)
     with failing_together():
         if is_new and config.init_from and start is None:
-            start = open_start(config.init_from)
+            start = open_start(config)
         torch.manual_seed(derive_seed(config.seed, "loss"))
         terms, trained_term = build_loss_terms(config.loss, device)
         backbone = _build_backbone(config, is_new, start).to(device)
@@ -101,8 +102,9 @@ def build_trainer(
     head = _build_head(config, dataset, settings, device) if config.head.weight else None
     if teacher is not None:
         has_extra = settings.extra_batch_size > 0
-        on_batch = head is None or not has_extra
-        terms.append(LossTerm("teacher", teacher.loss, config.teacher.weight, on_batch, has_extra))
+        taken = head is None or not has_extra, has_extra, config.teacher.sees_originals
+        mean = teacher.distance if config.teacher.sees_originals else teacher.loss
+        terms.append(LossTerm("teacher", mean, config.teacher.weight, *taken))
     trainer = Trainer(
         backbone,
         Losses(head, terms, config.head.weight, trained_term),
@@ -167,7 +169,13 @@ def _build_backbone(config: Config, is_new: bool, start: OpenedModel | None) -> 
     if "pretrained" in spec and (config.init_from or not is_new):
         spec["pretrained"] = False
     torch.manual_seed(derive_seed(config.seed, "backbone"))
-    backbone = build_backbone(**spec)
+    backbone: Backbone
+    if start is not None and spec["name"] == ONNX:
+        if config.adapter.name == "lora":
+            raise InputError("adapter=lora needs PyTorch's layers, which ONNX lacks. Leave it out.")
+        backbone = OnnxNetwork.restored(spec, start.network.state_dict())
+    else:
+        backbone = build_backbone(**spec)
     if start is not None:
         load_start(backbone, start)
     freeze(backbone, config.train.frozen)

@@ -50,7 +50,7 @@ def open_inputs(config: Config) -> Inputs:
             if is_first == turn:
                 size, labelled = config.backbone["image_size"], config.head.weight > 0
                 dataset = build_dataset(config.data, size, labelled)
-                teaching = open_teaching(config.teacher)
+                teaching = open_teaching(config)
     sets = config.eval.sets
     if sets is None:
         sets = ["demo:test"] if is_demo(config.data.root) else []

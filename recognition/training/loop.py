@@ -21,17 +21,21 @@ from recognition.data.loading.loader import Prefetcher
 from recognition.distributed import failing_together, gather_json, rank
 from recognition.errors import PassingError, explanation
 from recognition.files import remove
+from recognition.inference.embedder import Embedder
 from recognition.models.folder import add_thresholds
 from recognition.runs.checkpoints import Checkpoints
 from recognition.runs.folder import AVERAGE
 from recognition.runs.logs import Log
-from recognition.runs.results import averaged, merit, winner
+from recognition.runs.results import UNPROVEN_KEY, averaged, merit, winner
+from recognition.training.start.baseline import LIKELY_LOSS, PROVEN_GAIN, TRAINING_FACES, Baseline
 from recognition.training.state import RunState
+from recognition.training.step.teacher import readable_sample
 from recognition.training.step.trainer import StepResult, StopRequest
 from recognition.training.verification import Verification, collapse_of
 
 logger = logging.getLogger(__name__)
 _SECONDS_AFTER_A_SIGNAL = 1
+_FACES_WITHOUT_SETS = 64
 _STEPS_FOR_STATISTICS = 20  # about as many as BatchNorm's running statistics remember
 
 
@@ -130,6 +134,7 @@ class Loop:
     verification: Verification
     checkpoints: Checkpoints
     log: Log
+    baseline: Baseline
     collapse: str | None = field(default=None, init=False)  # as of the latest verification
     save_average: Callable[[Path], None] | None = field(default=None, init=False)  # likewise
     _saved_at: float = field(default_factory=time.monotonic, init=False)
@@ -223,9 +228,13 @@ class Loop:
             values = self.verification.run(trainer.backbone, trainer.device, with_large)
             if step == 0:
                 progress.first_accuracies = self.verification.accuracies()
+                if config.init_from:
+                    self.baseline.load_state_dict(self.witnesses())
             elif trainer.average and (self.verification.sets or with_large):
                 values |= self._verify_average(with_large)
-            if step > 0 or config.init_from:
+            if step > 0 and progress.best_step is not None and not self._is_proven():
+                values[UNPROVEN_KEY] = 1
+            elif step > 0 or config.init_from:
                 self._keep_if_best(values)
             if rank() == 0 and step > 0:
                 self.collapse = collapse_of(trainer, self.batches.dataset)
@@ -243,6 +252,23 @@ class Loop:
         if values:
             pictures = partial(self.verification.pictures, config.wandb.log_faces)
             self.log.write(step, values, pictures if verifying else dict)
+
+    def witnesses(self) -> Mapping[str, torch.Tensor]:
+        """The latest verification's embeddings, or without sets those of some training faces."""
+        if self.verification.sets:
+            return self.verification.embeddings
+        with failing_together():
+            faces = readable_sample(self.batches.dataset, _FACES_WITHOUT_SETS)
+        embedder = Embedder(self.trainer.backbone, self.trainer.device, self.config.eval.batch_size)
+        return {TRAINING_FACES: embedder.unit_embeddings(faces)}
+
+    def _is_proven(self) -> bool:
+        """Whether it beats the starting model on the deciding set, and loses on no other."""
+        metric = self.verification.best_metric or ""
+        return all(
+            gain >= PROVEN_GAIN if metric.startswith(f"eval/{name}/") else gain > LIKELY_LOSS
+            for name, gain in self.baseline.gains(self.verification.embeddings).items()
+        )
 
     def _verify_average(self, with_large: bool) -> dict[str, float]:
         with failing_together(), closing(self.batches.starting_at(0)) as stream:

@@ -1,8 +1,7 @@
 """The story of a run: open its inputs, claim its folder, start or resume, train, and save."""
 
-import copy
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -11,7 +10,7 @@ from typing import Any
 
 import torch
 
-from recognition.config import LONGEST_WAIT, Config, as_yaml, section_of
+from recognition.config import LONGEST_WAIT, Config, as_yaml
 from recognition.data import FaceDataset
 from recognition.distributed import choose_device, failing_together, process_group, rank, world_size
 from recognition.errors import InputError, import_extra
@@ -44,8 +43,9 @@ from recognition.training.inputs import (
 )
 from recognition.training.loop import Loop, Progress
 from recognition.training.memory import spare_host_memory
+from recognition.training.start.baseline import Baseline
 from recognition.training.start.known_people import DATA_FINGERPRINT
-from recognition.training.start.models import open_start, spec_for_start, with_typed_keys
+from recognition.training.start.models import with_start
 from recognition.training.state import RunState, Source
 from recognition.training.step.trainer import StopRequest
 from recognition.training.verification import SETTLING_STEPS
@@ -77,7 +77,11 @@ def train(config: Config, listener: Listener = lambda: nullcontext(StopRequest()
             if config.continue_from and not saved:
                 settings = agreed_settings(config, inputs)
                 source = open_source(config.continue_from, inputs.dataset, settings)
-            config, start = _with_start(config, inputs, source.manifest if source else saved)
+            with failing_together():
+                stored = (source.manifest if source else saved).get("settings", {})
+                config, start = with_start(
+                    config, inputs.teaching, stored, folder.saved_checkpoints().values()
+                )
             settings = agreed_settings(config, inputs)
             parent = parent_of(source, config, settings) if source else Parent.of(saved)
             checkpoints = Checkpoints(
@@ -107,25 +111,6 @@ def _folder_for(config: Config, inputs: Inputs) -> RunFolder:
     return RunFolder(Path(config.output_dir or default))
 
 
-def _with_start(
-    config: Config, inputs: Inputs, manifest: Mapping[str, Any]
-) -> tuple[Config, OpenedModel | None]:
-    """The config with the backbone of `init_from`, and that model if there is no checkpoint."""
-    if not config.init_from:
-        return config, None
-    chosen, start = copy.copy(config), None
-    with failing_together():
-        if not manifest:
-            if inputs.teaching and config.teacher.model == config.init_from:
-                start = inputs.teaching.model
-            start = start if start and start.spec else open_start(config.init_from)
-            chosen.backbone = spec_for_start(config.backbone, config.typed_keys, start)
-        else:
-            spec = section_of(manifest["settings"], "backbone")
-            chosen.backbone = with_typed_keys(spec, config.backbone, config.typed_keys)
-    return chosen, start
-
-
 @dataclass
 class _Run:
     config: Config
@@ -140,7 +125,7 @@ class _Run:
         images, metric = len(self.inputs.dataset), self.inputs.verification.best_metric
         self.schedule = build_schedule(config.schedule, config.train, images, parent)
         self.best = Best(metric, parent.step or (0 if config.init_from else 1))
-        self.progress = Progress()
+        self.progress, self.baseline = Progress(), Baseline(self.inputs.verification.sets)
 
     def go_on(self, start: OpenedModel | None, listener: Listener) -> int:
         config, inputs, is_new = self.config, self.inputs, self.checkpoints.is_new()
@@ -154,9 +139,8 @@ class _Run:
         state = self._start_or_resume(start, is_new)
         with listener() as stop, self._open_log(state) as log:
             batches = build_batches(config, inputs.dataset, self.device, inputs.teaching)
-            loop = Loop(
-                config, state, self.progress, batches, inputs.verification, self.checkpoints, log
-            )
+            parts = self.progress, batches, inputs.verification, self.checkpoints, log
+            loop = Loop(config, state, *parts, self.baseline)
             log.stop_signal = loop.run(stop)
             step = state.trainer.steps_done
             if log.stop_signal:
@@ -191,7 +175,9 @@ class _Run:
         trainer = build_trainer(config, dataset, device, is_new and not source, start, teacher)
         trainer.schedule = self.schedule
         saved: dict[str, Any] = {"teacher": teacher} if teacher else {}
-        state = RunState(trainer, config.backbone, progress=self.progress, **saved)
+        state = RunState(
+            trainer, config.backbone, progress=self.progress, baseline=self.baseline, **saved
+        )
         sources = filter(None, [start, teaching.model if teaching else None])
         step = "fine-tuned" if config.init_from else "distilled" if teaching else "trained"
         people = dataset.num_classes if config.head.weight else None
@@ -247,6 +233,18 @@ class _Run:
         logger.info(f"Finished. The model is {model}")
         if collapse:
             logger.info("So short a run is only a trial: it tells no faces apart yet.")
+        if config.init_from:
+            self._compare_with_start(loop)
+
+    def _compare_with_start(self, loop: Loop) -> None:
+        for holds, words in self.baseline.verdicts(loop.witnesses()):
+            logger.log(logging.INFO if holds else logging.WARNING, words)
+        if self.progress.best_step == 0:
+            logger.info(
+                f"{self.folder.best} is still the starting model. No step gained on the deciding "
+                "set by more than luck could, without losing on another. That takes a clear gain "
+                "on seven people or more."
+            )
 
     def _warn_of_losses(self) -> None:
         step = self.progress.best_step

@@ -15,6 +15,7 @@ from recognition.files import atomic_path
 from recognition.head.centers import large_zeros
 from recognition.models.description import Facts, Threshold, made_from, parse_description
 from recognition.models.folder import DESCRIPTION_FILE, WEIGHTS_FILE, plain_weights, save_model
+from recognition.models.onnx.trainable import OnnxNetwork
 from recognition.runs.arcface_torch import ArcfaceCheckpoint
 from recognition.runs.checkpoint_files import CLASSES_FILE, TRAINER_FILE, CheckpointReader, Snapshot
 from recognition.training.step.adapters import has_adapters, without_adapters
@@ -114,6 +115,8 @@ class RunState:
             made.mkdir()
             facts = replace(self.facts, thresholds=thresholds)
             save_model(made, without_adapters(network), self._backbone_spec, facts)
+            if isinstance(network, OnnxNetwork):
+                network.write(made / "model.onnx", facts)
 
     def read(self, reader: Source, fresh: Collection[str] = ()) -> None:
         """Overwrites all but the `fresh` parts, so a failed attempt can be followed by another."""

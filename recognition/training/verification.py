@@ -48,7 +48,7 @@ class Verification:
         large: Mapping[str, EvaluationSet],
     ) -> None:
         self.sets, self._batch_size, self._seen, self.large = sets, batch_size, seen, large
-        self._embeddings: dict[str, torch.Tensor] = {}
+        self.embeddings: dict[str, torch.Tensor] = {}  # of the latest `run`
         self._latest: dict[str, VerificationMetrics] = {}
         names = sorted(sets, key=lambda name: name in seen)
         self.best_metric = best_metric or next((f"eval/{name}/accuracy" for name in names), None)
@@ -71,7 +71,7 @@ class Verification:
             broadcast_from_first(backbone.buffers())
         embedder = Embedder(backbone, device, self._batch_size)
         for name, pairs in self.sets.items():
-            rows = self._embeddings[name] = embedder.unit_embeddings(pairs.images)
+            rows = self.embeddings[name] = embedder.unit_embeddings(pairs.images)
             self._latest[name] = verification_metrics(pair_cosines(rows, pairs), pairs.same)
         values = _values(self._latest) | {f"eval/{name}/{SEEN_KEY}": 1 for name in self._seen}
         for name, scored in self.large.items() if with_large else ():
@@ -87,7 +87,7 @@ class Verification:
         """Of the latest `run`, for every set of new people."""
         return tuple(
             threshold
-            for name, rows in self._embeddings.items()
+            for name, rows in self.embeddings.items()
             if name not in self._seen
             for threshold in thresholds_of(rows, self.sets[name], name, mirror=True)
         )

@@ -8,11 +8,11 @@ from PIL import Image
 
 from recognition import InputError, Recognizer
 from recognition.data import ALIGNMENT_TEMPLATE, RecordIODataset, open_images
-from recognition.inference.embedder import write_embeddings
+from recognition.inference.stored import write_embeddings
 from tests.cli.commands import refusal, succeed
 from tests.drawn_faces import SIZE, draw, naive_features, unit, write_model, write_people
 
-ARRAYS = ("paths", "embeddings", "norms")
+ARRAYS = ("paths", "embeddings", "norms", "quality", "model")
 
 
 @pytest.fixture(scope="module")
@@ -118,15 +118,15 @@ def test_a_place_that_cannot_take_the_arrays_is_refused(folder, out):
 class WideEmbedder:
     embedding_dim, group = 2**18, None
 
-    def stream(self, images):
+    def stream(self, images, graded):
         for index in range(len(images)):
-            yield index, torch.full((1, self.embedding_dim), index + 1.0)
+            yield index, torch.full((1, self.embedding_dim + graded), index + 1.0)
 
 
 def test_embeddings_are_written_as_they_come(folder, tmp_path):
     images = open_images(folder / "people")
     tracemalloc.start()
-    write_embeddings(WideEmbedder(), images, tmp_path / "out.npz")
+    write_embeddings(WideEmbedder(), images, tmp_path / "out.npz", "digest")
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     saved = np.load(tmp_path / "out.npz")

@@ -82,7 +82,7 @@ def test_models_of_every_kind_share_one_table(tmp_path, fixtures):
     assert list(models) == ["run", "other", "model.pth", "onnx"]
     gain = expected_metrics("other").auc - expected_metrics("run").auc
     assert models["other"]["differences"]["auc"]["value"] == pytest.approx(gain)
-    assert "other - run model.pth - run onnx - run" in " ".join(printed.split())
+    assert "Gain over other Gain over model.pth Gain over onnx" in " ".join(printed.split())
 
 
 def test_a_list_with_groups_and_its_images_elsewhere(tmp_path):

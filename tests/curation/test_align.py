@@ -56,7 +56,8 @@ def test_the_tree_is_kept_and_what_is_left_out_is_listed(tmp_path):
     assert shows(out / "=bob/trip/3.png", 1, 3)
     assert shows(out / "ann/beside.png", 7, 0)
     assert review(out).keys() == {"ann/view.png", "ann/broken.jpg"}
-    assert Image.open(out / "review.png").width == 112
+    page = (out / "review.html").read_text()
+    assert ("ann/view.png: no face" in page, "other faces of ann" in page) == (True, True)
 
     assert len(read_landmarks(out / "landmarks.txt")) == 48
     options = ["--landmarks", out / "landmarks.txt", "--lossless", "--max-unreadable-share", 0.1]

@@ -70,6 +70,13 @@ def test_every_kind_of_album_photograph_gives_its_face(shared, yunet, kind):
     assert torch.cosine_similarity(found, Recognizer(model).embed(faces)).min() > 0.8
 
 
+def test_masked_faces_are_found_and_stay_upright(shared, yunet):
+    detector, crops = FaceDetector(yunet), shared / "faces" / "masked_crops" / "masked"
+    (left_eye, _, _, left_corner, _) = detector(shared / "faces/masked/upright.png")[0].landmarks
+    assert left_eye[1] < left_corner[1]
+    assert sum(bool(detector(path)) for path in sorted(crops.glob("*/*"))[::39]) >= 17
+
+
 def test_scenery_and_odd_shapes_show_no_face(yunet):
     detector = FaceDetector(yunet)
     blanks = [Image.new("L", size) for size in ((1, 1), (3000, 2), (5, 900))]

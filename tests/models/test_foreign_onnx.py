@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 from recognition import InputError, load_model
-from recognition.models import open_model, open_trainable
+from recognition.models import open_model
 from recognition.models.onnx.runtime import import_onnx, import_onnxruntime
 from tests.cli.commands import refusal, succeed
 from tests.drawn_faces import smooth_images, write_people
@@ -129,11 +129,6 @@ def test_an_assumption_is_stated_until_import_records_the_right_pixels(tmp_path,
     (found,) = session.run(None, {"images": (levels()[:1] / 127.5 - 1).numpy()})
     np.testing.assert_allclose(found, expected[:1], atol=1e-4)
     assert "preprocessing in its graph" in refusal("import", imported, tmp_path / "b.onnx", *pixels)
-
-
-def test_onnx_cannot_be_trained(tmp_path):
-    with pytest.raises(InputError, match="can be run but not trained"):
-        open_trainable(exported(tmp_path / "m.onnx", Network()))
 
 
 def test_a_guess_stays_marked_until_a_set_settles_it(tmp_path, capsys):

@@ -37,13 +37,12 @@ def test_every_experiment_needs_only_its_inputs_and_takes_a_step(experiment, tmp
     assert f"experiment={compose_config([experiment, 'data.root=faces']).name}" == experiment
     scaled_down = ["backbone.image_size=27", "train.batch_size=4", "train.accumulate=1"]
     synthetic = ["data.synthetic_classes=50", "wandb.mode=disabled", "train.device=cpu"]
-    key = {"experiment=finetune": "init_from", "experiment=distill": "teacher.model"}.get(
-        experiment
-    )
+    keys = {"finetune": "init_from", "harden": "init_from", "distill": "teacher.model"}
+    key = keys.get(experiment[11:])
     overrides = [
         experiment,
         # test_backbones.py has each one. Here a large one would only take time.
-        *(["backbone=small"] if experiment[11:] not in ("small", "distill", "finetune") else []),
+        *(["backbone=small"] if experiment[11:] not in ("small", *keys) else []),
         *scaled_down,
         *synthetic,
         "train.max_steps=1",

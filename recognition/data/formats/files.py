@@ -40,7 +40,7 @@ _STRAY_FOLDERS = {
 }
 # What `recognition data align` leaves beside the faces.
 ALIGN_JOURNAL, ALIGN_SHEET, ALIGN_UNFINISHED = ".align.sqlite", "review.png", ".align-unfinished"
-ALIGN_LANDMARKS, ALIGN_REVIEW = "landmarks.txt", "review.csv"
+ALIGN_LANDMARKS, ALIGN_REVIEW, ALIGN_PAGE = "landmarks.txt", "review.csv", "review.html"
 _METHOD = "passes over storage boxes' folders"
 # These often lie beside each image, and are not worth opening.
 _SIDECARS = (".txt", ".json", ".xml", ".xmp", ".csv", ".npy", ".npz", ".mat", ".pts", ".cls")

@@ -4,6 +4,7 @@ The loader flips. All else acts on whole batches on the training device, in a fi
 launches, and is mirrored where the image was flipped.
 """
 
+import io
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
@@ -12,7 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, ImageDraw, ImageOps
 from torch import Tensor
 from torch.nn import functional
 
@@ -20,7 +21,18 @@ from recognition.data.images import ALIGNED_SIZE
 from recognition.errors import InputError, check_range
 
 _DRAWS_PER_OPERATION = 5  # whether it applies, and up to four parameters
-_OPERATIONS = ("affine", "crop", "low_resolution", "blur", "color", "grey", "erase", "flip")
+# A new one goes last, so that the others keep their draws.
+_OPERATIONS: tuple[str, ...] = (
+    "affine",
+    "crop",
+    "low_resolution",
+    "blur",
+    "color",
+    "grey",
+    "erase",
+    "flip",
+)
+_OPERATIONS += ("mask", "tiny")
 _FIRST_DRAWS = {name: number * _DRAWS_PER_OPERATION for number, name in enumerate(_OPERATIONS)}
 DRAWS_PER_SAMPLE = len(_OPERATIONS) * _DRAWS_PER_OPERATION
 MID_GREY = 128
@@ -34,6 +46,7 @@ _FILTERS = (
 )
 Box = tuple[int, int, int, int]
 _LUMA = np.array([0.299, 0.587, 0.114])
+_CLOTHS = ((235, 235, 235), (150, 195, 230), (25, 25, 28))  # the commonest colours of masks
 
 
 @dataclass
@@ -58,6 +71,8 @@ class Augmentation:
     grey: float = 0.0  # probability of dropping all colour
     erase: float = 0.0  # probability of covering a rectangle with mid-grey
     erase_max_area: float = 0.25  # largest share of the area that is covered
+    mask: float = 0.0  # probability of a drawn mask over the nose and mouth
+    tiny: float = 0.0  # probability that an unmasked face passes through a JPEG of 12 to 24 pixels
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -149,6 +164,8 @@ def _rectangle(side: int, area: float, max_aspect: float, draws: Sequence[float]
 class BatchChanges:
     """What is to be done to each of N images of S×S pixels. It lacks what none of them needs.
 
+    covered (K,)            the images that get a face mask, or are replaced by a tiny copy
+    covers (K, 4, S, S)     for each of them, that as uint8 RGBA
     warps (N, 2, 2, S)      the source's x and y, as a part by column plus a part by row
     kept, erased (N, 2, S)  whether a column, and whether a row, is inside the rectangle
     filtered (M,)           the images that are blurred or shrunk
@@ -160,9 +177,12 @@ class BatchChanges:
 
     @staticmethod
     def plan(
-        augmentation: Augmentation, draws: Sequence[Sequence[float]], side: int, pin_memory: bool
+        augmentation: Augmentation,
+        draws: Sequence[Sequence[float]],
+        images: Tensor,
+        pin_memory: bool,
     ) -> "BatchChanges":
-        chosen = list(map(augmentation.chosen, draws))
+        chosen, side = list(map(augmentation.chosen, draws)), images.shape[-1]
         needed, arrays = set[str]().union(*chosen), {}
 
         def each(name: str, parameters: Callable[[Any], object], otherwise: object) -> np.ndarray:
@@ -172,6 +192,9 @@ class BatchChanges:
             return np.array([name in sample for sample in chosen])
 
         mirrored, grey = applies("flip"), applies("grey")
+        if needed & {"mask", "tiny"}:
+            rows = arrays["covered"] = np.flatnonzero(applies("mask") | applies("tiny"))
+            arrays["covers"] = np.stack([_cover(chosen[n], images[n]) for n in rows])
         if "affine" in needed:
             maps = each("affine", partial(augmentation.to_source, side), (1, 0, 0, 0, 1, 0))
             arrays["warps"] = _warps(maps.reshape(-1, 2, 3), mirrored, side)
@@ -200,6 +223,9 @@ class BatchChanges:
             name: array.to(images.device, non_blocking=True) for name, array in self.arrays.items()
         }
         values = images.float()
+        if (covers := moved.get("covers")) is not None:
+            bare, opacity = values[moved["covered"]], covers[:, 3:] / 255
+            values[moved["covered"]] = bare.lerp(covers[:, :3].float(), opacity)
         if (warps := moved.get("warps")) is not None:
             grid = warps[:, :, 0, None, :] + warps[:, :, 1, :, None]
             values = functional.grid_sample(values, grid.permute(0, 2, 3, 1), align_corners=False)
@@ -215,6 +241,45 @@ class BatchChanges:
         if (erased := moved.get("erased")) is not None:
             images.masked_fill_(_mask(erased), MID_GREY)
         return images
+
+
+def _cover(chosen: dict[str, Sequence[float]], image: Tensor) -> np.ndarray:
+    side = image.shape[-1]
+    if "mask" in chosen:
+        cover = _face_mask(chosen["mask"][0], side)
+        cover = ImageOps.mirror(cover) if "flip" in chosen else cover
+    else:
+        size, quality, down, up = chosen["tiny"]
+        small, picture = round(12 * 2**size), Image.fromarray(image.permute(1, 2, 0).numpy())
+        picture = picture.resize((small, small), _FILTERS[1 + int(4 * down)])
+        picture.save(saved := io.BytesIO(), "JPEG", quality=round(_between(50, 95, quality)))
+        cover = Image.open(saved).resize((side, side), _FILTERS[1 if up < 0.3 else 3])
+    return np.asarray(cover.convert("RGBA")).transpose(2, 0, 1)
+
+
+def _face_mask(draw: float, side: int) -> Image.Image:
+    """Of any cut, colour and pattern, where an aligned face of 112 pixels has its nose and chin."""
+    generator = np.random.default_rng(int(draw * 2**53))
+    between = generator.uniform
+    nose, top, outline = between(46, 66), between(54, 72), []
+    for way in (-1, 1):
+        cheek, ear = 56 + way * between(34, 52), top + between(0, 14)
+        jaw, chin = (cheek - way * between(0, 10), 96), (nose + way * between(12, 28), 116)
+        outline += [(nose + way * 4, top), (nose + way * 16, top + 4), (cheek, ear), jaw, chin][
+            ::-way
+        ]
+    stencil = Image.new("L", (2 * ALIGNED_SIZE,) * 2)
+    ImageDraw.Draw(stencil).polygon([(2 * x, 2 * y) for x, y in outline], fill=255)
+    colour = generator.choice(np.vstack([_CLOTHS, between(0, 255, 3)]))
+    # Folds run across. One mask in four has a coloured print instead.
+    is_printed = generator.random() < 0.25
+    cells = (
+        (*generator.integers(8, 40, 2), 3) if is_printed else (*generator.integers(2, (24, 8)), 1)
+    )
+    pattern = colour + generator.normal(0, between(4, 60 if is_printed else 30), cells)
+    cloth = Image.fromarray(pattern.clip(0, 255).astype(np.uint8)).resize((side, side))
+    cloth.putalpha(stencil.resize((side, side), Image.Resampling.BOX))
+    return cloth
 
 
 def _recolored(values: Tensor, colors: Tensor) -> Tensor:

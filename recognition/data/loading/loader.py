@@ -152,7 +152,7 @@ class TrainingBatches:
                 images.numpy()[...] = slots[current % count]
                 labels = torch.from_numpy(self.dataset.labels[indices].astype(np.int64))
                 changes = BatchChanges.plan(
-                    self._augmentation, self._draws(current), self._image_size, self._pin_memory
+                    self._augmentation, self._draws(current), images, self._pin_memory
                 )
                 yield Batch(
                     images,

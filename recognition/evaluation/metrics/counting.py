@@ -40,14 +40,21 @@ def count_pairs(labels: np.ndarray) -> tuple[int, int]:
 
 
 def score_all_pairs(
-    embeddings: Tensor, people: np.ndarray, group: Group = None, title: str | None = None
+    embeddings: Tensor,
+    people: np.ndarray,
+    group: Group = None,
+    title: str | None = None,
+    enrolled: Tensor | None = None,
 ) -> tuple[CountedRoc, tuple[Sample, Sample]]:
     """From unit rows (N, D) in fp32 and their people. A row of zeros scores -1 with all others.
 
     The ranks share the tiles, and all get the ROC and the samples of both kinds of pair.
+    `enrolled` has another model's rows, for the first image of each pair.
     """
     order = np.argsort(people, kind="stable")
-    matrix = _Matrix(embeddings[torch.from_numpy(order)], people[order])
+    seconds = embeddings[torch.from_numpy(order)]
+    firsts = seconds if enrolled is None else enrolled[torch.from_numpy(order)]
+    matrix = _Matrix(firsts, seconds, people[order])
     genuine, owners = matrix.genuine()
     levels = np.union1d(genuine, _GRID)
     tally, sampler = Tally(levels), Sampler(count_pairs(people)[1], IMPOSTORS_KEPT)
@@ -71,8 +78,8 @@ def score_all_pairs(
 class _Matrix:
     """The scores of embeddings that are sorted by person. Row i's impostors start at `ends[i]`."""
 
-    def __init__(self, embeddings: Tensor, people: np.ndarray) -> None:
-        self.embeddings, self.people = embeddings, people
+    def __init__(self, firsts: Tensor, embeddings: Tensor, people: np.ndarray) -> None:
+        self.firsts, self.embeddings, self.people = firsts, embeddings, people
         self.ends = people.searchsorted(people, "right")
         self.is_absent = ~embeddings.any(dim=1).cpu().numpy()
         # One buffer for all tiles, as fresh pages would cost as much as a pass over them.
@@ -107,7 +114,7 @@ class _Matrix:
         return np.stack([self.people[rows][row], self.people[columns][column]])
 
     def _scores(self, rows: slice, columns: slice) -> np.ndarray:
-        left, right = self.embeddings[rows], self.embeddings[columns]
+        left, right = self.firsts[rows], self.embeddings[columns]
         out = self._buffer[: len(left) * len(right)].view(len(left), len(right))
         scores = torch.mm(left, right.T, out=out).cpu().numpy()
         scores[np.flatnonzero(self.is_absent[rows])] = -1

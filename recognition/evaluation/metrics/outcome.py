@@ -9,6 +9,9 @@ from recognition.evaluation.metrics.roc import FARS, Roc, rate_label
 from recognition.evaluation.metrics.sample import Sample
 from recognition.inference.neighbours import linked_groups
 
+REJECTS_KEY = "rejects_by_share_set_aside"
+_SHARES_SET_ASIDE = [fortieths / 40 for fortieths in range(21)]
+
 
 @dataclass(frozen=True)
 class People:
@@ -87,3 +90,21 @@ class Outcome:
             self.figures[key] = self.roc.tar_at(far)
             self.thresholds[key] = self.roc.threshold_at(far)
             self.fars[key] = far
+
+    def add_rejects(self, quality: np.ndarray, genuine: np.ndarray, scores: np.ndarray) -> None:
+        """Errors against the share of the faces set aside, at the whole set's threshold.
+
+        `genuine` (N, 2) has the images of the genuine pairs with these `scores`.
+        """
+        far = self.usual_far
+        is_rejected = scores <= self.roc.threshold_at(far)
+        places = quality.argsort(kind="stable").argsort()[genuine].min(axis=1)
+        kept = {share: places >= share * len(quality) for share in _SHARES_SET_ASIDE}
+        rates = [
+            [share, float(is_rejected[left].mean())] for share, left in kept.items() if left.any()
+        ]
+        self.details[REJECTS_KEY] = {"far": far, "rates": rates}
+
+    @property
+    def usual_far(self) -> float:
+        return next((far for far in (1e-3, 1e-2) if self.roc.can_measure(far)), 1e-1)

@@ -8,15 +8,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from recognition.data import ImageSet, open_dataset
+from recognition.data import ImageSet, PairSet, open_dataset
 from recognition.data.views import FacesInPhotos
 from recognition.distributed import Group
 from recognition.errors import InputError
 from recognition.evaluation.metrics.counting import count_pairs, score_all_pairs
 from recognition.evaluation.metrics.outcome import Outcome, People
+from recognition.evaluation.metrics.sample import MOST_KEPT
 from recognition.evaluation.protocols.ijb import is_ijb
+from recognition.evaluation.protocols.pair_verification import pair_cosines
 from recognition.inference.embedder import Embedder
 from recognition.inference.finder import FaceFinder
+from recognition.inference.neighbours import members_of
 
 # Their scores are held, at about 100 bytes each.
 MOST_GENUINE_PAIRS = 10_000_000
@@ -30,14 +33,24 @@ class AllPairs:
     images: ImageSet
     labels: np.ndarray  # also of the photographs in which no face was found
 
-    def run(self, embedder: Embedder, title: str) -> Outcome:
-        embeddings = embedder.unit_embeddings(self.images, title)
-        if isinstance(self.images, FacesInPhotos):
-            found, embeddings = embeddings, torch.zeros(len(self.labels), embedder.embedding_dim)
-            embeddings[torch.tensor(self.images.kept, dtype=torch.int64)] = found
+    def run(self, embedder: Embedder, title: str, enroller: Embedder | None = None) -> Outcome:
+        kept = self.images.kept if isinstance(self.images, FacesInPhotos) else slice(None)
+
+        def of_all(found: Tensor) -> Tensor:
+            """With zeros for the faces that were not found."""
+            if len(found) < len(self.labels):
+                rows = torch.zeros(len(self.labels), found.shape[1])
+                found = rows.index_copy_(0, torch.tensor(kept, dtype=torch.int64), found)
+            return found.to(embedder.device)
+
+        embeddings, quality = embedder.graded_embeddings(self.images, title)
+        enrolled = enroller.unit_embeddings(self.images, title) if enroller else None
         shown = f"{title}, pairs" if embedder.show_progress else None
-        embeddings = embeddings.to(embedder.device)
-        outcome = all_pairs_outcome(embeddings, self.labels, embedder.group, shown)
+        firsts = None if enrolled is None else of_all(enrolled)
+        outcome = all_pairs_outcome(of_all(embeddings), self.labels, embedder.group, shown, firsts)
+        if quality is not None and len(pairs := _some_genuine_pairs(self.labels[kept])):
+            genuine = PairSet(self.images, pairs, np.ones(len(pairs), bool))
+            outcome.add_rejects(quality.numpy(), pairs, pair_cosines(embeddings, genuine, enrolled))
         if isinstance(self.images, FacesInPhotos):
             rejected = outcome.details["pairs"] - len(self.images) * (len(self.images) - 1) // 2
             outcome.details["undetected_pairs"] = rejected
@@ -49,6 +62,14 @@ class AllPairs:
 
     def unchecked_images(self) -> list[ImageSet]:
         return [self.images]
+
+
+def _some_genuine_pairs(labels: np.ndarray) -> np.ndarray:
+    """(N, 2): all of them, or an even sample if they are many."""
+    stride = 1 + count_pairs(labels)[0] // MOST_KEPT
+    groups = members_of(np.unique(labels, return_inverse=True)[1])
+    pairs = [rows[np.column_stack(np.triu_indices(len(rows), 1))] for rows in groups]
+    return np.concatenate(pairs)[::stride]
 
 
 def open_all_pairs(source: str, **list_options: Any) -> AllPairs:
@@ -75,10 +96,14 @@ def open_all_pairs(source: str, **list_options: Any) -> AllPairs:
 
 
 def all_pairs_outcome(
-    embeddings: Tensor, labels: np.ndarray, group: Group = None, title: str | None = None
+    embeddings: Tensor,
+    labels: np.ndarray,
+    group: Group = None,
+    title: str | None = None,
+    enrolled: Tensor | None = None,
 ) -> Outcome:
     people = np.unique(labels, return_inverse=True)[1]
-    roc, samples = score_all_pairs(embeddings, people, group, title)
+    roc, samples = score_all_pairs(embeddings, people, group, title, enrolled)
     none = np.empty(0, dtype=np.int64)
     outcome = Outcome(
         f"Pair verification, all {len(roc.genuine):,} genuine and {roc.impostor_count:,} impostor "

@@ -18,6 +18,7 @@ from recognition.evaluation.metrics.outcome import Outcome, People
 from recognition.evaluation.metrics.roc import Roc
 from recognition.inference.embedder import Embedder
 from recognition.inference.finder import FaceFinder
+from recognition.inference.stored import StoredFaces, open_stored
 
 RANKS = (1, 5, 10, 20)
 FPIRS = (1e-1, 1e-2, 1e-3)
@@ -74,7 +75,7 @@ class Identification:
     After those of `probes`, `probe_labels` has the labels of the probes whose face was not found.
     """
 
-    gallery: ImageSet
+    gallery: ImageSet | StoredFaces
     gallery_labels: np.ndarray
     probes: ImageSet
     probe_labels: np.ndarray
@@ -82,17 +83,19 @@ class Identification:
     by_image: bool = False  # rank images, as TinyFace does, and not identities
 
     def with_faces(self, finder: FaceFinder) -> "Identification":
-        gallery = finder.faces(self.gallery, "They are not enrolled.")
+        gallery, enrolled = self.gallery, self.gallery_labels
+        if not isinstance(gallery, StoredFaces):
+            gallery = finder.faces(gallery, "They are not enrolled.")
+            enrolled = enrolled[gallery.kept]
         probes = finder.faces(self.probes, "They count as rejected.")
         order = np.concatenate([probes.kept, np.delete(range(len(self.probes)), probes.kept)])
         labels, people = self.probe_labels[order], self.probe_people[order]
-        enrolled = self.gallery_labels[gallery.kept]
         return Identification(gallery, enrolled, probes, labels, people, self.by_image)
 
     def unchecked_images(self) -> list[ImageSet]:
-        return [self.gallery, self.probes]
+        return [part for part in (self.gallery, self.probes) if isinstance(part, ImageSet)]
 
-    def run(self, embedder: Embedder, title: str) -> Outcome:
+    def run(self, embedder: Embedder, title: str, enroller: Embedder | None = None) -> Outcome:
         group, device = embedder.group, embedder.device
         shard = balanced_shard(len(self.probes), world_size(group), rank(group))
         local = slice(shard.start, shard.stop)
@@ -100,7 +103,11 @@ class Identification:
             embedder.unit_embeddings(self.probes, f"{title}, probes", keep=shard).to(device),
             torch.tensor(self.probe_labels[local], dtype=torch.int64, device=device),
         )
-        for start, features in embedder.stream(self.gallery, f"{title}, gallery"):
+        if isinstance(self.gallery, StoredFaces):
+            parts = self.gallery.stream()
+        else:
+            parts = (enroller or embedder).stream(self.gallery, f"{title}, gallery")
+        for start, features in parts:
             labels = torch.tensor(self.gallery_labels[start : start + len(features)])
             embeddings = functional.normalize(features.double()).float()
             places = start + torch.arange(len(labels), device=device) if self.by_image else None
@@ -176,9 +183,11 @@ def search_outcome(
 def open_identification(gallery_path: str, probes_path: str, **lists: Any) -> Identification:
     """Each is a list of labelled images, a folder of identities or RecordIO. Names must match.
 
+    The gallery may also be stored embeddings.
     `lists` has the `images`, `path_column` and `label_column` of `open_dataset`, for both.
     """
-    gallery, probes = open_dataset(gallery_path, **lists), open_dataset(probes_path, **lists)
+    gallery = open_stored(gallery_path) or open_dataset(gallery_path, **lists)
+    probes = open_dataset(probes_path, **lists)
     known = {str(name): label for label, name in enumerate(gallery.class_names)}
     if len(known) < 2:
         raise InputError(f"{gallery_path} holds one identity. A gallery needs two or more.")

@@ -7,6 +7,7 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from recognition.data import ImageSet, PairSet, open_pair_set
 from recognition.data.views import FacesInPhotos
@@ -42,11 +43,16 @@ class PairVerification:
     pair_set: PairSet
     people: People | None = None  # as they were before any face was lost
 
-    def run(self, embedder: Embedder, title: str) -> Outcome:
-        scores = score_pairs(embedder, self.pair_set, title)
+    def run(self, embedder: Embedder, title: str, enroller: Embedder | None = None) -> Outcome:
+        embeddings, quality = embedder.graded_embeddings(self.pair_set.images, title)
+        enrolled = enroller.unit_embeddings(self.pair_set.images, title) if enroller else None
+        scores = pair_cosines(embeddings, self.pair_set, enrolled)
         metrics = verification_metrics(scores, self.pair_set.same)
         outcome = pair_outcome(metrics, self.pair_set.groups)
         outcome.people = self.people or people_in(self.pair_set)
+        if quality is not None:
+            genuine = metrics.same & (self.pair_set.pairs >= 0).all(axis=1)
+            outcome.add_rejects(quality.numpy(), self.pair_set.pairs[genuine], scores[genuine])
         if isinstance(self.pair_set.images, FacesInPhotos):
             rejected = int((self.pair_set.pairs < 0).any(axis=1).sum())
             outcome.details["undetected_pairs"] = rejected
@@ -122,10 +128,16 @@ def score_pairs(embedder: Embedder, pair_set: PairSet, title: str = "Embedding")
     return pair_cosines(embedder.unit_embeddings(pair_set.images, title), pair_set)
 
 
-def pair_cosines(embeddings: torch.Tensor, pair_set: PairSet) -> np.ndarray:
-    """It is -1, which no threshold accepts, where a face was not found."""
+def pair_cosines(
+    embeddings: Tensor, pair_set: PairSet, enrolled: Tensor | None = None
+) -> np.ndarray:
+    """It is -1, which no threshold accepts, where a face was not found.
+
+    `enrolled` has another model's embeddings, for the first image of each pair.
+    """
     parts = torch.tensor(pair_set.pairs, dtype=torch.int64).split(_PAIRS_AT_ONCE)
-    cosines = [(embeddings[part[:, 0]].double() * embeddings[part[:, 1]]).sum(1) for part in parts]
+    firsts = embeddings if enrolled is None else enrolled
+    cosines = [(firsts[part[:, 0]].double() * embeddings[part[:, 1]]).sum(1) for part in parts]
     return np.where((pair_set.pairs < 0).any(axis=1), -1, torch.cat(cosines).clamp(-1, 1).numpy())
 
 

@@ -17,7 +17,8 @@ from recognition.evaluation.protocols.pair_verification import (
 from recognition.evaluation.protocols.templates import TemplateSet
 from recognition.evaluation.protocols.tinyface import open_tinyface, tinyface_images
 
-# Each has `run(embedder, title)`, which all ranks call together for the same outcome.
+# Each has `run(embedder, title)`, which all ranks call together for the same outcome. A third
+# argument is another embedder, for the gallery or the first image of each pair.
 # `with_faces(finder)` aligns its images, and `unchecked_images()` are those taken to be aligned.
 EvaluationSet: TypeAlias = PairVerification | AllPairs | TemplateSet | Identification
 

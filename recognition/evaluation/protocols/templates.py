@@ -63,7 +63,7 @@ class TemplatePairs:
 
 
 def score_template_pairs(
-    embeddings: Tensor, pairs: TemplatePairs, group: Group = None
+    embeddings: Tensor, pairs: TemplatePairs, group: Group = None, enrolled: Tensor | None = None
 ) -> np.ndarray:
     """Each pair's dot product, on every rank. The ranks share blocks of first templates.
 
@@ -72,7 +72,7 @@ def score_template_pairs(
     """
     firsts, row_of = _used(pairs.first, len(embeddings))
     seconds, column_of = _used(pairs.second, len(embeddings))
-    columns = embeddings[seconds]
+    rows, columns = embeddings if enrolled is None else enrolled, embeddings[seconds]
     height = max(1, _SCORES_PER_BLOCK // len(seconds))
     blocks = -(-len(firsts) // height)
     # numpy sorts small integers by radix.
@@ -83,7 +83,7 @@ def score_template_pairs(
     for block in range(rank(group), blocks, world_size(group)):
         chosen = members[block]
         scores[chosen] = _dot_products(
-            embeddings[firsts[block * height : (block + 1) * height]],
+            rows[firsts[block * height : (block + 1) * height]],
             columns,
             torch.from_numpy(row_of[pairs.first[chosen]] - block * height).to(columns.device),
             torch.from_numpy(column_of[pairs.second[chosen]]).to(columns.device),
@@ -113,11 +113,11 @@ class TemplateSearch:
     probes: np.ndarray
     galleries: Sequence[np.ndarray]
 
-    def outcome(self, pooled: Tensor) -> Outcome:
+    def outcome(self, pooled: Tensor, of_gallery: Tensor) -> Outcome:
         (probes, people), trials = self.probes.T, []
         for entries, enrolled in (gallery.T for gallery in self.galleries):
             search = Search(pooled[probes], torch.tensor(people))
-            search.add_gallery(pooled[entries], torch.tensor(enrolled))
+            search.add_gallery(of_gallery[entries], torch.tensor(enrolled))
             mated = np.isin(people, enrolled)
             trials.append((search.mate.numpy(), search.others.numpy(), mated, people))
         mate, others, mated, people = map(np.concatenate, zip(*trials, strict=True))
@@ -142,11 +142,18 @@ class TemplateSet:
     templates: Templates
     trials: TemplatePairs | TemplateSearch
 
-    def run(self, embedder: Embedder, title: str) -> Outcome:
-        pooled = self.templates.pool(embedder.stream(self.images, title), embedder.embedding_dim)
+    def run(self, embedder: Embedder, title: str, enroller: Embedder | None = None) -> Outcome:
+        def pool(by: Embedder) -> Tensor:
+            return self.templates.pool(by.stream(self.images, title), by.embedding_dim)
+
+        pooled = pool(embedder)
+        enrolled = pool(enroller) if enroller else pooled
         if isinstance(self.trials, TemplateSearch):
-            return self.trials.outcome(pooled)
-        scores = score_template_pairs(pooled.to(embedder.device), self.trials, embedder.group)
+            return self.trials.outcome(pooled, enrolled)
+        firsts = enrolled.to(embedder.device) if enroller else None
+        scores = score_template_pairs(
+            pooled.to(embedder.device), self.trials, embedder.group, firsts
+        )
         return template_outcome(scores, self.trials, len(pooled))
 
     def with_faces(self, finder: FaceFinder) -> "TemplateSet":

@@ -1,6 +1,6 @@
 """Several models on one set: figures, intervals and differences, as JSON and as tables."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from recognition.evaluation.metrics.bootstrap import bootstrap
@@ -10,6 +10,8 @@ from recognition.terminal import ResultTable
 
 FORMAT_VERSION = 1
 UNMEASURABLE = "set too small"
+_DECIDING = ("accuracy", "rank_1", "tar_at_far_1e-3", "tar_at_far_1e-2")
+_ALIKE = "not measurably different from"
 _RESAMPLED = {
     "people": "{count:,} people",
     "inferred people": "{count:,} people, inferred from the genuine pairs",
@@ -83,14 +85,14 @@ def _figure_table(keys: list[str], models: Mapping[str, Any]) -> ResultTable:
         [
             label(key),
             *(_figure(model, key) for model in models.values()),
-            *(_difference(models[name]["differences"].get(key)) for name in others),
+            *(_gain_text(_gain(models[name], key)) for name in others),
         ]
         for key in keys
     ]
     if models[baseline].get("accuracy_std") is not None:
         deviations = [f"{100 * model['accuracy_std']:.2f}" for model in models.values()]
         rows.insert(1, ["Deviation over folds", *deviations, *[""] * len(others)])
-    header = ["Figure", *models, *(f"{name} - {baseline}" for name in others)]
+    header = ["Figure", *models, *(f"Gain over {name}" for name in others)]
     resampled = _RESAMPLED[models[baseline]["resampled"]["unit"]]
     title = "Percent, with 95% bootstrap intervals over " + resampled
     return ResultTable(title.format(**models[baseline]["resampled"]), header, rows)
@@ -140,8 +142,32 @@ def _figure(model: Mapping[str, Any], key: str) -> str:
     return f"{text} [{100 * low:.2f}, {100 * high:.2f}]"
 
 
-def _difference(difference: Mapping[str, Any] | None) -> str:
-    if difference is None:
-        return ""
-    low, high = difference["interval"]
-    return f"{100 * difference['value']:+.2f} [{100 * low:+.2f}, {100 * high:+.2f}]"
+def _gain(other: Mapping[str, Any], key: str) -> list[float] | None:
+    """The first model's over `other`, in points, and its interval. Higher is always better."""
+    if (difference := other["differences"].get(key)) is None:
+        return None
+    factor = 100 if key == "eer" else -100
+    ends = sorted(factor * end + 0.0 for end in difference["interval"])
+    return [factor * difference["value"] + 0.0, *ends]  # Adding 0 takes the sign off a zero.
+
+
+def _gain_text(gain: list[float] | None) -> str:
+    return "" if gain is None else "{:+.2f} [{:+.2f}, {:+.2f}]".format(*gain)
+
+
+def verdicts(set_name: str, comparison: Mapping[str, Any]) -> Iterator[str]:
+    """A plain sentence on the first model, or one for each model that it is set against."""
+    (first, model), *others = comparison["models"].items()
+    keys = [key for key in (*_DECIDING, *comparison["figures"]) if key in model["intervals"]]
+    is_seen = any(found.get(SEEN_KEY) for found in comparison["models"].values())
+    caveat = " That proves little, as a model has trained on these people." * is_seen
+    if keys and not others:
+        yield f"On {set_name}, {first} has {label(keys[0])} {_figure(model, keys[0])}%.{caveat}"
+    for name, other in others if keys else ():
+        if gain := _gain(other, keys[0]):
+            words = "better than" if gain[1] > 0 else "worse than" if gain[2] < 0 else _ALIKE
+            yield (
+                f"On {set_name}, {first} is {words} {name}: {label(keys[0])} is "
+                f"{model[keys[0]]:.2%} against {other[keys[0]]:.2%}, a gain of {_gain_text(gain)} "
+                f"points.{caveat}"
+            )

@@ -13,14 +13,22 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from PIL import Image
 
 from recognition.data import ImageSet, PairSet
-from recognition.evaluation.metrics.outcome import Outcome
+from recognition.evaluation.metrics.outcome import REJECTS_KEY, Outcome
+from recognition.evaluation.metrics.roc import rate_label
+from recognition.evaluation.protocols.all_pairs import AllPairs
 from recognition.evaluation.protocols.pair_verification import PairVerification, hardest_pairs
 from recognition.evaluation.protocols.sets import EvaluationSet
-from recognition.evaluation.report.comparison import tables
-from recognition.evaluation.report.plots import curve_plot, face, roc_plot, score_histogram
+from recognition.evaluation.report.comparison import tables, verdicts
+from recognition.evaluation.report.plots import (
+    curve_plot,
+    face,
+    rejects_plot,
+    roc_plot,
+    score_histogram,
+)
 from recognition.runs.results import Curve
 
-_HARDEST_PAIRS = 8
+_HARDEST_PAIRS = _SUSPECTS = 8
 _Captioned = tuple[str, Image.Image]
 
 
@@ -37,9 +45,12 @@ def report_page(
     return render_page(
         "evaluation/report/page.html",
         warnings=warnings,
+        faces=faces,
         models=list(curves),
         comparisons=comparisons,
         tables=tables,
+        verdicts=[text for name in sets for text in verdicts(name, comparisons[name])],
+        suspects={name: _suspects(sets[name], outcomes[name], faces) for name in sets},
         plots={name: _set_plots(outcomes[name]) for name in sets},
         training=list(_training_plots(curves)),
         hardest={
@@ -52,8 +63,8 @@ def report_page(
 
 def _training_plots(curves: Mapping[str, Mapping[str, Curve]]) -> Iterator[_Captioned]:
     for key in dict.fromkeys(key for run in curves.values() for key in run):
-        lines = {model: run[key] for model, run in curves.items() if key in run}
-        yield key, curve_plot(key.rpartition("/")[2], lines, list(curves))
+        if lines := {model: run[key] for model, run in curves.items() if len(run.get(key, ())) > 1}:
+            yield key, curve_plot(key.rpartition("/")[2], lines, list(curves))
 
 
 def _set_plots(outcomes: Mapping[str, Outcome]) -> Iterator[_Captioned]:
@@ -65,8 +76,47 @@ def _set_plots(outcomes: Mapping[str, Outcome]) -> Iterator[_Captioned]:
                 f"Scores of {model}",
                 score_histogram(outcome.roc, outcome.thresholds.get("accuracy")),
             )
+        rejects = {model: found.details.get(REJECTS_KEY, {}) for model, found in outcomes.items()}
+        if all(len(found.get("rates", ())) > 1 for found in rejects.values()):
+            far = rate_label(next(iter(rejects.values()))["far"])
+            rates = {model: found["rates"] for model, found in rejects.items()}
+            yield f"Rejects by quality, at a FAR of {far} on the whole set", rejects_plot(rates)
     elif all(len(roc.impostor) for roc in rocs.values()):
         yield "Open-set identification", roc_plot(rocs, ("FPIR", "TPIR"))
+
+
+def _suspects(
+    scored: EvaluationSet, outcomes: Mapping[str, Outcome], faces: bool
+) -> dict[str, Any] | None:
+    """The people who are in most of the first model's false accepts, and whom each is taken for."""
+    model, outcome = next(iter(outcomes.items()))
+    if not isinstance(scored, PairVerification | AllPairs) or not (people := outcome.people):
+        return None
+    threshold = outcome.roc.threshold_at(outcome.usual_far)
+    if isinstance(scored, AllPairs):
+        assert outcome.samples is not None
+        images, sample = scored.images, outcome.samples[1]
+        is_accepted = sample.scores > threshold
+        sides, counts = sample.people[:, is_accepted], sample.counts[is_accepted]
+        owners = people.of_item[getattr(images, "kept", slice(None))]
+    elif people.resampled == "pairs":  # Nobody comes twice.
+        return None
+    else:
+        (accepted,) = np.nonzero(~outcome.same & (outcome.scores > threshold))
+        images, sides, counts = scored.pair_set.images, people.of(accepted), np.ones(len(accepted))
+        pairs, owners = scored.pair_set.pairs, np.full(len(images), -1)
+        owners[pairs[pairs >= 0]] = people.of(np.arange(len(pairs))).T[pairs >= 0]
+
+    def shown(person: int) -> tuple[str, Image.Image | None]:
+        found = np.flatnonzero(owners == person)
+        return _named(images, found[0]) if faces and len(found) else (f"person {person + 1}", None)
+
+    totals, rows = np.bincount(sides.ravel(), np.tile(counts, 2)), []
+    for person in np.argsort(-totals, kind="stable")[: min(_SUSPECTS, np.count_nonzero(totals))]:
+        others = np.bincount(sides[::-1][sides == person], np.stack([counts] * 2)[sides == person])
+        rows.append((shown(person), int(totals[person]), shown(int(others.argmax()))))
+    far, total = rate_label(outcome.usual_far), int(counts.sum())
+    return {"model": model, "far": far, "total": total, "rows": rows} if rows else None
 
 
 def _hardest(pair_set: PairSet, outcomes: Mapping[str, Outcome]) -> Iterator[tuple[str, list[Any]]]:

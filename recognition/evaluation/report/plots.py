@@ -34,6 +34,7 @@ def roc_plot(
         fars = np.geomspace(min(0.5, 1 / roc.impostor_count), 1, 500, endpoint=False)
         axes.semilogx(fars, [roc.tar_at(far) for far in fars], drawstyle="steps-post")
     axes.margins(x=0)
+    axes.tick_params(which="minor", labelbottom=False)  # Over a short range they would overprint.
     return _render(axes, axes.lines, list(rocs))
 
 
@@ -65,6 +66,15 @@ def curve_plot(
     for model, points in curves.items():
         marker = "." if len(points) < 40 else None
         axes.plot(*zip(*points, strict=True), marker=marker, color=f"C{models.index(model)}")
+    return _render(axes, axes.lines, list(curves))
+
+
+def rejects_plot(curves: Mapping[str, Sequence[Sequence[float]]]) -> Image.Image:
+    """(share set aside, false reject rate) points by model."""
+    axes = _new_axes("Faces set aside, the lowest quality first (%)", "False rejects (%)")
+    for points in curves.values():
+        axes.plot(*(100 * np.transpose(points)))
+    axes.set_ylim(bottom=0)
     return _render(axes, axes.lines, list(curves))
 
 
@@ -136,6 +146,7 @@ def _new_axes(x_label: str, y_label: str) -> Any:
 def _styled(axes: Any, x_label: str, y_label: str) -> Any:
     axes.set(xlabel=x_label, ylabel=_as_text(y_label), axisbelow=True)
     axes.grid(alpha=0.3)
+    axes.locator_params(axis="x", nbins=5)
     axes.spines[["top", "right"]].set_visible(False)
     return axes
 

@@ -1,29 +1,78 @@
 """The trained models that a run takes: that of `init_from`, and its teacher."""
 
-from collections.abc import Collection, Mapping
+import copy
+import math
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
-from recognition.backbones import PIXEL_KEYS, Backbone, check_allowed, complete_spec
-from recognition.config import TeacherConfig
+from recognition.backbones import ONNX, PIXEL_KEYS, Backbone, check_allowed, complete_spec
+from recognition.config import Config, TeacherConfig, section_of
 from recognition.data import FaceDataset, open_dataset
 from recognition.errors import InputError, about
-from recognition.models import OpenedModel, open_model, open_trainable
+from recognition.models import OpenedModel, as_trainable, open_model
 from recognition.models.load import empty_backbone, weights_difference
 
 
-def open_start(init_from: str) -> OpenedModel:
+def open_start(config: Config, teaching: "Teaching | None" = None) -> OpenedModel:
+    assert config.init_from
     with about("init_from"):
-        return open_trainable(init_from)
+        if teaching and config.teacher.model == config.init_from:
+            return as_trainable(teaching.model)
+        return as_trainable(_open(config.init_from, config))
 
 
-def spec_for_start(
+def _open(path: str, config: Config) -> OpenedModel:
+    """An ONNX file that is to be trained may not say which pixels it takes. The backbone can."""
+    pixels = {key: config.backbone[key] for key in PIXEL_KEYS if key in config.backbone}
+    is_trained_graph = path == config.init_from and path.lower().endswith(".onnx")
+    return open_model(path, pixels if is_trained_graph else None)
+
+
+def with_start(
+    config: Config, teaching: "Teaching | None", settings: Mapping[str, Any], saved: Iterable[Path]
+) -> tuple[Config, OpenedModel | None]:
+    """The config with the backbone that its models ask for, and the model to build that from.
+
+    `settings` are those of the checkpoint to go on from, if any. `saved` are the run's checkpoints.
+    """
+    chosen, stored = copy.copy(config), section_of(settings, "backbone")
+    if not config.init_from:
+        is_free = not config.head.weight and "backbone.embedding_dim" not in config.typed_keys
+        taught = teaching.model.network.embedding_dim if teaching and is_free else math.inf
+        if taught < config.backbone["embedding_dim"]:  # More numbers would only leave its space.
+            chosen.backbone = config.backbone | {
+                "embedding_dim": stored.get("embedding_dim", taught)
+            }
+        return chosen, None
+    if not stored:
+        start = open_start(config, teaching)
+        chosen.backbone = _spec_for_start(config.backbone, config.typed_keys, start)
+        return chosen, start
+    chosen.backbone = with_typed_keys(stored, config.backbone, config.typed_keys)
+    if stored["name"] != ONNX:
+        return chosen, None
+    for checkpoint in saved:  # Any of them has the graph.
+        with suppress(InputError):
+            return chosen, open_model(checkpoint, warn=False)
+    return chosen, open_start(config, teaching)
+
+
+def _spec_for_start(
     configured: Mapping[str, Any], typed_keys: Collection[str], start: OpenedModel
 ) -> dict[str, Any]:
     """The configured backbone if the weights fit it, and otherwise the model's own."""
     assert start.spec is not None
+    if start.spec["name"] == ONNX:
+        if with_typed_keys(start.spec, configured, typed_keys) != start.spec:
+            raise InputError(
+                f"init_from: {start.path} is an ONNX graph, whose shape cannot change. Leave out "
+                "backbone= and its keys."
+            )
+        return start.spec
     spec = {key: start.spec[key] for key in PIXEL_KEYS if key in start.spec} | dict(configured)
     if weights_difference(empty_backbone(spec), start.network.state_dict()):
         return with_typed_keys(start.spec, configured, typed_keys)
@@ -40,7 +89,7 @@ def with_typed_keys(
     check_allowed(stored, "The backbone of this run's checkpoint")
     typed = {key: value for key, value in configured.items() if f"backbone.{key}" in typed_keys}
     # No checkpoint stores this one, as it may change.
-    applies = is_same or "type" not in stored
+    applies = is_same or ("type" not in stored and stored["name"] != ONNX)
     free = {
         key: configured[key] for key in {"activation_checkpointing"} & set(configured) if applies
     }
@@ -72,11 +121,12 @@ class Teaching:
         return found
 
 
-def open_teaching(teacher: TeacherConfig) -> Teaching | None:
+def open_teaching(config: Config) -> Teaching | None:
+    teacher = config.teacher
     if teacher.model is None or not teacher.is_used:
         return None
     with about("teacher.model"):
-        model = open_model(teacher.model)
+        model = _open(teacher.model, config)
     with about("teacher.data"):
         images = None if teacher.data is None else open_dataset(teacher.data, labelled=False)
     return Teaching(model, images)

@@ -23,6 +23,7 @@ class MicroBatch:
     sizes: Sequence[int]  # every rank's number of labelled samples
     labelled_in_step: int
     extra_in_step: int = 0
+    originals: Tensor | None = None  # the images before augmentation, if a term takes them
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class LossTerm:
     weight: float = 1.0
     takes_labelled: bool = True
     takes_extra: bool = False
+    takes_originals: bool = False
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,9 @@ class Losses:
                 term.takes_labelled * batch.labelled_in_step
                 + term.takes_extra * batch.extra_in_step
             )
-            mean = term.mean(batch.images[rows], embeddings[rows], batch.labels[rows]).double()
+            images = batch.originals if term.takes_originals else batch.images
+            assert images is not None
+            mean = term.mean(images[rows], embeddings[rows], batch.labels[rows]).double()
             mean = mean * (len(batch.labels[rows]) * world_size() / in_step)
             values |= {
                 "loss": values.get("loss", 0) + term.weight * mean,

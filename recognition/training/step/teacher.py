@@ -1,5 +1,6 @@
 """A frozen model whose embeddings the backbone is drawn toward."""
 
+import logging
 from collections.abc import Mapping
 
 import torch
@@ -14,7 +15,9 @@ from recognition.distributed import broadcast_from_first, derive_seed, failing_t
 from recognition.errors import InputError
 from recognition.inference.embedder import Embedder
 
+logger = logging.getLogger(__name__)
 _IMAGES_FOR_DIRECTIONS = 2048
+_SMOOTHING = 0.003
 
 
 class Teacher:
@@ -41,12 +44,22 @@ class Teacher:
     def loss(self, images: Tensor, embeddings: Tensor, labels: Tensor) -> Tensor:
         return 1 - functional.cosine_similarity(embeddings, self.targets(images)).mean()
 
+    def distance(self, originals: Tensor, embeddings: Tensor, labels: Tensor) -> Tensor:
+        """Unsquared, or the faces that are hardest to restore would drag the plain ones along."""
+        cosines = functional.cosine_similarity(embeddings, self.targets(originals))
+        return (1 - cosines + _SMOOTHING).sqrt().mean()
+
     def find_projection(self, images: ImageSet, seed: int) -> None:
         """At a run's start. All ranks call it."""
         if self._projection is None:
             return
+        logger.warning(
+            f"The teacher's embeddings have {len(self._projection)} numbers and the student's "
+            f"{self._projection.shape[1]}, so they cannot share a gallery. They could if "
+            "backbone.embedding_dim were the teacher's."
+        )
         with failing_together():
-            sample = _readable_sample(images)
+            sample = readable_sample(images, _IMAGES_FOR_DIRECTIONS)
         embeddings = Embedder(self.model, self._device, flip=False).unit_embeddings(sample).double()
         kept, student_dim = min(self._projection.shape), self._projection.shape[1]
         directions = torch.linalg.eigh(embeddings.T @ embeddings).eigenvectors[:, -kept:]
@@ -64,9 +77,9 @@ class Teacher:
             self._projection.copy_(state["projection"])
 
 
-def _readable_sample(images: ImageSet) -> ImageSet:
+def readable_sample(images: ImageSet, count: int) -> ImageSet:
     indices, failure = [], None
-    for index in range(0, len(images), -(-len(images) // _IMAGES_FOR_DIRECTIONS)):
+    for index in range(0, len(images), -(-len(images) // count)):
         try:
             images.picture(index)
             indices.append(index)

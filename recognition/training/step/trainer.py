@@ -255,22 +255,33 @@ class Trainer:
         return means
 
     def _micro_batches(self, batch: Batch) -> list[MicroBatch]:
-        def split(tensor: Tensor, sizes: list[list[int]]) -> list[Tensor]:
-            return list(tensor.split([of_ranks[rank()] for of_ranks in sizes]))
-
-        batch = batch.on(self.device)
-        images, labels = split(batch.images, self._sizes), split(batch.labels, self._sizes)
-        if batch.extra_images is not None:
-            extra_sizes = self.settings.micro_batch_sizes(extra=True)
-            for index, extra in enumerate(split(batch.extra_images, extra_sizes)):
-                images[index] = torch.cat([images[index], extra])
-                labels[index] = nn.functional.pad(labels[index], (0, len(extra)), value=-1)
-        if self.settings.channels_last:  # Here already, so that the loss terms get them so too.
-            images = [part.contiguous(memory_format=torch.channels_last) for part in images]
-        totals = self.settings.batch_size, self.settings.extra_batch_size
-        return [
-            MicroBatch(*part, *totals) for part in zip(images, labels, self._sizes, strict=True)
+        changed = batch.on(self.device)
+        images = self._split(changed.images, changed.extra_images)
+        labels = [
+            nn.functional.pad(part, (0, len(whole) - len(part)), value=-1)
+            for part, whole in zip(self._split(changed.labels), images, strict=True)
         ]
+        originals: list[Any] = [None] * len(images)
+        if any(term.takes_originals for term in self.losses.others):
+            originals = self._split(batch.images, batch.extra_images)
+        totals = self.settings.batch_size, self.settings.extra_batch_size
+        parts = zip(images, labels, self._sizes, originals, strict=True)
+        return [MicroBatch(*part[:3], *totals, part[3]) for part in parts]
+
+    def _split(self, labelled: Tensor, extra: Tensor | None = None) -> list[Tensor]:
+        """This rank's part of each micro-batch, on the device."""
+
+        def split(tensor: Tensor, sizes: list[list[int]]) -> list[Tensor]:
+            moved = tensor.to(self.device, non_blocking=True)
+            return list(moved.split([of_ranks[rank()] for of_ranks in sizes]))
+
+        parts = split(labelled, self._sizes)
+        if extra is not None:
+            extras = split(extra, self.settings.micro_batch_sizes(extra=True))
+            parts = list(map(torch.cat, zip(parts, extras, strict=True)))
+        if self.settings.channels_last and labelled.dim() == 4:  # The loss terms get them so too.
+            parts = [part.contiguous(memory_format=torch.channels_last) for part in parts]
+        return parts
 
     def _unscale_and_clip(self) -> Tensor:
         """The gradient's norm before clipping, without the centres'."""

@@ -28,12 +28,21 @@ PRESETS = Path(__file__).parents[3] / "configs" / "augmentation"
 
 def augmented(augmentation, picture, draws):
     picture = reference.hflip(picture) if augmentation.flips(draws) else picture
-    changes = BatchChanges.plan(augmentation, [draws], picture.width, pin_memory=False)
-    return changes.apply(to_tensor(picture)[None])[0].permute(1, 2, 0).numpy().astype(int)
+    images = to_tensor(picture)[None]
+    changes = BatchChanges.plan(augmentation, [draws], images, pin_memory=False)
+    return changes.apply(images)[0].permute(1, 2, 0).numpy().astype(int)
 
 
 def applied(draws=(0.5,) * 4, picture=PICTURE, **options):
-    return augmented(Augmentation(**{"flip": 0} | options), picture, [0, *draws] * 8)
+    return augmented(Augmentation(**{"flip": 0} | options), picture, [0, *draws] * 10)
+
+
+def test_a_mask_covers_the_mouth_and_spares_the_eyes_and_a_tiny_face_loses_its_detail():
+    noise = np.random.default_rng(0).integers(256, size=(112, 112, 3), dtype=np.uint8)
+    for draw in (0.1, 0.5, 0.9):
+        changed = (applied([draw] * 4, Image.fromarray(noise), mask=1, tiny=1) != noise).any(axis=2)
+        assert (changed[:53].any(), changed[85:100, 44:68].all()) == (False, True)
+        assert applied([draw] * 4, Image.fromarray(noise), tiny=1).std() < noise.std() / 3
 
 
 @pytest.mark.parametrize("flip", [0, 1])
@@ -76,7 +85,9 @@ def test_probabilities_hold():
 @settings(derandomize=True, deadline=None)
 @given(
     st.fixed_dictionaries({field.name: st.floats(0, 0.9) for field in fields(Augmentation)}),
-    st.lists(st.floats(0, 1, exclude_max=True), min_size=40, max_size=40),
+    st.lists(
+        st.floats(0, 1, exclude_max=True), min_size=DRAWS_PER_SAMPLE, max_size=DRAWS_PER_SAMPLE
+    ),
     st.integers(1, 20),
 )
 def test_any_setting_keeps_the_size_and_the_original(options, draws, side):

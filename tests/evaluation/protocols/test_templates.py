@@ -186,7 +186,9 @@ def test_one_to_many_agrees_with_its_definition():
     pooled = unit(generator.normal(size=(60, 16))[people] + 0.6 * generator.normal(size=(660, 16)))
     probes, *galleries = parts = np.arange(60, 660), np.arange(30), np.arange(30, 60)
     listed, *enrolled = (np.stack([part, people[part]], 1) for part in parts)
-    figures = templates.TemplateSearch(listed, enrolled).outcome(torch.tensor(pooled)).figures
+    figures = (
+        templates.TemplateSearch(listed, enrolled).outcome(*[torch.tensor(pooled)] * 2).figures
+    )
     expected = searched(pooled, people, galleries, probes, 0.01)
     assert 0 < expected[1] < expected[0] < 1
     assert [figures["rank_1"], figures["tpir_at_fpir_1e-2"]] == pytest.approx(expected)

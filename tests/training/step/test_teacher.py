@@ -39,7 +39,7 @@ def teacher(tmp_path_factory):
 
 def one_step(overrides):
     config = compose_config(overrides)
-    dataset, teaching = build_dataset(config.data, 32), open_teaching(config.teacher)
+    dataset, teaching = build_dataset(config.data, 32), open_teaching(config)
     trainer = build_trainer(config, dataset, CPU, teacher=build_teacher(config, teaching, CPU))
     centers = torch.cat(gather_rows(trainer.head.centers)) if trainer.head else None
     with closing(build_batches(config, dataset, CPU, teaching).starting_at(0)) as batches:

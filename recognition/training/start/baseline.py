@@ -1,0 +1,94 @@
+"""How the starting model saw the verification sets, and what a later model shows against that."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from recognition.data import PairSet
+from recognition.evaluation import verification_metrics
+from recognition.evaluation.protocols.pair_verification import pair_cosines, people_in
+
+# In deviations. n people can show at most √n of them, so a gain takes seven people or more.
+PROVEN_GAIN, LIKELY_LOSS = 2.5, -2.0
+_SMALL_LOSS, _MORE_REJECTS = 0.0025, 0.01
+_USUAL_FAR, _HIGHEST_FAR = 0.01, 0.015
+_NEAR_COSINE = 0.9
+TRAINING_FACES = "(training faces)"
+
+
+class Baseline:
+    """It is empty unless the run began with a trained model. Checkpoints hold it."""
+
+    def __init__(self, sets: Mapping[str, PairSet]) -> None:
+        self._sets, self._rows = sets, dict[str, Tensor]()
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return self._rows
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        """From unit embeddings by set."""
+        self._rows = {name: rows.half() for name, rows in state.items()}
+
+    def gains(self, embeddings: Mapping[str, Tensor]) -> dict[str, float]:
+        """By set: the gain in accuracy, in deviations that it would have by luck.
+
+        People are the evidence, as one person's pairs are right or wrong together.
+        """
+        gains = {}
+        for name, pairs, old, new in self._comparable(embeddings):
+            before, after = (
+                verification_metrics(pair_cosines(rows, pairs), pairs.same).correct.astype(int)
+                for rows in (old, new)
+            )
+            people = people_in(pairs)
+            by_person = np.bincount(people.of_item[people.first], after - before)
+            gains[name] = float(by_person.sum() / max(1, np.linalg.norm(by_person)))
+        return gains
+
+    def verdicts(self, embeddings: Mapping[str, Tensor]) -> Iterator[tuple[bool, str]]:
+        """Whether the starting model's galleries and thresholds still hold, and that in words."""
+        for name, pairs, old, new in self._comparable(embeddings):
+            before, across, after = (
+                verification_metrics(pair_cosines(rows, pairs, enrolled), pairs.same)
+                for enrolled, rows in ((old, old), (old, new), (new, new))
+            )
+            holds = across.accuracy >= before.accuracy - _SMALL_LOSS
+            evidence = (
+                f"against the starting model's embeddings the accuracy is {across.accuracy:.2%}, "
+                f"and its own was {before.accuracy:.2%}."
+            )
+            yield _verdict(f"On {name}, old galleries", holds, evidence, "Enrol everyone again.")
+            threshold, same = before.roc.threshold_at(_USUAL_FAR), np.asarray(pairs.same, bool)
+            accepted = np.array([found.scores > threshold for found in (before, across, after)])
+            fars, tars = accepted[:, ~same].mean(axis=1), accepted[:, same].mean(axis=1)
+            holds = fars.max() <= _HIGHEST_FAR and tars.min() >= tars[0] - _MORE_REJECTS
+            evidence = (
+                f"{threshold:.3f} passed {fars[0]:.2%} of impostors and {tars[0]:.2%} of genuine "
+                f"pairs, and now up to {fars[1:].max():.2%} and at least {tars[1:].min():.2%}."
+            )
+            yield _verdict(f"On {name}, old thresholds", holds, evidence, "Calibrate new ones.")
+        first, last = self._rows.get(TRAINING_FACES), embeddings.get(TRAINING_FACES)
+        if first is not None and last is not None and first.shape == last.shape:
+            cosine = float(torch.cosine_similarity(first.float(), last).mean())
+            words = (
+                f"Old galleries {'probably hold' if cosine >= _NEAR_COSINE else 'may not hold'}: "
+                f"on training faces, the mean cosine to the starting model is {cosine:.3f}. Old "
+                "thresholds are unchecked, as there are no eval.sets. `recognition evaluate "
+                "--gallery-model` measures both."
+            )
+            yield cosine >= _NEAR_COSINE, words
+
+    def _comparable(
+        self, embeddings: Mapping[str, Tensor]
+    ) -> Iterator[tuple[str, PairSet, Tensor, Tensor]]:
+        """A resumed run may have other sets than it began with."""
+        for name, pairs in self._sets.items():
+            if (old := self._rows.get(name)) is not None and old.shape == embeddings[name].shape:
+                yield name, pairs, old.float(), embeddings[name]
+
+
+def _verdict(subject: str, holds: bool, evidence: str, advice: str) -> tuple[bool, str]:
+    ending = f"still hold: {evidence}" if holds else f"do not hold: {evidence} {advice}"
+    return holds, f"{subject} {ending}"
