@@ -99,7 +99,10 @@ class Exchange:
             if problem is not None:
                 raise InputError(problem)
             self._capacity = max(sizes)
-        size = parts[0].new_full((1,), _REFUSED if problem else len(parts[0]))
+        # Sizes that all ranks know need not travel.
+        size = parts[0][:0]
+        if sizes is None:
+            size = size.new_full((1,), _REFUSED if problem else len(parts[0]))
         while True:
             # As bytes, because floats would round the labels.
             fields = [size, *(_with_length(part, self._capacity) for part in parts)]
@@ -149,10 +152,13 @@ class _Joined(torch.autograd.Function):
         group: Group,
     ) -> tuple[Tensor, Tensor]:
         ctx.sizes, ctx.group = sizes, group
+        ctx.set_materialize_grads(False)  # Most margins leave the norms without a gradient.
         return directions.view_as(directions), norms.view_as(norms)
 
     @staticmethod
-    def backward(ctx: Any, of_directions: Tensor, of_norms: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(
+        ctx: Any, of_directions: Tensor, of_norms: Tensor | None
+    ) -> tuple[Tensor | None, ...]:
         sizes, group = ctx.sizes, ctx.group
         # Each rank has its own classes' share for a direction, but the whole gradient for a norm.
         if len(set(sizes)) == 1:
@@ -162,6 +168,7 @@ class _Joined(torch.autograd.Function):
                 of_directions.clone(memory_format=torch.contiguous_format), group=group
             )
             of_directions = summed.split(sizes)[rank(group)]
-        of_norms = of_norms.split(sizes)[rank(group)]
         # DDP will average over ranks, but the loss is already the mean over the global batch.
-        return of_directions * len(sizes), of_norms * len(sizes), None, None, None, None
+        if of_norms is not None:
+            of_norms = of_norms.split(sizes)[rank(group)] * len(sizes)
+        return of_directions * len(sizes), of_norms, None, None, None, None

@@ -160,7 +160,8 @@ class PartialFC(nn.Module):
             own_terms = RecordedWalk.apply(batch.directions, proxy, walk, pending)
             shards = all_gather(own_terms.detach(), self.group)
 
-            if not self.margin.changes_negatives:
+            has_state = type(self.margin).observe is not Margin.observe
+            if has_state and not self.margin.changes_negatives:
                 self._observe(shards[:, 0].sum(0), batch)
             strength = self.calls / self.margin_warmup if self.calls < self.margin_warmup else 1
             rule = LossRule(self.margin, self.scale, strength, rank(self.group), centers.dtype)
@@ -203,7 +204,7 @@ class PartialFC(nn.Module):
             target_cosines = all_reduce(target_cosines.clone(), group=self.group)
             self._observe(target_cosines, batch)
         rules = NegativeRules(per_class, self.filter_threshold, self.margin, target_cosines)
-        rows = self._sample(targets.classes)
+        rows = self._sample(targets.classes, kernels)
         if per_class > 1:
             rows = (rows[:, None] * per_class + torch.arange(per_class, device=rows.device)).view(
                 -1
@@ -226,7 +227,7 @@ class PartialFC(nn.Module):
         )
         return walk, rules
 
-    def _sample(self, positives: Tensor) -> Tensor:
+    def _sample(self, positives: Tensor, kernels: Kernels) -> Tensor:
         """This step's classes, ascending and counted from the shard's start."""
         classes, device = len(self.shard), self.centers.device
         wanted = max(1, round(self.sample_rate * classes))
@@ -234,7 +235,7 @@ class PartialFC(nn.Module):
             return torch.arange(classes, device=device)
         seed = derive_seed(self.seed, "negatives", self.calls, rank(self.group))
         generator = seeded_generator(seed, device)
-        return ascending(sample_classes(positives, classes, wanted, generator))
+        return ascending(sample_classes(positives, classes, wanted, generator, kernels))
 
     @torch.no_grad()
     def _outputs(
@@ -247,7 +248,8 @@ class PartialFC(nn.Module):
     ) -> ShardOutputs:
         values, _ = rules(functional.normalize(self.centers[walk.rows]) @ walk.directions.T)
         values = values.unflatten(0, (-1, self.sub_centers)).amax(1).T.double()
-        labels = walk.target_places // self.sub_centers
+        places = walk.target_places
+        labels = (places // self.sub_centers).where(places < len(walk.rows), -1)
         is_target = labels[:, None] == torch.arange(values.shape[1], device=values.device)
         logits = self.scale * torch.where(is_target, target_logits[:, None], values)
         probabilities = torch.exp(logits - (self.scale * target_logits + losses)[:, None])

@@ -75,8 +75,8 @@ class PendingGradient:
         unit = functools.reduce(torch.maximum, (recorded.magnitude for recorded in self.passes))
         for recorded in self.passes:
             recorded.prepare(unit)
-        unscaled = unit * self.proxy.grad / (len(self.passes) * first.headroom**2)
-        factor = unscaled.to(first.centers.dtype)
+        factor = first.centers.new_empty(())
+        torch.div(unit * self.proxy.grad, len(self.passes) * first.headroom, out=factor)
         tiles = (
             self._summed()
             if self._have_same_rows()
@@ -149,7 +149,10 @@ class RecordedWalk(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, of_terms: Tensor) -> tuple[Tensor | None, Tensor | None, None, None]:
         walk, pending, (slopes,) = ctx.walk, ctx.pending, ctx.saved_tensors
-        of_directions = of_proxy = None
+        of_directions, factors, magnitude = walk.kernels.sample_gradients(
+            of_terms, slopes, walk.targets.directions, walk.scale, walk.headroom
+        )
+        of_proxy = None
         if pending is not None:
             if pending.proxy is None:
                 raise RuntimeError(
@@ -157,10 +160,7 @@ class RecordedWalk(torch.autograd.Function):
                     "They are not among head.parameters(): build CenterSGD, CenterAdamW or "
                     "CenterLamb on the head. To keep them fixed, call head.eval()."
                 )
-            pending.record(WalkGradient(walk, of_terms[0], of_terms[2]))
-            # These are finite on all ranks or on none, so all skip a step or none does.
-            of_proxy = (1 + 0 * of_terms.sum()).float()
-        if ctx.needs_input_grad[0]:
-            of_targets, _, of_sums = of_terms.to(slopes.dtype)[:, :, None]
-            of_directions = (slopes * of_sums).addcmul_(walk.targets.directions, of_targets)
+            pending.record(WalkGradient(walk, factors, magnitude))
+            # 1 or NaN. It is finite on all ranks or on none, so all skip a step or none does.
+            of_proxy = torch.div(magnitude, magnitude, out=torch.empty_like(pending.proxy))
         return of_directions, of_proxy if ctx.needs_input_grad[1] else None, None, None

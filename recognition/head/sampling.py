@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from recognition.distributed import Group, all_gather, rank
+from recognition.head.kernels import Kernels
 from recognition.head.labels import agree_on_shards
 
 
@@ -36,7 +37,9 @@ def class_center_sample(
     local = labels.long() - sum(counts[: rank(group)])
     owned = (local >= 0) & (local < num_local_classes)
     in_order = local.where(owned, num_local_classes).sort().values
-    sampled = sample_classes(in_order, num_local_classes, num_samples, generator)
+    sampled = sample_classes(
+        in_order, num_local_classes, num_samples, generator, Kernels(labels.device)
+    )
     positions = torch.searchsorted(local[owned].unique(), local) * owned
     gathered = all_gather(torch.cat([positions, positions.new_tensor([len(sampled)])]), group)
     starts = gathered[:, -1].cumsum(0) - gathered[:, -1]
@@ -46,7 +49,11 @@ def class_center_sample(
 
 
 def sample_classes(
-    positives: Tensor, num_classes: int, num_samples: int, generator: torch.Generator | None
+    positives: Tensor,
+    num_classes: int,
+    num_samples: int,
+    generator: torch.Generator | None,
+    kernels: Kernels,
 ) -> Tensor:
     """The first distinct values of a stream: `positives`, then uniform draws.
 
@@ -54,13 +61,7 @@ def sample_classes(
     could hold more positives than `num_samples`.
     """
     draws = _uniform_draws(num_classes, num_samples, generator, positives.device)
-    stream = torch.cat([positives, draws])
-    order = torch.arange(len(stream), dtype=torch.int32, device=positives.device)
-    # Left uninitialised: only the stream's entries are written and read.
-    first_seen = order.new_empty(num_classes + 1)
-    first_seen.scatter_reduce_(0, stream, order, "amin", include_self=False)
-    first_seen[num_classes:].fill_(-1)
-    is_new = first_seen[stream] == order
+    stream, is_new = kernels.first_occurrences(positives, draws, num_classes)
     size = num_samples
     if size < min(len(positives), num_classes):
         size = max(size, int(is_new[: len(positives)].sum()))
@@ -80,7 +81,7 @@ def ascending(classes: Tensor) -> Tensor:
 def _uniform_draws(
     num_classes: int, distinct: int, generator: torch.Generator | None, device: torch.device
 ) -> Tensor:
-    """Draws with at least `distinct` different values among them."""
+    """Draws with at least `distinct` different values among them, modulo `num_classes`."""
     source = device if generator is None else generator.device
     if 2 * distinct > num_classes:
         return torch.randperm(num_classes, generator=generator, device=source).to(device)
@@ -88,6 +89,4 @@ def _uniform_draws(
     expected = -num_classes * math.log1p(-distinct / num_classes)
     count = int(expected + 16 * math.sqrt(distinct)) + 128
     # randint(n) reduces 32 bits modulo n, which favours low classes by 1% at 40M.
-    return (torch.randint(2**62, (count,), generator=generator, device=source) % num_classes).to(
-        device
-    )
+    return torch.randint(2**62, (count,), generator=generator, device=source).to(device)

@@ -48,8 +48,8 @@ class Walk:
         self.directions, self.scale, self.tile_rows = directions, scale, tile_rows
         self.product_dtype, self.kernels = product_dtype, kernels
         self.headroom = _FP16_HEADROOM if product_dtype == torch.float16 else 1.0
-        # Each target's place in `rows`, or −1.
-        self.target_places = torch.searchsorted(rows, targets.rows, right=True) - 1
+        # Each target's place in `rows`, or their number if another rank holds it.
+        self.target_places = torch.searchsorted(rows, targets.rows)
         # The exponentials of the first tiles, where there is memory to keep them: (rows, B).
         self.kept: Tensor | None = None
         self._rules = rules
@@ -63,7 +63,7 @@ class Walk:
         self.tile_peaks = directions.new_empty((-(-len(rows) // tile_rows), len(directions)))
 
     def run(self, with_slopes: bool) -> tuple[Tensor, Tensor | None]:
-        """This shard's `SoftmaxTerms` (3, B), and d sums / d directions (B, D) if asked for."""
+        """This shard's `SoftmaxTerms` (3, B), and Σⱼ eⱼ wⱼ (B, D) with headroom if asked for."""
         peaks = self.directions.new_full((len(self.directions),), NO_PEAK)
         buffer = self._units_buffer(min(self.tile_rows, len(self.rows)))
         sums = slopes = None
@@ -71,19 +71,23 @@ class Walk:
             units = buffer[: len(self.rows) - start]
             kept = self._kept(start, start + len(units))
             weights, raised, own_sums = self._exponentials(start, units, peaks, kept)
-            own_sums = own_sums.double()
             own_slopes = self.multiply(weights.T, units, len(units)) if with_slopes else None
             if sums is not None:
                 # What is summed so far is relative to the old peaks.
                 shrink = self.flushed((peaks - raised).mul_(self.scale).exp_())
-                own_sums.addcmul_(sums, shrink)
+                own_sums = own_sums.double().addcmul_(sums.double(), shrink)
                 if own_slopes is not None and slopes is not None:
                     own_slopes.addcmul_(slopes, shrink[:, None])
-            sums, slopes = own_sums, own_slopes
-            self.tile_peaks[tile] = peaks = raised
+            sums, slopes, peaks = own_sums, own_slopes, raised
+            if len(self.tile_peaks) > 1:
+                self.tile_peaks[tile] = peaks
+            else:
+                self.tile_peaks = peaks[None]
         assert sums is not None
-        terms = torch.stack([self.targets.cosines, peaks.double(), sums / self.headroom])
-        return terms, None if slopes is None else slopes.mul_(self.scale / self.headroom)
+        terms = peaks.new_empty((3, len(peaks)), dtype=torch.float64)
+        terms[0], terms[1] = self.targets.cosines, peaks
+        torch.div(sums, self.headroom, out=terms[2])
+        return terms, slopes
 
     def at_final_peak(self, factors: Tensor) -> Tensor:
         """(tiles, B): `factors` (B,) for exponentials that are relative to each tile's peaks."""
@@ -129,7 +133,7 @@ class Walk:
         if self._rules.change_nothing and dtype in kernels.fused_product_dtypes:
             out = units.new_empty((len(units), len(peaks))) if out is None else out
             return out, *kernels.exponentiate_product(
-                units, self._operand, self._hidden[0] - start, peaks, *numbers, out
+                units, self._operand, self._hidden[0], start, peaks, *numbers, out
             )
         values, slopes = self._rules(self.multiply(units, self._operand.T, len(units)))
         if out is None:
@@ -142,28 +146,20 @@ class Walk:
 class WalkGradient:
     """The gradient of one backward pass for the unit centres, formed on demand."""
 
-    def __init__(self, walk: Walk, of_target_cosines: Tensor, of_sums: Tensor) -> None:
-        self.walk = walk
-        self._factors = torch.stack([of_target_cosines, of_sums * walk.scale])
-
-    @property
-    def magnitude(self) -> Tensor:
-        """The largest factor on any sample."""
-        never_zero = functional.pad(self._factors.flatten(), (0, 1), value=1e-30)
-        return torch.linalg.vector_norm(never_zero, math.inf)
+    def __init__(self, walk: Walk, factors: Tensor, magnitude: Tensor) -> None:
+        """`factors` and `magnitude` are those of `Kernels.sample_gradients`."""
+        self.walk, self._factors, self.magnitude = walk, factors, magnitude
 
     def prepare(self, unit: Tensor) -> None:
-        """Divide the per-sample factors by `unit`: near 1 they are exact enough in fp16."""
+        """Divide the per-sample factors by `unit`, the largest magnitude among a step's passes."""
         walk = self.walk
-        factors = (self._factors / unit).to(walk.directions.dtype).mul_(walk.headroom)
-        of_targets, of_sums = walk.flushed(factors)
+        factors = torch.empty_like(self._factors, dtype=walk.directions.dtype)
+        self._of_targets, of_sums = walk.flushed(torch.div(self._factors, unit, out=factors))
         self._tile_factors = walk.at_final_peak(of_sums)[:, :, None]
-        # The exponentials have a headroom of their own, which the targets must match.
-        self._of_targets = of_targets * walk.headroom
         self._places, self._samples = walk.target_places.sort(stable=True)
 
     def part(self, start: int, stop: int) -> Tensor:
-        """The gradient for `walk.rows[start:stop]`, (stop − start, D), times headroom² / `unit`."""
+        """The gradient for `walk.rows[start:stop]`, (stop − start, D), times headroom / `unit`."""
         walk, pieces = self.walk, []
         next_tile = start - start % walk.tile_rows + walk.tile_rows
         edges = [start, *range(next_tile, stop, walk.tile_rows), stop]

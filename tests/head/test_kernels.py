@@ -109,6 +109,24 @@ def test_without_the_private_product_torch_mm_trains(monkeypatch):
     assert not products.has_onednn()
 
 
+@pytest.mark.usefixtures("choose_again")
+def test_rocm_gets_the_plain_kernels(monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "7.0.51831")
+    with pytest.warns(RuntimeWarning, match="ROCm"):
+        assert type(chosen(torch.device("cuda", 0))) is Kernels
+
+
+@pytest.mark.parametrize(("capability", "dtypes"), [((7, 5), ()), ((8, 0), (torch.float16,))])
+def test_the_product_is_fused_from_sm80_on(monkeypatch, capability, dtypes):
+    gpu = pytest.importorskip("recognition.head.kernels.gpu")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    assert gpu.TritonKernels(torch.device("cuda", 0)).fused_product_dtypes == dtypes
+
+
+def test_a_gradient_that_is_not_finite_shows_in_its_magnitude(ranks):
+    ranks(1, pytest.importorskip("tests.head.triton_checks").spoil_one_gradient)
+
+
 def test_triton_kernels_match_their_twins_in_the_interpreter(ranks):
     ranks(1, pytest.importorskip("tests.head.triton_checks").interpret)
 
@@ -139,7 +157,9 @@ def test_a_step_off_the_cpu_reads_no_value(optimizer_class, margin):
 
 def test_sampling_off_the_cpu_reads_no_value():
     labels = torch.empty(6, dtype=torch.int64, device="meta")
-    assert ascending(sample_classes(labels, 3000, 300, None)).shape == (300,)
+    assert ascending(sample_classes(labels, 3000, 300, None, Kernels(labels.device))).shape == (
+        300,
+    )
 
 
 @pytest.mark.gpu

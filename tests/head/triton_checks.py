@@ -12,7 +12,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import recognition as r
-from recognition.head.kernels import gpu
+from recognition.head.kernels import Kernels, gpu
 from recognition.head.kernels.verify import check_against_plain, exercise
 from tests.head.test_training_steps import OPTIMIZERS, follow_the_reference, follow_variant
 
@@ -27,6 +27,13 @@ def interpret():
     kernels = gpu.TritonKernels(CPU)
     check_against_plain(kernels, 72, torch.float16, (19, 130))
     check_against_plain(kernels, 512, torch.float32, (16,))
+
+
+def spoil_one_gradient():
+    for kernels, value in product((Kernels(CPU), gpu.TritonKernels(CPU)), (torch.nan, torch.inf)):
+        of_terms, rows = torch.ones(3, 5, dtype=torch.float64), torch.ones(5, 8)
+        of_terms[2, 3] = value
+        assert not kernels.sample_gradients(of_terms, rows, rows, 64, 4.0)[2].isfinite()
 
 
 def train_in_the_interpreter():
@@ -54,6 +61,8 @@ class Compiling(gpu.TritonKernels):
         self.binaries[binary.hash] = binary
         if kernel is gpu.per_sample.targets_kernel:  # Later steps index with its results.
             arguments[4].zero_(), arguments[5].zero_()
+        if kernel is gpu.per_sample.earliest_kernel:
+            arguments[0].zero_(), arguments[4].fill_(True)
 
 
 def resources(binary):

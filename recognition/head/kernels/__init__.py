@@ -36,6 +36,8 @@ def _fused_kernels(device: torch.device) -> Kernels:
         from recognition.head.kernels.cpu import CpuKernels
 
         return CpuKernels(device)
+    if torch.version.hip:
+        raise NotImplementedError("They are written for NVIDIA's GPUs, and this PyTorch has ROCm.")
     from recognition.head.kernels.gpu import TritonKernels
 
     return TritonKernels(device)

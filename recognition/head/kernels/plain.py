@@ -83,7 +83,7 @@ class Kernels:
         units /= floored_norms(units)
         cosines, nearest = (directions.double()[:, None] @ units.mT).squeeze(1).max(1)
         units = units.to(centers.dtype)[samples, nearest].masked_fill_(~held[:, None], 0)
-        rows = rows[samples, nearest].where(held, -1)
+        rows = rows[samples, nearest].where(held, len(centers))
         return Targets(classes.where(held, count), rows, units, cosines.where(held, 0))
 
     def batch_loss(
@@ -100,6 +100,36 @@ class Kernels:
         mean = ((losses + rule.margin.penalty(norms)) * shares).sum().to(rule.dtype)
         figures = torch.stack([(cosines > terms.peaks).double(), cosines, norms]).detach()
         return BatchLoss(mean, (figures * shares).sum(1), logits.detach(), losses.detach())
+
+    def first_occurrences(
+        self, positives: Tensor, draws: Tensor, num_classes: int
+    ) -> tuple[Tensor, Tensor]:
+        """The stream of `positives` and then `draws` % `num_classes`, and where a class is new."""
+        stream = torch.cat([positives, draws % num_classes])
+        order = torch.arange(len(stream), dtype=torch.int32, device=positives.device)
+        # Left uninitialised: only the stream's entries are written and read.
+        first_seen = order.new_empty(num_classes + 1)
+        first_seen.scatter_reduce_(0, stream, order, "amin", include_self=False)
+        first_seen[num_classes:].fill_(-1)
+        return stream, first_seen[stream] == order
+
+    def sample_gradients(
+        self, of_terms: Tensor, slopes: Tensor | None, units: Tensor, scale: float, headroom: float
+    ) -> tuple[Tensor | None, Tensor, Tensor]:
+        """Take the gradient for the softmax terms (3, B) back through a walk.
+
+        Return that for the directions, if there are `slopes`; the factors (2, B) on the targets'
+        `units` and on the exponentials; and a scalar that divides them into fp16's range.
+        """
+        factors = torch.stack([of_terms[0], of_terms[2] * scale])
+        never_zero = functional.pad(factors.flatten(), (0, 1), value=1e-30)
+        magnitude = torch.linalg.vector_norm(never_zero, math.inf) / headroom
+        factors[0] *= headroom  # The exponentials have one of their own, which targets must match.
+        if slopes is None:
+            return None, factors, magnitude
+        of_targets, _, of_sums = of_terms.to(slopes.dtype)[:, :, None]
+        of_directions = (slopes * (scale / headroom)).mul_(of_sums).addcmul_(units, of_targets)
+        return of_directions, factors, magnitude
 
     def unit_rows(self, centers: Tensor, rows: Tensor, out: Tensor) -> None:
         """Write the rows, normalised, into `out` (T, D)."""
@@ -134,13 +164,14 @@ class Kernels:
         units: Tensor,
         directions: Tensor,
         hidden: Tensor,
+        start: int,
         peaks: Tensor,
         scale: float,
         offset: float,
         out: Tensor,
     ) -> tuple[Tensor, Tensor]:
-        """`exponentiate` for units · directionsᵀ, without each sample's row in `hidden` (B,)."""
-        cosines = self.hide(self.multiply(units, directions.T), hidden[None], 0)
+        """`exponentiate` for units · directionsᵀ, after `hide` for the places `hidden` (B,)."""
+        cosines = self.hide(self.multiply(units, directions.T), hidden[None], start)
         return self.exponentiate(cosines, peaks, scale, offset, out)
 
     def add_samples(

@@ -15,7 +15,7 @@ class Targets:
     """Each sample's own centre, where this rank holds it."""
 
     classes: Tensor  # (B,), counted from the shard's start; the shard's length if not held
-    rows: Tensor  # (B,): the nearest sub-centre's row in this shard; −1 if not held
+    rows: Tensor  # (B,): the nearest sub-centre's row; the shard's number of rows if not held
     directions: Tensor  # (B, D) unit centres; zero if not held
     cosines: Tensor  # (B,) in fp64; zero if not held
 

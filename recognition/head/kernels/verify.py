@@ -64,6 +64,16 @@ class _Problem:
             results |= {f"targets' {name} among {count}": own for name, own in vars(found).items()}
         results["added samples"] = gradient = self._normal(5, width)
         kernels.add_samples(gradient, 2, *labels.sort(stable=True), directions, self._normal(size))
+        draws = torch.randint(2**62, (300,), generator=self._generator, device="cpu")
+        results["the stream"], results["its new classes"] = kernels.first_occurrences(
+            labels + 190, draws.to(kernels.device), 199
+        )
+        of_terms, slopes = self._normal(3, size).double(), self._normal(size, width)
+        gradients = kernels.sample_gradients(of_terms, slopes, directions, 30, 4.0)
+        names = ("the directions' gradient", "the factors", "their magnitude")
+        results |= {
+            name: value for name, value in zip(names, gradients, strict=True) if value is not None
+        }
         return results
 
     def losses(self, size: int) -> dict[str, Tensor]:
@@ -102,7 +112,9 @@ class _Problem:
         # Most samples lie on the centre that is hidden from them, so a missed one would show.
         hidden, out = torch.arange(size, device=kernels.device) * 7 - 1, torch.empty_like(out)
         directions, lowest = units[hidden % count], torch.full_like(peaks, -0.5)
-        peaks, sums = kernels.exponentiate_product(units, directions, hidden, lowest, 8, 2, out)
+        peaks, sums = kernels.exponentiate_product(
+            units, directions, hidden + 5, 5, lowest, 8, 2, out
+        )
         named |= {"fused exponentials": out, "fused peaks": peaks, "fused sums": sums}
         return results | {f"{name} in {dtype}": value for name, value in named.items()}
 

@@ -1,8 +1,8 @@
 """The head's fused GPU kernels, in Triton. plain.py says what each computes.
 
 Nothing is autotuned, as that would run an in-place update many times. Offsets are 64-bit, because
-row × 512 overflows 32 bits at 4.2M rows. No two programs write the same place. Arguments that vary
-are not specialised on, so that training compiles nothing that the start-up check has not.
+row × 512 overflows 32 bits at 4.2M rows. No result depends on the programs' order. Arguments that
+vary are not specialised on, so that training compiles nothing that the start-up check has not.
 """
 
 import math
@@ -27,8 +27,13 @@ _ROWS, _PRODUCT_ROWS = 64, 128
 
 class TritonKernels(Kernels):
     name = "Triton"
-    # In fp32 a Triton product is slow or inexact, and the interpreter cannot check one in bf16.
-    fused_product_dtypes = (torch.float16,)
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        # Below sm_80 a Triton product has no tensor cores. In fp32 it is slow or inexact, and the
+        # interpreter cannot check one in bf16.
+        if device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 0):
+            self.fused_product_dtypes = (torch.float16,)
 
     def unit_embeddings(
         self, embeddings: Tensor, labels: Tensor, ignore_index: int, num_classes: int
@@ -67,6 +72,37 @@ class TritonKernels(Kernels):
             *_AdditiveMarginLoss.apply(own, shards, norms.detach(), counted, rule, self)
         )
 
+    def first_occurrences(
+        self, positives: Tensor, draws: Tensor, num_classes: int
+    ) -> tuple[Tensor, Tensor]:
+        stream = draws.new_empty(length := len(positives) + len(draws))
+        first_seen = draws.new_empty(num_classes + 1, dtype=torch.int32)
+        is_new = torch.empty_like(stream, dtype=torch.bool)
+        grid, named = (triton.cdiv(length, _SAMPLES),), {"ENTRIES": _SAMPLES}
+        common = (stream, first_seen, length, num_classes)
+        self.launch(
+            per_sample.stream_kernel, grid, *common, positives, draws, len(positives), **named
+        )
+        for is_settled in (False, True):
+            self.launch(
+                per_sample.earliest_kernel, grid, *common, is_new, SETTLED=is_settled, **named
+            )
+        return stream, is_new
+
+    def sample_gradients(
+        self, of_terms: Tensor, slopes: Tensor | None, units: Tensor, scale: float, headroom: float
+    ) -> tuple[Tensor | None, Tensor, Tensor]:
+        if slopes is None or not len(units):
+            return super().sample_gradients(of_terms, slopes, units, scale, headroom)
+        of_directions, out = torch.empty_like(units), of_terms.new_empty(of_terms.shape)
+        self.for_each_row(
+            per_sample.sample_gradients_kernel,
+            len(units),
+            *(units, slopes.contiguous(), of_terms.contiguous(), of_directions, out),
+            *(float(scale), headroom),
+        )
+        return of_directions, out[:2], out[2].amax()
+
     def unit_rows(self, centers: Tensor, rows: Tensor, out: Tensor) -> None:
         self.for_each_row(per_row.unit_rows_kernel, len(rows), centers, rows, out)
 
@@ -93,6 +129,7 @@ class TritonKernels(Kernels):
         units: Tensor,
         directions: Tensor,
         hidden: Tensor,
+        start: int,
         peaks: Tensor,
         scale: float,
         offset: float,
@@ -100,7 +137,7 @@ class TritonKernels(Kernels):
     ) -> tuple[Tensor, Tensor]:
         if units.dtype not in self.fused_product_dtypes:
             return super().exponentiate_product(
-                units, directions, hidden, peaks, scale, offset, out
+                units, directions, hidden, start, peaks, scale, offset, out
             )
         count, samples = out.shape
         grid = (triton.cdiv(samples, _SAMPLES), triton.cdiv(count, _PRODUCT_ROWS))
@@ -110,7 +147,7 @@ class TritonKernels(Kernels):
             per_block.product_kernel,
             grid,
             *(units, directions, hidden, peaks, block_peaks, block_sums, out),
-            *(count, samples, float(scale), float(offset)),
+            *(start, count, samples, float(scale), float(offset)),
             **shape,
             WIDTH=units.shape[1],
             DEPTH=32 if samples % 16 else 64,  # Unaligned stores need the registers.
@@ -209,15 +246,22 @@ class _UnitEmbeddings(torch.autograd.Function):
         kernels.for_each_row(per_sample.unit_embeddings_kernel, size, *arguments)
         ctx.kernels = kernels
         ctx.save_for_backward(*found)
+        ctx.set_materialize_grads(False)
         return found
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, of_directions: Tensor, of_norms: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(
+        ctx: Any, of_directions: Tensor, of_norms: Tensor | None
+    ) -> tuple[Tensor | None, ...]:
         directions, norms = ctx.saved_tensors
         out = torch.empty_like(directions)
-        arguments = (of_directions.contiguous(), of_norms.contiguous(), directions, norms, out)
-        ctx.kernels.for_each_row(per_sample.embeddings_gradient_kernel, len(out), *arguments)
+        ctx.kernels.for_each_row(
+            per_sample.embeddings_gradient_kernel,
+            len(out),
+            *(of_directions.contiguous(), norms if of_norms is None else of_norms.contiguous()),
+            *(directions, norms, out, float(of_norms is not None)),
+        )
         return out, None, None, None, None
 
 
@@ -243,7 +287,7 @@ class _AdditiveMarginLoss(torch.autograd.Function):
         kernels.launch(
             per_sample.loss_kernel,
             (triton.cdiv(size, _SAMPLES),),
-            *(shards, norms, counted, counted.sum(), out, size, len(shards), rule.rank),
+            *(shards, norms, counted, out, size, len(shards), rule.rank),
             *map(float, numbers),
             SAMPLES=_SAMPLES,
         )

@@ -31,6 +31,7 @@ def embeddings_gradient_kernel(
     directions: tl.tensor,
     norms: tl.tensor,
     out: tl.tensor,
+    has_of_norms: tl.tensor,
     width: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -40,7 +41,7 @@ def embeddings_gradient_kernel(
     slope = tl.load(of_directions + at, inside, other=0.0)
     norm = tl.load(norms + sample).to(tl.float32)
     across = (slope - direction * tl.sum(direction * slope)) / norm
-    along = direction * tl.load(of_norms + sample).to(tl.float32)
+    along = direction * tl.load(of_norms + sample, has_of_norms != 0, other=0.0).to(tl.float32)
     tl.store(out + at, tl.where(norm == 0, 0.0, across + along), inside)
 
 
@@ -76,9 +77,73 @@ def targets_kernel(
         unit = tl.where(is_nearer, weights, unit)
         row += 1
     tl.store(classes + sample, tl.where(held, own, num_classes))
-    tl.store(rows + sample, tl.where(held, nearest, -1))
+    tl.store(rows + sample, tl.where(held, nearest, num_classes * sub_centers))
     tl.store(units + at, unit, inside)
     tl.store(cosines + sample, tl.where(held, cosine, 0.0))
+
+
+@triton.jit(do_not_specialize=["length", "num_classes", "size"])
+def stream_kernel(
+    stream: tl.tensor,
+    first_seen: tl.tensor,
+    length: tl.tensor,
+    num_classes: tl.tensor,
+    positives: tl.tensor,
+    draws: tl.tensor,
+    size: tl.tensor,
+    ENTRIES: tl.constexpr,
+) -> None:
+    at = tl.program_id(0) * ENTRIES + tl.arange(0, ENTRIES)
+    drawn = tl.load(draws + at - size, (at >= size) & (at < length), other=0) % num_classes
+    classes = tl.where(at < size, tl.load(positives + at, at < size), drawn)
+    tl.store(stream + at, classes, at < length)
+    tl.store(first_seen + classes, length, at < length)
+
+
+@triton.jit(do_not_specialize=["length", "num_classes"])
+def earliest_kernel(
+    stream: tl.tensor,
+    first_seen: tl.tensor,
+    length: tl.tensor,
+    num_classes: tl.tensor,
+    is_new: tl.tensor,
+    SETTLED: tl.constexpr,
+    ENTRIES: tl.constexpr,
+) -> None:
+    """One launch settles each class's first place in the stream, and the next marks those."""
+    at = tl.program_id(0) * ENTRIES + tl.arange(0, ENTRIES)
+    classes = tl.load(stream + at, at < length, other=num_classes)
+    if SETTLED:
+        first = tl.load(first_seen + classes, classes < num_classes, other=-1)
+        tl.store(is_new + at, first == at, at < length)
+    else:
+        tl.atomic_min(first_seen + classes, at, classes < num_classes, sem="relaxed")
+
+
+@triton.jit
+def sample_gradients_kernel(
+    units: tl.tensor,
+    slopes: tl.tensor,
+    of_terms: tl.tensor,
+    of_directions: tl.tensor,
+    out: tl.tensor,
+    scale: tl.tensor,
+    headroom: tl.tensor,
+    width: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    """The rows of `out` are the two factors, and each sample's own magnitude."""
+    sample, size, columns = tl.program_id(0).to(tl.int64), tl.num_programs(0), tl.arange(0, BLOCK)
+    at, inside = sample * width + columns, columns < width
+    of_target, of_sum = tl.load(of_terms + sample), tl.load(of_terms + 2 * size + sample) * scale
+    gradient = tl.load(slopes + at, inside) / headroom * of_sum.to(tl.float32)
+    gradient += tl.load(units + at, inside) * of_target.to(tl.float32)
+    tl.store(of_directions + at, gradient, inside)
+    largest = tl.maximum(tl.maximum(tl.abs(of_target), tl.abs(of_sum)), 1e-30)
+    tl.store(out + sample, of_target * headroom)
+    tl.store(out + size + sample, of_sum)
+    # On a GPU, the maximum drops a NaN.
+    tl.store(out + 2 * size + sample, largest / headroom + 0.0 * (of_target + of_sum))
 
 
 @triton.jit(do_not_specialize=["factors", "start", "count", "size"])
@@ -114,7 +179,6 @@ def loss_kernel(
     shards: tl.tensor,
     norms: tl.tensor,
     counted: tl.tensor,
-    total: tl.tensor,
     out: tl.tensor,
     size: tl.tensor,
     ranks: tl.tensor,
@@ -163,7 +227,12 @@ def loss_kernel(
     sums = tl.where(sums == 0, 1.0, sums)  # With no negative, the peak alone makes the loss 0.
     excess = scale * (peak - logit) + tl.log(sums)
     loss = tl.where(excess > 0, excess, 0.0) + tl.log(1 + tl.exp(-tl.abs(excess)))
-    share = tl.load(counted + at, inside, other=0).to(tl.float64) / tl.maximum(tl.load(total), 1)
+    total, start = 0, 0
+    while start < size:
+        others = start + tl.arange(0, SAMPLES)
+        total += tl.sum(tl.load(counted + others, others < size, other=0).to(tl.int32))
+        start += SAMPLES
+    share = tl.load(counted + at, inside, other=0).to(tl.float64) / tl.maximum(total, 1)
     of_excess = share * tl.exp(excess - loss)
     own_peak = tl.load(shards + (3 * rank + 1) * size + at, inside, other=0.0)
     tl.store(out + at, share * loss, inside)

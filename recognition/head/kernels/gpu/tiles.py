@@ -31,7 +31,7 @@ def exponentiate_kernel(
     tl.store(partial_sums + block * samples + columns, tl.sum(values, 0), columns < samples)
 
 
-@triton.jit(do_not_specialize=["hidden", "peaks", "count"])
+@triton.jit(do_not_specialize=["hidden", "peaks", "start", "count"])
 def product_kernel(
     units: tl.tensor,
     directions: tl.tensor,
@@ -40,6 +40,7 @@ def product_kernel(
     block_peaks: tl.tensor,
     block_sums: tl.tensor,
     out: tl.tensor,
+    start: tl.tensor,
     count: tl.tensor,
     samples: tl.tensor,
     scale: tl.tensor,
@@ -69,7 +70,8 @@ def product_kernel(
             other=0.0,
         )
         cosines = tl.dot(left, right, cosines)
-    is_negative = is_row & (rows[:, None] != tl.load(hidden + columns, is_sample)[None, :])
+    own_rows = tl.load(hidden + columns, is_sample) - start
+    is_negative = is_row & (rows[:, None] != own_rows[None, :])
     cosines = tl.where(is_negative, cosines, float("-inf"))
     peak = tl.maximum(tl.max(cosines, 0), tl.load(peaks + columns, is_sample, other=0.0))
     values = tl.exp(scale * (cosines - peak[None, :]) + offset)
