@@ -8,6 +8,7 @@ import hashlib
 import json
 import logging
 import os
+import re
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -135,8 +136,10 @@ def failing_together(group: Group = None) -> Iterator[None]:
 
 def driver_problem() -> str | None:
     """Why PyTorch cannot use the GPUs that it sees, if it cannot."""
-    if torch.cuda.is_available() or not torch.cuda.device_count():
+    if not torch.cuda.device_count():
         return None
+    if torch.cuda.is_available():
+        return _architecture_problem()
     cuda = torch.version.cuda or "?"
     driver = _OLDEST_DRIVERS.get(cuda.partition(".")[0])
     needed = f"NVIDIA driver {driver} or newer" if driver else "a driver for that version"
@@ -144,6 +147,19 @@ def driver_problem() -> str | None:
         f"This host has {torch.cuda.device_count()} GPU(s), but PyTorch cannot use them. It is "
         f"built for CUDA {cuda}, which needs {needed}; `nvidia-smi` shows yours. Update the "
         "driver, or install a PyTorch that is built for an older CUDA."
+    )
+
+
+def _architecture_problem() -> str | None:
+    """PyTorch calls a GPU available though it has no code for it. The first kernel then fails."""
+    built = [int(number) for number in re.findall(r"sm_(\d+)", str(torch.cuda.get_arch_list()))]
+    index = int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count()
+    major, minor = torch.cuda.get_device_capability(index)
+    if 10 * major + minor >= min(built, default=0):  # A build for ROCm lists none.
+        return None
+    return (
+        f"This host's {torch.cuda.get_device_name(index)} is sm_{major}{minor}, but this PyTorch "
+        f"needs sm_{min(built)} or later. Install one built for an older CUDA, such as 12.6."
     )
 
 
@@ -156,7 +172,10 @@ def choose_device(name: str = "auto", *, for_training: bool = False) -> torch.de
             setting = "train.device=cpu" if for_training else "--device cpu"
             raise InputError(f"{problem} To use the CPU, give {setting}.")
         logger.warning(f"{problem} Until then, the CPU is used.")
+        return torch.device("cpu")
     if name == "auto" and not torch.cuda.is_available():
+        if torch.backends.mps.is_available():
+            logger.warning("Apple's GPU is not supported, so the CPU is used.")
         return torch.device("cpu")
     wanted = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     if wanted > torch.cuda.device_count():

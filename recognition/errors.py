@@ -12,8 +12,11 @@ from numbers import Real
 from types import ModuleType
 
 _LOST_RANK = re.compile(
-    "Connection (closed|reset) by peer|Broken pipe|Timed out waiting|Socket closed"
+    "Connection (closed|reset) by (remote )?peer|Broken pipe|Timed out waiting|Socket closed"
+    "|ncclRemoteError|Watchdog caught collective operation timeout|retrieving ncclUniqueId"
 )
+# gloo's words are for an interface that does not exist.
+_BACKEND_FAULT = re.compile("NCCL error|Unable to find address for")
 
 
 class InputError(ValueError):
@@ -33,7 +36,8 @@ def about(subject: object) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise InputError(f"{subject}: {error}") from error
+        kind = PassingError if isinstance(error, PassingError) else InputError
+        raise kind(f"{subject}: {error}") from error
 
 
 def is_out_of_memory(error: Exception) -> bool:
@@ -44,8 +48,9 @@ def is_out_of_memory(error: Exception) -> bool:
 
 
 def is_lost_rank(error: Exception) -> bool:
-    """gloo raises plain RuntimeErrors."""
-    is_typed = any(kind.__name__ == "DistError" for kind in type(error).__mro__)
+    """The store's errors have types. gloo's have none, and NCCL has one for all that goes wrong."""
+    kinds = {kind.__name__ for kind in type(error).__mro__}
+    is_typed = "DistError" in kinds and "DistBackendError" not in kinds
     return is_typed or (isinstance(error, RuntimeError) and bool(_LOST_RANK.search(str(error))))
 
 
@@ -65,11 +70,18 @@ def explanation(error: Exception) -> str | None:
         return str(error)
     if is_out_of_memory(error):
         return f"Out of memory. {error}".strip()
+    # NCCL gives the cause on its last line, and PyTorch may add a C++ stack after that.
+    said = str(error).partition("\nException raised from")[0].strip() or type(error).__name__
     if is_lost_rank(error):
-        said = str(error).strip().partition("\n")[0] or type(error).__name__
         return (
             "Another rank has died or does not answer. Its host's log may say why. The "
-            f"connection said: {said[-200:]}"
+            f"connection said: {said}"
+        )
+    if isinstance(error, RuntimeError) and _BACKEND_FAULT.search(said):
+        return (
+            f"The ranks cannot communicate. {said}\nCheck NCCL_SOCKET_IFNAME and "
+            "GLOO_SOCKET_IFNAME, the size of /dev/shm, and that each rank has a GPU of its own. "
+            "NCCL_DEBUG=INFO shows more."
         )
     return None
 

@@ -17,7 +17,9 @@ spec:
   completionMode: Indexed
   completions: 2
   parallelism: 2
-  backoffLimit: 20
+  # Counted for each pod, so that the wait for a new one doubles at each stop, and not quadruples.
+  backoffLimitPerIndex: 10
+  maxFailedIndexes: 0
   # A pod is replaced only once it has saved and gone. Being pre-empted is not a failure.
   podReplacementPolicy: Failed
   podFailurePolicy:
@@ -25,11 +27,12 @@ spec:
       - action: Ignore
         onPodConditions:
           - type: DisruptionTarget
-      # 75: another pod has stopped, or is not there yet. 2: bad input, which no retry mends.
+      # 76: it saved, as another pod was pre-empted. A pod that never answers gives 75, which counts.
       - action: Ignore
-        onExitCodes: {containerName: trainer, operator: In, values: [75]}
+        onExitCodes: {containerName: trainer, operator: In, values: [76]}
+      # 2: bad input, which no retry mends. 130: W&B's Stop button.
       - action: FailJob
-        onExitCodes: {containerName: trainer, operator: In, values: [2]}
+        onExitCodes: {containerName: trainer, operator: In, values: [2, 130]}
   template:
     spec:
       subdomain: recognition
@@ -50,6 +53,9 @@ spec:
             # The first pod finds its full name in its own /etc/hosts, before DNS knows it.
             - --rdzv-endpoint=recognition-0.recognition.$(NAMESPACE).svc.cluster.local:29400
             - --rdzv-id=recognition
+            # A pod outwaits the other's back-off, which is ten minutes at most.
+            - --rdzv-conf=read_timeout=900,join_timeout=900
+            - --saved-status=76
             - -m
             - recognition.train
             - experiment=ms1mv3_r50

@@ -66,3 +66,29 @@ def test_a_driver_that_is_too_old_is_named(monkeypatch, caplog):
         choose_device("cuda")
     assert choose_device("cpu", for_training=True) == choose_device("auto") == torch.device("cpu")
     assert caplog.text.count("driver 580") == 1
+
+
+def test_a_gpu_that_pytorch_has_no_code_for_is_named(monkeypatch, caplog):
+    answers = {
+        "is_available": True,
+        "device_count": 1,
+        "get_arch_list": ["sm_75", "sm_80", "sm_90a", "sm_100", "compute_120"],
+        "get_device_name": "Tesla V100-SXM2-32GB",
+        "get_device_capability": (7, 0),
+    }
+    for name in answers:
+        monkeypatch.setattr(torch.cuda, name, lambda *_, name=name: answers[name])
+    with pytest.raises(InputError, match=r"V100.* is sm_70.* needs sm_75.*train\.device=cpu"):
+        choose_device("auto", for_training=True)
+    assert choose_device("auto").type == "cpu"
+    assert "sm_70" in caplog.text
+    answers["get_device_capability"] = (7, 5)
+    assert choose_device("auto").type == "cuda"
+
+
+def test_apples_gpu_is_not_passed_over_in_silence(monkeypatch, caplog):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    assert choose_device("cpu") == choose_device("auto") == torch.device("cpu")
+    assert caplog.text.count("Apple's GPU") == 1

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
+from recognition.data.loading.workers import STOP_SIGNALS
 from recognition.distributed import is_first_to
 from recognition.errors import InputError, PassingError, explanation, is_lost_rank, is_out_of_memory
 from recognition.terminal import printable_lines
@@ -22,7 +23,6 @@ from recognition.training.step.trainer import StopRequest
 
 FILE_VARIABLE = "RECOGNITION_ENDING_FILE"
 _FIRST_PARENT = os.getppid()
-_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
 # One Ctrl-C can arrive twice, from the terminal and from the launcher.
 _SECONDS_BETWEEN_INTERRUPTS = 2
 
@@ -30,6 +30,7 @@ _SECONDS_BETWEEN_INTERRUPTS = 2
 class Ending(Enum):
     NONE_YET = "training"  # It outdates what ranks said before a restart.
     SAVED = "saved"  # after a signal
+    INTERRUPTED = "interrupted"  # saved after Ctrl-C or W&B's Stop button, which are both SIGINT
     BAD_INPUT = "bad input"
     LOST_RANK = "lost rank"
     FAULT = "fault"
@@ -41,7 +42,8 @@ def tell_launcher(ending: Ending) -> None:
             file.write(f"{ending.value}\n")
     restarts = os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0")
     # torchrun restarts after any exit status, and only a signal makes it give up.
-    if ending is Ending.BAD_INPUT and restarts != "0" and os.getppid() == _FIRST_PARENT:
+    is_final = ending in (Ending.BAD_INPUT, Ending.INTERRUPTED)
+    if is_final and restarts != "0" and os.getppid() == _FIRST_PARENT:
         os.kill(_FIRST_PARENT, signal.SIGTERM)
 
 
@@ -64,7 +66,7 @@ def catching_stop_signals() -> Iterator[StopRequest]:
             raise KeyboardInterrupt
 
     under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-    caught = [number for number in _SIGNALS if not (under_nohup and number == signal.SIGHUP)]
+    caught = [number for number in STOP_SIGNALS if not (under_nohup and number == signal.SIGHUP)]
     with keeping_signal_handlers(caught):
         for number in caught:
             signal.signal(number, note)
@@ -73,7 +75,9 @@ def catching_stop_signals() -> Iterator[StopRequest]:
 
 
 @contextmanager
-def keeping_signal_handlers(numbers: Iterable[int] = (*_SIGNALS, signal.SIGQUIT)) -> Iterator[None]:
+def keeping_signal_handlers(
+    numbers: Iterable[int] = (*STOP_SIGNALS, signal.SIGQUIT),
+) -> Iterator[None]:
     with ExitStack() as stack:
         for number in numbers:
             stack.callback(signal.signal, number, signal.getsignal(number))

@@ -57,6 +57,8 @@ class Job:
                     status = run_job(config) if is_alone else _launch(config, self.processes)
         except SystemExit as failure:  # Its cause has been shown.
             status = failure.code if isinstance(failure.code, int) else 1
+        if status == 128 + signal.SIGUSR2 and callable(signal.getsignal(signal.SIGUSR2)):
+            signal.raise_signal(signal.SIGUSR2)  # The run is saved, so submitit may queue it again.
         # An exit ends the sweep, and in a pool it would also kill the other jobs.
         if status > 128 and not in_pool:
             raise SystemExit(status)
@@ -77,7 +79,7 @@ def run_job(config: Config) -> int:
     with allowing_code(config.allowed_classes):
         stop_signal = train(config, catching_stop_signals)
     if stop_signal:
-        tell_launcher(Ending.SAVED)
+        tell_launcher(Ending.INTERRUPTED if stop_signal == signal.SIGINT else Ending.SAVED)
     return 128 + stop_signal if stop_signal else 0
 
 
@@ -127,4 +129,4 @@ def _launch(config: Config, processes: int) -> int:
         options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={processes}"]
         command = ["-m", "recognition.train", f"--config-name={file}", *overrides]
         with env_override(environment):
-            return launch([*options, f"--saved-status={128 + signal.SIGTERM}", *command])
+            return launch([*options, *command])

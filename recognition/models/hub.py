@@ -5,13 +5,15 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from http import HTTPStatus
 from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import unquote
 
 import huggingface_hub as hub
+from huggingface_hub.errors import GatedRepoError
 
-from recognition.errors import InputError
+from recognition.errors import InputError, PassingError
 from recognition.files import sha256_of
 from recognition.models.folder import DESCRIPTION_FILE, WEIGHTS_FILE
 from recognition.models.onnx.runtime import weight_files
@@ -97,7 +99,17 @@ def _fetching(what: str, name: str, advice: str) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:  # The errors of its HTTP library share no base class with its own.
-        cause = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+        cause = f"{type(error).__name__}: {' '.join(str(error).split())}"
+        # A download reports the server's error as a file that the cache lacks.
+        answer = getattr(error, "response", getattr(error.__cause__, "response", None))
+        status = getattr(answer, "status_code", 0)
+        if status == HTTPStatus.TOO_MANY_REQUESTS or status >= HTTPStatus.INTERNAL_SERVER_ERROR:
+            raise PassingError(
+                f"{name} could not be fetched: the Hub is busy or down, and answered {status}. "
+                "Try again later."
+            ) from error
+        if isinstance(error, GatedRepoError):
+            advice = "Accept its terms on the Hub, and set HF_TOKEN or run `hf auth login`."
         raise InputError(f"{name} could not be fetched ({cause})\n{advice}") from error
 
 

@@ -5,14 +5,16 @@ import resource
 import socket
 import subprocess
 import sys
+from datetime import timedelta
 from unittest import mock
 
 import psutil
 import pytest
+import torch
 from omegaconf import OmegaConf
 from torch.distributed.elastic.multiprocessing import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError, ProcessFailure
-from torch.distributed.elastic.rendezvous import RendezvousTimeoutError
+from torch.distributed.elastic.rendezvous import RendezvousTimeoutError, dynamic_rendezvous
 
 from recognition.backbones import build_backbone
 from recognition.distributed import failing_together, rank
@@ -50,22 +52,46 @@ def child_failed(exitcode):
         (RendezvousTimeoutError(), None, 75),
         (child_failed(1), Ending.LOST_RANK, 75),
         (child_failed(-9), Ending.LOST_RANK, 1),
+        (child_failed(-6), Ending.NONE_YET, 75),  # NCCL's watchdog
+        (child_failed(-6), None, 1),
         (child_failed(1), Ending.FAULT, 1),
+        (SignalException("", 15), Ending.INTERRUPTED, 130),
         (child_failed(1), Ending.BAD_INPUT, 2),
     ],
 )
 def test_the_status_says_whether_to_try_again(error, ending, status):
-    assert launch._explained(error, ending, None)[0] == status
-    assert launch._explained(error, ending, 0)[0] == (0 if ending is Ending.SAVED else status)
+    assert launch._explained(error, ending, None, True)[0] == status
+    assert launch._explained(error, ending, 0, True)[0] == (0 if ending is Ending.SAVED else status)
+
+
+@pytest.mark.parametrize(("nodes", "status"), [("1", 1), ("1:2", 75)])
+def test_an_abort_in_training_is_a_lost_host_only_if_there_can_be_one(
+    nodes, status, capsys, monkeypatch, tmp_path
+):
+    # Or torchrun would wait half a minute for the second host.
+    timeouts = dynamic_rendezvous.RendezvousTimeout._DEFAULT_TIMEOUTS
+    monkeypatch.setitem(timeouts, "last_call", timedelta(milliseconds=1))
+    monkeypatch.setattr(dynamic_rendezvous, "_delay", lambda seconds: None)
+    (script := tmp_path / "rank.sh").write_text(
+        f"echo {Ending.NONE_YET.value} >> ${failure.FILE_VARIABLE}; ulimit -c 0; kill -ABRT $$"
+    )
+    options = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    options += [f"--nnodes={nodes}", "--monitor-interval=0.01", "--no-python"]
+    with failure.keeping_signal_handlers():
+        assert launch.main([*options, "sh", str(script)]) == status
+    assert ("NCCL" in capsys.readouterr().err) == (status == 75)
 
 
 def test_kubernetes_follows_those_statuses():
     _, job = map(OmegaConf.create, (ROOT / "scripts" / "kubernetes.yaml").read_text().split("---"))
     rules = [rule for rule in job.spec.podFailurePolicy.rules if "onExitCodes" in rule]
     actions = {code: rule.action for rule in rules for code in rule.onExitCodes["values"]}
-    assert actions == {launch.TRY_AGAIN: "Ignore", launch.BAD_INPUT: "FailJob"}
     (container,) = job.spec.template.spec.containers
-    parsed = launch.torchrun.parse_args(list(container.args))
+    saved, *arguments = sorted(container.args, key=lambda word: "--saved-status" not in word)
+    final = dict.fromkeys((launch.BAD_INPUT, launch.INTERRUPTED), "FailJob")
+    assert actions == {int(saved.partition("=")[2]): "Ignore", **final}
+    assert launch.TRY_AGAIN not in actions  # So it counts toward the limit.
+    parsed = launch.torchrun.parse_args(arguments)
     assert parsed.rdzv_endpoint.endswith(".svc.cluster.local:29400")
     assert {"cpu", "memory"} <= set(container.resources.requests)
     assert any(mount.mountPath.endswith("/.cache") for mount in container.volumeMounts)
@@ -120,6 +146,57 @@ def test_a_dead_rank_gives_the_others_one_line(tmp_path):
 
 def test_a_lost_connection_without_words_is_explained():
     assert explanation(launch.DistError()).endswith("The connection said: DistError")
+
+
+NCCL_KINDS = {
+    "internal error": "ncclInternalError: Internal check failed.",
+    "invalid usage": "ncclInvalidUsage: This usually reflects invalid usage of NCCL library.",
+    "unhandled system error": "ncclSystemError: System call (e.g. socket, malloc) or external "
+    "library call failed or device error. ",
+    "remote process exited or there was a network error": "ncclRemoteError: A call failed "
+    "possibly due to a network error or a remote process exiting prematurely.",
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "cause", "ending"),
+    [
+        ("internal error", "Bootstrap : no socket interface found", Ending.FAULT),
+        (
+            "invalid usage",
+            "Duplicate GPU detected : rank 0 and rank 1 both on CUDA device 1000",
+            Ending.FAULT,
+        ),
+        (
+            "unhandled system error",
+            "Error while creating shared memory segment /dev/shm/nccl-VPyhzw (size 21823872), "
+            "error: No space left on device (28)",
+            Ending.FAULT,
+        ),
+        ("internal error", "Net : Connection closed by remote peer b<50260>", Ending.LOST_RANK),
+        (
+            "remote process exited or there was a network error",
+            "NET/IB : Got completion from peer 10.0.0.2<39138> with error 12, opcode 0, len 0",
+            Ending.LOST_RANK,
+        ),
+    ],
+)
+def test_an_nccl_error_keeps_its_cause_and_blames_a_peer_only_if_one_is_lost(kind, cause, ending):
+    error = torch.distributed.DistBackendError(
+        f"NCCL error in: /pytorch/torch/csrc/distributed/c10d/NCCLUtils.hpp:268, {kind}, NCCL "
+        f"version 2.21.5\n{NCCL_KINDS[kind]}\nLast error:\n{cause}"
+    )
+    found, words = failure._explained(error)
+    assert found is ending
+    assert cause in words
+    assert ("Another rank has died" in words) == (ending is Ending.LOST_RANK)
+    assert "Traceback" not in words
+
+
+def test_an_interface_that_does_not_exist_is_explained():
+    with pytest.raises(RuntimeError) as caught:
+        torch.distributed.ProcessGroupGloo.create_device(interface="absent0")
+    assert "absent0\nCheck NCCL_SOCKET_IFNAME" in explanation(caught.value)
 
 
 def words_for_a_huge_backbone():

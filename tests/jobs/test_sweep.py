@@ -11,6 +11,7 @@ import pytest
 from omegaconf import OmegaConf
 
 from recognition.jobs.composition import Composer
+from recognition.jobs.endings import keeping_signal_handlers
 from recognition.jobs.sweep import _direction, run_sweep
 from recognition.train import main
 from recognition.training.step.trainer import Trainer
@@ -107,6 +108,18 @@ def test_a_signal_ends_the_whole_sweep(faces, tmp_path, monkeypatch):
         main(["-m", *settings(faces, tmp_path), "seed=0,1"])
     assert stop.value.code == 143
     assert [checkpoint_steps(tmp_path / f"seed-{seed}") for seed in (0, 1)] == [[1], []]
+
+
+def test_submitits_warning_saves_and_then_reaches_submitit(faces, tmp_path, monkeypatch):
+    step, found = Trainer.launch, []
+    monkeypatch.setattr(
+        Trainer, "launch", lambda *given: signal.raise_signal(signal.SIGUSR2) or step(*given)
+    )
+    with keeping_signal_handlers():
+        signal.signal(signal.SIGUSR2, lambda *_: found.append(checkpoint_steps(tmp_path / "job")))
+        with pytest.raises(SystemExit):
+            main(["-m", *settings(faces, tmp_path)])
+    assert found == [[1]]
 
 
 def test_a_job_runs_on_several_processes_in_both_ways(ranks, faces, unseen, tmp_path):

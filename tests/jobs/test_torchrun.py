@@ -47,15 +47,18 @@ def has_logged(folder):
 
 
 @pytest.mark.parametrize("name", ["SIGUSR1", "SIGINT"])
-def test_a_signal_to_torchrun_saves_the_step_and_ends_every_process(faces, tmp_path, name):
+def test_a_signal_saves_the_step_and_ends_every_process_for_good(faces, tmp_path, name):
     folder = tmp_path / "run"
     overrides = settings(faces, folder, "data.workers=1", "train.max_steps=1000000")
-    with torchrun([*overrides, "checkpoint.every_steps=0"], tmp_path / "log") as job:
+    options = [*overrides, "checkpoint.every_steps=0"], tmp_path / "log", "--max-restarts=3"
+    with torchrun(*options) as job:
         wait_until(lambda: has_logged(folder))
         processes = psutil.Process(job.pid).children(recursive=True)
         assert len(processes) >= 4
-        # To its process group, as a terminal sends Ctrl-C.
-        os.killpg(job.pid, signal.Signals[name])
+        if name == "SIGINT":  # To one rank alone, as W&B's Stop button sends it.
+            psutil.Process(job.pid).children()[0].send_signal(signal.SIGINT)
+        else:
+            os.killpg(job.pid, signal.SIGUSR1)
         wait_until(lambda: all(map(is_gone, processes)), 60)
         assert job.wait(60) != 0
     (step,) = checkpoint_steps(folder)

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from recognition import InputError, load_model
+from recognition.errors import PassingError, about
 from recognition.models import open_model
 from recognition.models.hub import PinnedFile
 from tests.cli.commands import succeed
@@ -31,7 +32,10 @@ class Hub(BaseHTTPRequestHandler):
             body = json.dumps(info | {"siblings": [{"rfilename": name} for name in files]}).encode()
         elif path.startswith("/makers/faces/resolve/"):
             body = files.get(path.split("/", 5)[5])
-        self.send_response(404 if body is None else 200)
+        status, headers = self.server.refusal or (404 if body is None else 200, {})
+        self.send_response(status)
+        for header in headers.items():
+            self.send_header(*header)
         self.send_header("Content-Length", str(len(body or b"")))
         self.send_header("ETag", hashlib.sha1(body or b"").hexdigest())
         self.send_header("X-Repo-Commit", COMMIT)
@@ -50,6 +54,7 @@ def hub(tmp_path, monkeypatch):
     torch.save(settled_backbone(SPEC, images=4).state_dict(), tmp_path / "faces.pt")
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.files = {"w/faces.pt": (tmp_path / "faces.pt").read_bytes(), "model.py": b"1 / 0"}
+        server.refusal = None
         server.asked, address = [], f"http://127.0.0.1:{server.server_port}"
         for name, value in {
             "ENDPOINT": address,
@@ -108,6 +113,29 @@ def test_a_failure_says_what_to_do(hub, address, message):
     hub.files["other.pt"] = b""
     with pytest.raises(InputError, match=f"(?s){message}"):
         load_model(address)
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_busy_hub_is_no_bad_input(hub, monkeypatch, status):
+    hub.refusal = status, {}
+    monkeypatch.setattr("time.sleep", lambda seconds: None)  # between the client's own attempts
+    with pytest.raises(PassingError, match=f"init_from: .* answered {status}"), about("init_from"):
+        load_model("hf:makers/faces")
+    with pytest.raises(PassingError, match=f"answered {status}"):
+        PinnedFile("makers/faces", "w/faces.pt", COMMIT, "", "a detector").fetch("--detector FILE")
+
+
+def test_a_gated_model_gives_the_hubs_reason(hub):
+    reason = (
+        "Access to model makers/faces is restricted. You must have access to it and be "
+        "authenticated to access it. Please log in."
+    )
+    request = "Root=1-67a0c1de-0123456789abcdef01234567;01234567-89ab-cdef-0123-456789abcdef"
+    headers = {"X-Error-Code": "GatedRepo", "X-Error-Message": reason, "X-Request-Id": request}
+    hub.refusal = 401, headers
+    with pytest.raises(InputError, match=f"(?s){reason}.*HF_TOKEN") as caught:
+        load_model("hf:makers/faces")
+    assert not isinstance(caught.value, PassingError)
 
 
 def test_a_pinned_file_is_fetched_once_and_checked(hub):

@@ -1,8 +1,8 @@
 """Reading in parallel: forked workers that run ahead of their consumer, and threads for slow disks.
 
-torchrun signals a whole process group, so workers must ignore TERM, INT, HUP and USR1 to let the
-trainer save. DataLoader and ProcessPoolExecutor end their workers with TERM or wait for them, so
-with either, a process that exits while a worker is busy hangs.
+torchrun signals a whole process group, so workers must ignore the signals that stop a run, to let
+the trainer save. DataLoader and ProcessPoolExecutor end their workers with TERM or wait for them,
+so with either, a process that exits while a worker is busy hangs.
 """
 
 import gc
@@ -23,7 +23,7 @@ from recognition.terminal import progress
 logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
 TASKS_AHEAD = 3  # for each worker, counting the result that the consumer holds
-_IGNORED_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 # Images a task. Photographs take long, so that larger tasks would leave workers idle at the end.
 FACES_AT_ONCE, PHOTOS_AT_ONCE = 128, 8
 _THREADS = 16
@@ -89,7 +89,7 @@ class _Worker:
         self.connection, theirs = Pipe()
         parent = os.getpid()
         # Blocked across the fork, so that none arrives before the worker ignores it.
-        previous = signal.pthread_sigmask(signal.SIG_BLOCK, _IGNORED_SIGNALS)
+        previous = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
             self._pid = os.fork()
             if self._pid == 0:
@@ -118,7 +118,7 @@ def _work(
     function: Callable[[int], object], tasks: range, connection: Connection, parent: int
 ) -> NoReturn:
     try:
-        for number in _IGNORED_SIGNALS:
+        for number in STOP_SIGNALS:
             signal.signal(number, signal.SIG_IGN)
         # Collecting the parent's objects would copy their pages, and could free CUDA tensors.
         gc.freeze()
@@ -179,11 +179,11 @@ def scan(
 
 def map_overlapping(read: Callable[[int], Result], indices: Sequence[int]) -> Iterator[Result]:
     """`map(read, indices)`. Threads cost time, so they start only once reads keep waiting."""
-    waits = 0
+    waits, idle = 0, time.perf_counter() - time.thread_time()
     for done, index in enumerate(indices, start=1):
-        idle = time.perf_counter() - time.thread_time()
         result = read(index)
-        waits += time.perf_counter() - time.thread_time() - idle > _NOTICEABLE_WAIT_SECONDS
+        before, idle = idle, time.perf_counter() - time.thread_time()
+        waits += idle - before > _NOTICEABLE_WAIT_SECONDS
         yield result
         # A busy CPU also makes a read wait, but seldom.
         if waits >= 2 and 4 * waits > done:
