@@ -231,6 +231,44 @@ def to_tensor(picture: Image.Image) -> Tensor:
     return torch.from_numpy(np.asarray(picture).transpose(2, 0, 1).copy())
 
 
+class PlaneWriter:
+    """Fills arrays of uint8 (3, size, size), through one picture whose memory NumPy shares."""
+
+    def __init__(self, size: int) -> None:
+        # Pillow keeps a pixel in four bytes. The views below read up to two past the last pixel.
+        memory = np.empty(size * size + 1, "<u4")
+        self._canvas = Image.frombuffer("RGBX", (size, size), memory, "raw", "RGBX", 0, 1)
+        self._canvas.readonly = 0  # Or Pillow may write to a copy.
+        self._pixels, self._sides = memory[:-1].reshape(size, size), (size.to_bytes(2),) * 2
+        # Words that start at each colour. A cast keeps their first byte, and is vectorised.
+        self._colors = np.ndarray((3, size, size), "<u4", memory, strides=(1, 4 * size, 4))
+
+    def write(self, picture: Image.Image, out: np.ndarray, mirrored: bool) -> None:
+        picture.load()
+        self._canvas.im.paste(picture.im, (0, 0, *picture.size))  # `Image.paste` would convert it.
+        self._split(out, mirrored)
+
+    def can_decode(self, data: bytes) -> bool:
+        plain = _PLAIN_JPEG.match(data)
+        return plain is not None and plain.groups() == self._sides and b"Exif\0\0" not in data
+
+    def decode(self, data: bytes, out: np.ndarray, mirrored: bool) -> bool:
+        """False, unless `data` is a sound and plain JPEG of the right size."""
+        if not self.can_decode(data):
+            return False
+        try:
+            self._canvas.frombytes(data, "jpeg", "RGB", "")
+        except ValueError:
+            return False
+        self._split(out, mirrored)
+        return True
+
+    def _split(self, out: np.ndarray, mirrored: bool) -> None:
+        if mirrored:
+            self._pixels[...] = self._pixels[:, ::-1]
+        np.copyto(out, self._colors, "unsafe")
+
+
 def normalize_images(images: Tensor) -> Tensor:
     """uint8 in, float32 in [-1, 1] out, on the same device."""
     return images.to(torch.float32, copy=True).div_(127.5).sub_(1)

@@ -16,7 +16,7 @@ import numpy as np
 
 from recognition.data.dataset import FaceDataset, ImageSet, find_names
 from recognition.data.formats.record_index import build_record_index
-from recognition.data.formats.records import MAX_EXACT_LABEL, read_record
+from recognition.data.formats.records import MAX_EXACT_LABEL, read_record, whole_payload
 from recognition.data.index.cache import Index, Watch, cached_index
 from recognition.data.index.names import LazyNames, NamePacker, PackedNames
 from recognition.data.text.tables import whole_number
@@ -92,7 +92,7 @@ class RecordImages(ImageSet):
         return self._origins[index] if self._origins else self.image_name(index)
 
     def describe(self, index: int) -> str:
-        return f"{self._rec}, key {self._keys[index]} at offset {self._offsets[index]}"
+        return f"{self.source}, key {self._keys.item(index)} at offset {self._offsets.item(index)}"
 
     def encoded(self, index: int) -> bytes:
         offset, *following = self._offsets[index:][:2].tolist()
@@ -106,7 +106,7 @@ class RecordImages(ImageSet):
 
         try:
             ahead = os.pread(self._descriptor, span if 0 < span < 2**18 else 2**14, offset)
-            return read_record(read, offset, self._rec).payload
+            return whole_payload(ahead) or read_record(read, offset, self._rec).payload
         except OSError as error:
             raise InputError(f"{self.describe(index)} cannot be read: {error.strerror}.") from error
 

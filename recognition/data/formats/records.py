@@ -19,6 +19,7 @@ LENGTH_BITS = 29
 LENGTH_MASK = 2**LENGTH_BITS - 1
 PART_HEADER = struct.Struct("<II")
 RECORD_HEADER = struct.Struct("<IfQQ")
+_UP_TO_FLAG = struct.Struct("<III")
 WHOLE, FIRST, MIDDLE, LAST = range(4)
 MAX_RECORD_BYTES = MAX_IMAGE_BYTES
 MAX_EXACT_LABEL = 2**24  # float32 rounds whole numbers above this
@@ -66,6 +67,16 @@ def read_record(read: Callable[[int, int], bytes], offset: int, path: Path) -> R
     if flag:
         (label,) = struct.unpack_from("<f", data, RECORD_HEADER.size)
     return Record(label, data[start:], position)
+
+
+def whole_payload(data: bytes) -> bytes | None:
+    """The usual case of `read_record`, faster: `data` starts with a sound record of one part."""
+    if len(data) < _UP_TO_FLAG.size:
+        return None
+    magic, word, flag = _UP_TO_FLAG.unpack_from(data)
+    # In a record of several parts, the word is far larger than any length.
+    start, end = PART_HEADER.size + RECORD_HEADER.size + 4 * flag, PART_HEADER.size + word
+    return data[start:end] if magic == MAGIC and start <= end <= len(data) else None
 
 
 def truncated(path: Path, offset: int) -> InputError:

@@ -18,7 +18,7 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from recognition.data.dataset import FaceDataset
-from recognition.data.images import resize
+from recognition.data.images import PlaneWriter, resize
 from recognition.data.loading.augmentation import (
     DRAWS_PER_SAMPLE,
     Augmentation,
@@ -102,6 +102,8 @@ class TrainingBatches:
         self._rank, self._shard = rank, balanced_shard(batch_size, world_size, rank)
         self.workers, self._pin_memory = workers, pin_memory
         self._max_unreadable_share = max_unreadable_share
+        is_decoded = type(dataset).picture is FaceDataset.picture  # and not drawn, or aligned
+        self._is_taken_as_stored = is_decoded and not blend and not user_augmentation
 
     def starting_at(
         self, step: int, cancelled: threading.Event | None = None
@@ -152,7 +154,7 @@ class TrainingBatches:
                 images.numpy()[...] = slots[current % count]
                 labels = torch.from_numpy(self.dataset.labels[indices].astype(np.int64))
                 changes = BatchChanges.plan(
-                    self._augmentation, self._draws(current), images, self._pin_memory
+                    self._augmentation, self._draws(current).tolist(), images, self._pin_memory
                 )
                 yield Batch(
                     images,
@@ -165,13 +167,13 @@ class TrainingBatches:
     def _positions(self, step: int) -> np.ndarray:
         return step * self._batch_size + np.arange(self._shard.start, self._shard.stop)
 
-    def _draws(self, step: int) -> list[list[float]]:
-        positions = self._positions(step)
-        return uniform_draws(self._seed, "augmentation", positions, DRAWS_PER_SAMPLE).tolist()
+    def _draws(self, step: int) -> np.ndarray:
+        return uniform_draws(self._seed, "augmentation", self._positions(step), DRAWS_PER_SAMPLE)
 
     def _load(self, step: int, pixels: np.ndarray) -> tuple[np.ndarray, list[tuple[int, str]]]:
         """Fills `pixels`. Returns the images' indices, and those that were replaced, with why."""
-        positions, draws, size = self._positions(step), self._draws(step), self._image_size
+        positions, planes = self._positions(step), PlaneWriter(self._image_size)
+        flips = list(map(self._augmentation.flips, self._draws(step)))
         indices, replaced = sample_indices(self._seed, len(self.dataset), positions), []
         if self._chances is not None:
             indices = weighted_indices(self._seed, self._chances, positions)
@@ -199,19 +201,27 @@ class TrainingBatches:
         blends = []
         if self._blend:
             blends = uniform_draws(self._seed, "blend", positions, 1 + DRAWS_PER_BLEND).tolist()
-        reads = map_overlapping(self._read, indices.tolist())
-        for row, (position, read) in enumerate(zip(positions.tolist(), reads, strict=True)):
+        rows = list(range(len(indices)))
+        if rows and self._is_taken_as_stored and planes.can_decode(self._stored(int(indices[0]))):
+            # All reads come first, as a system call between two decodings slows them.
+            stored = list(map_overlapping(self._stored, indices.tolist()))
+            rows = [row for row in rows if not planes.decode(stored[row], pixels[row], flips[row])]
+        reads = map_overlapping(self._read, indices[rows].tolist())
+        for row, position, read in zip(rows, positions[rows].tolist(), reads, strict=True):
             indices[row], picture = readable(read, position)
             if blends and blends[row][0] < self._blend:
                 picture = blend(picture, partial(any_face, position), blends[row][1:])
             if self._user_augmentation:
                 seed = derive_seed(self._seed, "own augmentation", position)
                 picture = self._user_augmentation.apply(picture, seed)
-            if self._augmentation.flips(draws[row]):
-                picture = ImageOps.mirror(picture)
-            interleaved = np.frombuffer(picture.tobytes(), np.uint8).reshape(size, size, 3)
-            pixels[row] = interleaved.transpose(2, 0, 1)
+            planes.write(picture, pixels[row], flips[row])
         return indices, replaced
+
+    def _stored(self, index: int) -> bytes:
+        try:
+            return self.dataset.encoded(index)
+        except InputError:  # `_read` will say why.
+            return b""
 
     def _read(self, index: int) -> _Read:
         try:

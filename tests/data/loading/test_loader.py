@@ -70,6 +70,23 @@ def test_the_stream_is_stable_because_resuming_depends_on_it():
     ]
 
 
+@pytest.mark.parametrize("flip", [0, 1])
+def test_jpegs_that_are_decoded_in_place_equal_the_datasets(tmp_path, flip):
+    payloads = [encoded(drawn(index, (17, 17))) for index in range(12)]
+    payloads[3] = encoded(drawn(3, (17, 20)))
+    payloads[5] = encoded(drawn(5, (17, 17)).convert("L"))
+    payloads[7] = payloads[7][:-40]
+    dataset = open_dataset(write_rec(tmp_path, list(range(12)), payloads))
+    options = {"image_size": 17, "batch_size": 12, "max_unreadable_share": 1}
+    with mock.patch.object(dataset, "describe", wraps=dataset.describe) as describe:
+        batches = take(4, dataset, augmentation=Augmentation(flip=flip), **options)
+    assert describe.call_count < 40  # Only the slow way describes an image.
+    for batch in batches:
+        expected = torch.stack([dataset.image(index, 17) for index in batch.indices.tolist()])
+        assert torch.equal(batch.images, expected.flip(3) if flip else expected)
+        assert batch.unreadable == [dataset.image_name(7)]
+
+
 def test_batches_hold_the_datasets_images_and_drop_none():
     dataset = SyntheticDataset(5, 5, 16)
     images, labels, indices = joined(take(5, dataset, augmentation=Augmentation(flip=0)))
@@ -125,7 +142,9 @@ def test_a_badly_damaged_large_set_stops_early(tmp_path):
 def test_workers_ignore_signals_and_end_when_closed():
     results = map_in_workers(lambda _: os.getpid(), range(100), 2)
     pids = {next(results), next(results)}
-    for pid, number in itertools.product(pids, (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)):
+    for pid, number in itertools.product(
+        pids, (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
+    ):
         os.kill(pid, number)
     assert set(itertools.islice(results, 20)) == pids
     results.close()
