@@ -14,6 +14,7 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
+from torch.backends.cpu import get_cpu_capability
 
 from recognition.files import atomic_path, cache_home
 from recognition.head.kernels.plain import Kernels, smallest_exponent
@@ -38,6 +39,9 @@ class CpuKernels(Kernels):
         self._library = load_library()
 
     def multiply(self, left: Tensor, right: Tensor, *, recurring: bool = True) -> Tensor:
+        # Without AVX-512, torch.mm is faster on large matrices. Timing both would make runs differ.
+        if min(*left.shape, *right.shape) >= 512 and get_cpu_capability() == "AVX2":
+            recurring = False
         # oneDNN takes its left operand by rows, and PyTorch's own copy to that order is slow.
         by_columns = left.T.is_contiguous() and not left.is_contiguous()
         if by_columns and recurring and left.dtype == torch.float32 and right.is_contiguous():
