@@ -1,12 +1,14 @@
 # PyTorch's wheels bring the CUDA libraries, so the base image is enough. They need NVIDIA driver
 # 580 or newer on the host, and a GPU of sm_75 or later.
-FROM nvidia/cuda:13.0.2-base-ubuntu24.04
+# For CPUs, give BASE=ubuntu:24.04, and PyTorch's index of CPU wheels as TORCH_INDEX.
+ARG BASE=nvidia/cuda:13.0.2-base-ubuntu24.04
+FROM $BASE
 
-# Triton and the CPU kernels compile at first use. Without the verbs libraries, NCCL silently
+# Kernels and the backbone compile at first use. Without the verbs libraries, NCCL silently
 # uses TCP in place of RDMA. Ubuntu withdraws old package versions, so pins would break the build.
 # hadolint ignore=DL3008
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends gcc libc6-dev python3-dev python3-venv \
+    && apt-get install -y --no-install-recommends g++ python3-dev python3-venv \
        libibverbs1 ibverbs-providers librdmacm1 \
     && rm -rf /var/lib/apt/lists/* \
     && python3 -m venv /opt/venv
@@ -15,9 +17,13 @@ ENV PATH=/opt/venv/bin:$PATH PYTHONUNBUFFERED=1
 # The dependencies have a layer of their own, which a change to the code does not rebuild.
 WORKDIR /src
 COPY pyproject.toml constraints.txt ./
-RUN python -c 'import tomllib; p = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
-    e = p["optional-dependencies"]; print(*p["dependencies"], *e["demo"], *e["onnx"], *e["timm"], sep="\n")' \
-    > requirements.txt \
+ARG TORCH_INDEX
+ARG EXTRAS="demo detect heic lora onnx parquet timm"
+RUN python -c 'import sys, tomllib; p = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
+    print(*sum(map(p["optional-dependencies"].__getitem__, sys.argv[1:]), p["dependencies"]), sep="\n")' \
+    $EXTRAS > requirements.txt \
+    && pip install --no-cache-dir -c constraints.txt --no-deps \
+       ${TORCH_INDEX:+"--index-url=$TORCH_INDEX"} torch torchvision \
     && pip install --no-cache-dir -c constraints.txt -r requirements.txt
 
 COPY README.md LICENSE ./

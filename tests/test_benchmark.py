@@ -86,12 +86,20 @@ def test_the_step_is_set_against_backbone_plus_floor(results, monkeypatch):
     assert (step["time_ratio"], step["samples_per_second"]) == (3, 0.5)
 
 
+@linux_only
+def test_the_step_is_set_against_a_conventional_one(results, monkeypatch):
+    script_the_clock(monkeypatch, [1] * 3, [1] * 3, [2, 2, 4], [4, 8, 8])
+    (step,) = results("step", *TINY_NET, "train.batch_size=8", "--repeats=3", "--conventional")
+    assert (step["conventional_samples_per_second"], step["speedup"]) == (1, 2)
+
+
 def test_loaders_are_set_against_image_folder(results, monkeypatch, tmp_path):
-    script_the_clock(monkeypatch, [4, 4, 4], *[[1, 2, 8]] * 8)
+    script_the_clock(monkeypatch, [4, 4, 4], *[[1, 2, 8]] * 9)
     monkeypatch.setattr(reading, "_BATCHES_A_ROUND", 1)
     stock, *ours = results("loader", reading._draw_folder(tmp_path / "drawn", 128), "--repeats=3")
     assert (stock["images_per_second"], stock["speed_ratio"]) == (32, 1)
-    assert [(row["images_per_second"], row["speed_ratio"]) for row in ours] == [(64, 2)] * 8
+    assert [(row["images_per_second"], row["speed_ratio"]) for row in ours] == [(64, 2)] * 9
+    assert [row["share_of_decoding"] for row in (stock, ours[0])] == [0.5, 1]
 
 
 @linux_only
@@ -138,8 +146,8 @@ def test_the_head_takes_few_launches_and_moves_little(results, margin):
     pytest.importorskip("triton")
     cases = ["--case=93431,1,1024", "--case=2e6,0.2,1024"]
     found = results("launches", *cases, "--ranks=8", f"--margin={margin}")
-    for row, sampled, limit in zip(found, (11_679, 50_000), (0.57e9, 1.96e9), strict=True):
-        assert 40 < row["launches"] <= 80
+    for row, sampled, limit in zip(found, (11_679, 50_000), (0.3713e9, 1.4486e9), strict=True):
+        assert 30 < row["launches"] <= 45
         assert (row["waits"], row["collectives"]) == (0, 3)
         # At the least, the update reads and writes the centres and their momentum.
         assert 16 * 512 * sampled < row["bytes"] <= limit

@@ -117,6 +117,7 @@ def _parser() -> argparse.ArgumentParser:
 
     add = command("step", "the trainer's whole step", on_devices=True)
     add("overrides", nargs="*", metavar="KEY=VALUE", help="on top of data=synthetic")
+    add("--conventional", action="store_true", help="also time a conventional trainer's step")
 
     add = command("checkpoint", "save 1M classes; run it again to load them", repeats=0)
     add("folder", type=Path)

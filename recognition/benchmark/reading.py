@@ -29,7 +29,6 @@ from recognition.benchmark.measure import (
 from recognition.curation.pack import pack
 from recognition.data import (
     Augmentation,
-    Batch,
     RecordIODataset,
     TrainingBatches,
     normalize_images,
@@ -45,6 +44,7 @@ from recognition.training.build import build_batches
 _BATCH, _BATCHES_A_ROUND = 128, 10
 _CPU = torch.device("cpu")
 _BASELINE = "ImageFolder with flip, ToTensor and Normalize"
+_DECODING = "decoding alone"
 _IMAGES_PER_IDENTITY = 20
 # The steps, of 1,024 samples each, after which a worker's private memory is read.
 _STEPS = {40: "worker_mib_early", 400: "worker_mib_late"}
@@ -64,6 +64,7 @@ def measure_loader(folder: Path | None, repeats: int) -> Iterator[list[Row]]:
             "loader": name,
             "images_per_second": _BATCHES_A_ROUND * _BATCH / statistics.median(seconds),
             "speed_ratio": median_ratio(times[_BASELINE], seconds),
+            "share_of_decoding": median_ratio(times[_DECODING], seconds),
         }
         for name, seconds in times.items()
     ]
@@ -106,12 +107,17 @@ def _contenders(folder: Path, packed: Path) -> dict[str, Iterator[object]]:
     records = open_dataset(packed)
     payloads = itertools.cycle([records.encoded(index) for index in range(len(records))])
 
-    def batches(source: Path, preset: str) -> Iterator[Batch]:
+    def loader(source: Path, preset: str) -> TrainingBatches:
         config = compose_config([f"augmentation={preset}", f"train.batch_size={_BATCH}"])
-        return build_batches(config, open_dataset(source), _CPU).starting_at(0)
+        return build_batches(config, open_dataset(source), _CPU)
 
     def ours(source: Path, preset: str) -> Iterator[torch.Tensor]:
-        return (batch.on(_CPU).images for batch in batches(source, preset))
+        return (batch.on(_CPU).images for batch in loader(source, preset).starting_at(0))
+
+    def worker(preset: str) -> Iterator[object]:
+        """Without the planning of the batch's changes, which the trainer's process does."""
+        load = partial(loader(packed, preset)._load, pixels=np.empty((_BATCH, 3, 112, 112), "u1"))
+        return map(load, itertools.count())
 
     def decoding() -> Iterator[None]:
         while True:
@@ -125,10 +131,11 @@ def _contenders(folder: Path, packed: Path) -> dict[str, Iterator[object]]:
         "RecordIO, flip, also normalised": map(normalize_images, ours(packed, "flip")),
         "RecordIO, adaface": ours(packed, "adaface"),
         "RecordIO, jitter": ours(packed, "jitter"),
-        "RecordIO, jitter, the loader's part": batches(packed, "jitter"),
+        "RecordIO, jitter, the loader's part": loader(packed, "jitter").starting_at(0),
+        "RecordIO, jitter, a worker's part": worker("jitter"),
         "RecordIO, flip, 1 ms a read": _on_slow_storage(ours(packed, "flip")),
         "folders, flip": ours(folder, "flip"),
-        "decoding alone": decoding(),
+        _DECODING: decoding(),
     }
 
 

@@ -1,15 +1,18 @@
 """The trainer's step against the backbone alone plus the floor, and the cost of a checkpoint."""
 
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
-from recognition.benchmark.head.baselines import Floor
+from recognition.backbones import build_backbone
+from recognition.benchmark.head.baselines import DensePartialFC, Floor
 from recognition.benchmark.measure import (
     PeakMemory,
     Row,
@@ -18,9 +21,12 @@ from recognition.benchmark.measure import (
     median_ratio,
     seconds_of,
 )
+from recognition.config import Config
+from recognition.data import normalize_images
 from recognition.data.loading.loader import Prefetcher
-from recognition.distributed import gather_json, rank
+from recognition.distributed import gather_json, rank, world_size
 from recognition.errors import InputError
+from recognition.head import PartialFC
 from recognition.jobs.composition import compose_config
 from recognition.runs.checkpoints import BackgroundWriter, Checkpoints
 from recognition.runs.folder import RunFolder
@@ -33,7 +39,7 @@ _SETTINGS = ["data=synthetic", "data.synthetic_classes=1000000", "backbone.embed
 
 
 def measure_step(
-    overrides: Sequence[str], repeats: int, device: torch.device
+    overrides: Sequence[str], conventional: bool, repeats: int, device: torch.device
 ) -> Iterator[list[Row]]:
     """The step includes loading, clipping and both updates. The backbone is just its two passes."""
     config, memory = compose_config(["data=synthetic", *overrides]), PeakMemory(device)
@@ -60,8 +66,14 @@ def measure_step(
         trainer.results()
 
     with closing(Prefetcher(build_batches(config, dataset, device), 0, device)) as batches:
-        works = {"floor": floor, "backbone": backbone_alone, "step": whole_step}
-        times = interleaved(works, repeats, device)  # type: ignore[arg-type]
+        works: dict[str, Callable[[], object]] = {
+            "floor": floor,
+            "backbone": backbone_alone,
+            "step": whole_step,
+        }
+        if conventional:
+            works["conventional"] = _conventional_step(config, head, torch.cat(micro_batches))
+        times = interleaved(works, repeats, device)
     floors = [seconds * floor.correction for seconds in times["floor"]]
     bounds = [sum(pair) for pair in zip(floors, times["backbone"], strict=True)]
     found = {
@@ -72,7 +84,40 @@ def measure_step(
         "samples_per_second": settings.batch_size / statistics.median(times["step"]),
         "peak_mib": memory.bytes() / 2**20,
     }
+    if conventional:
+        seconds = statistics.median(times["conventional"])
+        found["conventional_samples_per_second"] = settings.batch_size / seconds
+        found["speedup"] = median_ratio(times["conventional"], times["step"])
     yield [found]
+
+
+def _conventional_step(config: Config, like: PartialFC, images: Tensor) -> Callable[[], None]:
+    """As in arcface_torch: uncompiled, with GradScaler and the dense head. It loads nothing."""
+    if config.train.batch_size % world_size():
+        raise InputError(f"Make train.batch_size a multiple of the {world_size()} ranks.")
+    device, is_half = images.device, images.is_cuda
+    backbone: nn.Module = build_backbone(**config.backbone).to(device)
+    if world_size() > 1:
+        backbone = DistributedDataParallel(backbone, broadcast_buffers=False)
+    head = DensePartialFC(like.centers.clone(), like.shard, like.sample_rate)
+    parameters = [*backbone.parameters(), *head.parameters()]
+    optimizer = torch.optim.SGD(parameters, 1e-3, 0.9, weight_decay=5e-4)
+    # A scale that does not overflow, as a skipped update would flatter it.
+    scaler = torch.amp.GradScaler(device.type, init_scale=1, enabled=is_half)
+    inputs = normalize_images(images)
+    labels = torch.randint(like.num_classes, (len(images),), device=device)
+
+    def step() -> None:
+        with torch.autocast(device.type, torch.float16, enabled=is_half):
+            embeddings = backbone(inputs)
+        scaler.scale(head(embeddings.float(), labels)).backward()
+        scaler.unscale_(optimizer)
+        nn.utils.clip_grad_norm_(backbone.parameters(), 5)
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+
+    return step
 
 
 def measure_checkpoint(folder: Path, overrides: Sequence[str]) -> Iterator[list[Row]]:

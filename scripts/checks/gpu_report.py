@@ -27,7 +27,13 @@ from recognition.runs.folder import RunLayout
 
 ROOT = Path(__file__).resolve().parents[2]
 SECONDS_IN_ALL = 510
+SLOWER_ON_A_CPU = 5
 TITLE = "# GPU report"
+# A run that falls back on a slow path succeeds, but its part must not.
+FALLBACKS = {
+    "plain PyTorch takes over": "The fused kernels were not used.",
+    "so it runs uncompiled": "The backbone was not compiled.",
+}
 
 
 class Failed(Exception):
@@ -51,28 +57,29 @@ class Checks:
     def tests(self) -> list[str]:
         # On a CPU, the nearest thing is Triton's interpreter.
         chosen = ["-m", "gpu"] if self.device == "cuda" else ["-k", "twins"]
-        folders = ["tests/head", "tests/data/loading"]
-        output = self._run("-m", "pytest", "-q", "-p", "no:cacheprovider", *folders, *chosen)
+        # Only these files, as the others import packages that a bare machine lacks.
+        tests = ROOT.glob("tests/**/test_*.py")
+        files = sorted(str(file) for file in tests if b"mark.gpu" in file.read_bytes())
+        output = self._run("-m", "pytest", "-q", "-p", "no:cacheprovider", *files, *chosen)
         return [output.strip().splitlines()[-1]]
 
     def training(self) -> list[str]:
         run, steps = RunLayout(self.scratch / "run"), 300 if self.device == "cuda" else 20
-        command = ["-m", "recognition.train", *self.faces, f"train.device={self.device}"]
-        command += [f"output_dir={run.path}", f"train.max_steps={steps}", "log.every_steps=5"]
-        command += ["wandb.mode=disabled", "augmentation=jitter"]
+        command = [*self._training_command(run, steps), "augmentation=jitter"]
         self._run(*command, f"train.stop_after_steps={steps // 2}", processes=self.processes)
         if f"Resuming from step {steps // 2}" not in self._run(*command, processes=self.processes):
             raise Failed("The run did not resume.")
-        records = list(map(json.loads, run.metrics.read_text().splitlines()))
-        series = {key: [own[key] for own in records if key in own] for key in records[-1]}
-        lines = [
-            f"- {key}: from {values[0]:.4g} to {values[-1]:.4g}"
-            for key, values in series.items()
-            if key.endswith(("/loss", "/accuracy", "samples_per_second"))
-        ]
-        if not series["train/loss"][-1] < series["train/loss"][0]:
-            raise Failed("\n".join(["The loss did not fall.", *lines]))
-        return [f"{steps} steps on {self.processes} process(es), stopped halfway:", "", *lines]
+        summary = f"{steps} steps on {self.processes} process(es), stopped halfway:"
+        return [summary, "", *_progress(run)]
+
+    def teacher(self) -> list[str]:
+        model, run = RunLayout(self.scratch / "run").model, RunLayout(self.scratch / "student")
+        if not model.exists():
+            raise NotRun("Its teacher is the model that the part `training` makes.")
+        command = self._training_command(run, 60 if self.device == "cuda" else 20)
+        command += [f"teacher.model={model}", "head.weight=0", "train.compile=false", "seed=1"]
+        self._run(*command)
+        return _progress(run)
 
     def collectives(self) -> list[str]:
         if self.processes < 2:
@@ -90,16 +97,53 @@ class Checks:
         return _table(rows, "case", "contender", "milliseconds", "time_ratio", "peak_mib")
 
     def precision(self) -> list[str]:
-        return self._steps("train.precision=bf16", "train.precision=fp16")
+        return self._steps(
+            *(f"train.compile=false train.precision={name}" for name in ("bf16", "fp16"))
+        )
+
+    def vit(self) -> list[str]:
+        backbone = "backbone=vit_b" if self.device == "cuda" else "backbone=vit_t"
+        return self._steps(f"train.compile=false {backbone}")
 
     def compiling(self) -> list[str]:
         return self._steps("train.compile=false", "train.compile=true")
 
-    def _steps(self, *settings: str) -> list[str]:
-        size = ["backbone=iresnet50", "data.synthetic_classes=250000", "head.sample_rate=0.2"]
+    def graphs(self) -> list[str]:
         if self.device == "cpu":
-            size = ["backbone.image_size=16", "backbone.blocks=[1]", "train.batch_size=8"]
-        rows = [{"setting": own} | self._benchmark("step", *size, own)[0] for own in settings]
+            raise NotRun("CUDA graphs need a GPU.")
+        return self._steps("train.cuda_graphs=true")
+
+    def speed(self) -> list[str]:
+        """On several processes, this is also the check of DDP with compiling."""
+        settings = [*self._size(self.processes), "train.compile=true"]
+        (row,) = self._benchmark("step", *settings, "--conventional", processes=self.processes)
+        return [
+            f"{self.processes} process(es), `{' '.join(settings)}`:",
+            "",
+            f"**{row['samples_per_second']:,.0f} samples a second**, against a conventional "
+            f"trainer's {row['conventional_samples_per_second']:,.0f}: {row['speedup']:.2f} times.",
+        ]
+
+    def _training_command(self, run: RunLayout, steps: int) -> list[str]:
+        command = ["-m", "recognition.train", *self.faces, f"train.device={self.device}"]
+        command += [f"output_dir={run.path}", f"train.max_steps={steps}", "log.every_steps=5"]
+        return [*command, "wandb.mode=disabled"]
+
+    def _size(self, processes: int, with_backbone: bool = True) -> list[str]:
+        """Each GPU has the share that it would have of 2M classes and a batch of 1,024 on eight."""
+        backbone, batch = ["backbone=iresnet50"], 128
+        size = [f"data.synthetic_classes={250_000 * processes}", "head.sample_rate=0.2"]
+        if self.device == "cpu":
+            backbone, batch, size = ["backbone.blocks=[1]"], 8, ["backbone.image_size=18"]
+        size.append(f"train.batch_size={batch * processes}")
+        return backbone + size if with_backbone else size
+
+    def _steps(self, *settings: str) -> list[str]:
+        size = self._size(1, with_backbone="backbone=" not in settings[0])
+        rows = [
+            {"setting": setting} | self._benchmark("step", *size, *setting.split())[0]
+            for setting in settings
+        ]
         columns = ("milliseconds", "backbone_milliseconds", "samples_per_second", "peak_mib")
         return [f"One process, `{' '.join(size)}`:", "", *_table(rows, "setting", *columns)]
 
@@ -125,22 +169,39 @@ class Checks:
                 with suppress(psutil.NoSuchProcess):
                     process.kill()
         text = log.read_text(errors="replace")
-        if "plain PyTorch takes over" in text and not job.wait():
-            ending = "The fused kernels were not used."
-        elif not job.wait():
-            return text
+        if not job.wait():
+            ending = " ".join(meaning for words, meaning in FALLBACKS.items() if words in text)
+            if not ending:
+                return text
         raise Failed(f"{' '.join(arguments)}\n{text[-3000:]}\n{ending}")
 
 
 # With each part's seconds at most. The first also compiles the kernels.
 PARTS: dict[str, tuple[Callable[[Checks], list[str]], str, int]] = {
-    "tests": (Checks.tests, "Kernels against their plain twins", 150),
-    "training": (Checks.training, "Training, stopping and resuming on real faces", 120),
+    "tests": (Checks.tests, "The tests that need a GPU", 180),
+    "training": (Checks.training, "Training, stopping and resuming on real faces", 150),
+    "teacher": (Checks.teacher, "Learning from a teacher", 60),
     "collectives": (Checks.collectives, "Collectives against the reference", 60),
     "head": (Checks.head, "Our head against the dense one", 90),
+    "vit": (Checks.vit, "A vision transformer", 60),
     "precision": (Checks.precision, "bf16 against fp16", 90),
     "compiling": (Checks.compiling, "Compiled against plain", 240),
+    "graphs": (Checks.graphs, "CUDA graphs", 150),
+    "speed": (Checks.speed, "Our step against a conventional trainer's", 180),
 }
+
+
+def _progress(run: RunLayout) -> list[str]:
+    records = list(map(json.loads, run.metrics.read_text().splitlines()))
+    series = {key: [record[key] for record in records if key in record] for key in records[-1]}
+    lines = [
+        f"- {key}: from {values[0]:.4g} to {values[-1]:.4g}"
+        for key, values in series.items()
+        if key.endswith(("/loss", "/accuracy", "samples_per_second"))
+    ]
+    if not series["train/loss"][-1] < series["train/loss"][0]:
+        raise Failed("\n".join(["The loss did not fall.", *lines]))
+    return lines
 
 
 def _table(rows: list[dict[str, Any]], *columns: str) -> list[str]:
@@ -176,7 +237,9 @@ def _parse() -> argparse.Namespace:
 
 
 def main() -> int:
-    arguments, end = _parse(), time.monotonic() + SECONDS_IN_ALL
+    arguments = _parse()
+    patience = SLOWER_ON_A_CPU if arguments.cpu else 1
+    end = time.monotonic() + patience * SECONDS_IN_ALL
     sets = {"data.root": arguments.faces, "eval.sets": arguments.pairs}
     faces = [f"{key}={path.resolve()}" for key, path in sets.items() if path]
     device, processes = ("cpu", 2) if arguments.cpu else ("cuda", torch.cuda.device_count())
@@ -184,10 +247,16 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as scratch:
         checks = Checks(device, processes, faces, Path(scratch))
         report = [TITLE, "", _machine(checks)]
-        for part, title, seconds in map(PARTS.__getitem__, arguments.only):
+        chosen = [name for name in PARTS if name in arguments.only]
+        for name in chosen:
+            part, title, seconds = PARTS[name]
             start, outcome = time.monotonic(), "passed"
-            checks.deadline = min(start + seconds, end)
+            # The last part's time is set aside, however long the others take.
+            latest = end if name == chosen[-1] else end - patience * PARTS[chosen[-1]][2]
+            checks.deadline = min(start + patience * seconds, latest)
             try:
+                if latest - start < seconds / 2:
+                    raise NotRun(f"Too little time was left. Run it with `--only {name}`.")
                 lines = part(checks)
             except NotRun as reason:
                 outcome, lines = "not run", [str(reason)]
