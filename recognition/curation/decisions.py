@@ -165,9 +165,9 @@ def _is_decision(fields: Sequence[str]) -> bool:
 
 def _cells(table: Table) -> Iterator[tuple[Row, dict[str, str]]]:
     for row in table:
-        cells = dict(zip(table.header, map(from_spreadsheet, row.fields), strict=False))
-        path = composed(portable_path(cells.get("path", "")))
-        yield row, {key: unescaped(cells.get(key, "")) for key in HEADER} | {"path": path}
+        cells = dict.fromkeys(HEADER, "") | dict(zip(table.header, row.fields, strict=False))
+        path = composed(from_spreadsheet(portable_path(cells["path"])))
+        yield row, {key: from_spreadsheet(unescaped(cells[key])) for key in HEADER} | {"path": path}
 
 
 def _free_name(name: str, taken: Container[str]) -> str:

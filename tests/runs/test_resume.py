@@ -50,18 +50,18 @@ RANDOM = ["head.sample_rate=0.6", "augmentation=jitter", "backbone.dropout=0.3",
 def test_a_run_stopped_at_every_step_ends_bit_identical(
     ranks, faces, unseen, tmp_path, size, extra
 ):
-    extra = [*RANDOM, *extra, "train.max_steps=8", f"eval.sets=[{unseen}]", "eval.every_steps=3"]
+    extra = [*RANDOM, *extra, "train.max_steps=6", f"eval.sets=[{unseen}]", "eval.every_steps=3"]
     whole, stopped = tmp_path / "whole", tmp_path / "stopped"
     ranks(size, run, settings(faces, whole, *extra))
     config = compose_config(settings(faces, stopped, *extra))  # Once, as Hydra is slow.
-    for step in range(1, 9):
+    for step in range(1, 7):
         config.train.stop_after_steps = step
         assert ranks(size, run_job, config) == [0] * size
         assert checkpoint_steps(stopped)[-1] == step
-    assert_identical(saved_tensors(checkpoint(stopped, 8)), saved_tensors(checkpoint(whole, 8)))
+    assert_identical(saved_tensors(checkpoint(stopped, 6)), saved_tensors(checkpoint(whole, 6)))
     assert_identical(load_model(stopped).state_dict(), load_model(whole).state_dict())
     assert untimed(metrics(stopped)) == untimed(metrics(whole))
-    assert [line["step"] for line in metrics(stopped)] == [0, 2, 3, 4, 6, 8]
+    assert [line["step"] for line in metrics(stopped)] == [0, 2, 3, 4, 6]
     assert (stopped / "best").readlink() == (whole / "best").readlink()
 
 

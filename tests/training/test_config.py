@@ -26,6 +26,12 @@ def test_every_option_composes_and_is_checked(option):
     config = compose_config([option, "data.root=faces"])
     parts.build_margin(config.margin)
     assert parts.build_schedule(config.schedule, config.train, 10**6).total_steps > 1
+
+
+@pytest.mark.parametrize(
+    "option", {option.partition("=")[0]: option for option in OPTIONS}.values()
+)
+def test_a_misspelt_key_is_refused_in_every_group(option):
     with pytest.raises(InputError, match="is not a setting"):
         compose_config([option, "data.root=faces", f"{option.partition('=')[0]}.misspelt=1"])
 

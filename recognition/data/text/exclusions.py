@@ -47,11 +47,10 @@ def read_exclusions(
         kind, name = fields[0].lower(), fields[1]
         if table.separator == " ":
             name = " ".join(fields[1:]).split(" #")[0]
-        name = from_spreadsheet(name)
         if kind == "image":
-            images.add(composed(portable_path(name)))
+            images.add(composed(from_spreadsheet(portable_path(name))))
         else:
-            identities.add(composed(unescaped(name)))
+            identities.add(composed(from_spreadsheet(unescaped(name))))
     if table.titles and not table.sample and "name" not in table.header:
         raise table.error(table.titles[0], _EXPECTED)
     return images, identities
