@@ -11,6 +11,7 @@ from typing import Any
 from urllib.parse import unquote
 
 import huggingface_hub as hub
+from huggingface_hub import constants
 from huggingface_hub.errors import GatedRepoError
 
 from recognition.errors import InputError, PassingError
@@ -92,7 +93,7 @@ def licence_line(name: str, licence: str | None) -> str:
 
 @contextmanager
 def _fetching(what: str, name: str, advice: str) -> Iterator[None]:
-    source = "the Hub's cache" if hub.constants.HF_HUB_OFFLINE else hub.constants.ENDPOINT
+    source = "the Hub's cache" if constants.HF_HUB_OFFLINE else constants.ENDPOINT
     remark(f"Fetching {what} from {source}.")
     try:
         yield

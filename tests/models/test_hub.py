@@ -2,6 +2,9 @@
 
 import hashlib
 import json
+import os
+import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -159,3 +162,10 @@ def test_a_packs_other_files_are_never_offered(hub):
     hub.files |= {"w600k_r50.onnx": b"", "w600k_mbf.onnx": b""}
     with pytest.raises(InputError, match=r"files: w600k_mbf\.onnx, w600k_r50\.onnx\. Name one"):
         load_model("hf:makers/faces")
+
+
+def test_an_address_is_looked_up_in_a_process_that_has_imported_nothing_else(tmp_path):
+    command = [sys.executable, "-m", "recognition", "compare", "hf:some/face", "a.png", "b.png"]
+    environment = os.environ | {"HF_HUB_CACHE": str(tmp_path)}
+    said = subprocess.run(command, env=environment, capture_output=True, text=True).stderr
+    assert "from the Hub's cache.\nerror: hf:some/face could not be fetched" in said
