@@ -17,6 +17,7 @@ import pytest
 import yaml
 
 import recognition
+from recognition.backbones import PIXEL_KEYS
 from recognition.benchmark.__main__ import _parser as benchmark_parser
 from recognition.cli.arguments import make_parser
 from recognition.config import as_yaml, flattened, must_match
@@ -88,6 +89,7 @@ def keys():
     for group in ("backbone", "margin"):
         for file in (ROOT / "configs" / group).glob("*.yaml"):
             found |= {f"{group}.{key}" for key in yaml.safe_load(file.read_text())}
+    found |= {f"backbone.{key}" for key in PIXEL_KEYS}
     return found | {"backbone.type"}  # It stands in place of backbone.name.
 
 
