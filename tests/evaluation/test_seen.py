@@ -41,7 +41,7 @@ def test_evaluate_marks_them_in_every_output(folder, tmp_path, name, is_seen):
     (figures,) = json.loads((tmp_path / "out.json").read_text()).values()
     assert [own["trained_on_these_people"] for own in figures["models"].values()] == [0, is_seen]
     page = (tmp_path / "out.html").read_text()
-    assert (f"best ({MARK}) - other" in printed, f"<th>best ({MARK})" in page) == (is_seen,) * 2
+    assert (f"Gain over best ({MARK})" in printed, f"<th>best ({MARK})" in page) == (is_seen,) * 2
     assert "ann lee" not in page
 
 
