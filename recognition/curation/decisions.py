@@ -146,10 +146,9 @@ class Decisions:
             reason = Reason.EDITED
         self.identity[index], self.reason[index] = number, reason
         self.is_moved[index], self.score[index] = action == "move", 1
-        with suppress(ValueError):
-            self.score[index] = (
-                float(cells["score"].replace(",", ".")) if reason != Reason.EDITED else 1
-            )
+        if reason != Reason.EDITED:
+            with suppress(ValueError):
+                self.score[index] = float(cells["score"].replace(",", "."))
 
     def _number(self, name: str) -> int:
         return self.names.setdefault(name, len(self.names))

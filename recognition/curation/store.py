@@ -49,13 +49,13 @@ class Store:
     def embed(self, images: ImageSet) -> np.ndarray:
         """All ranks call it. Only the first gets `face_records`, which are mapped from a file."""
         listed = self.finder.landmarks(images) if self.finder and self.finder.file else None
-        starts, ranks, names = range(0, len(images), _PART), world_size(), list[str]()
+        parts, names = -(-len(images) // _PART), list[str]()
         with progress("Embedding", len(images), shown=rank() == 0) as bar:
-            for first in range(0, len(starts), ranks):
+            for first in range(0, parts, world_size()):
                 name = None
                 with failing_together():
-                    for start in starts[first + rank() :][:1]:
-                        name = self._keep(images, range(len(images))[start : start + _PART], listed)
+                    if indices := range(len(images))[(first + rank()) * _PART :][:_PART]:
+                        name = self._keep(images, indices, listed)
                 names += filter(None, gather_json(name))
                 bar.update(min(len(images), len(names) * _PART) - bar.n)
         empty = face_records(0, self.embedder.embedding_dim)

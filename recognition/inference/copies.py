@@ -42,10 +42,9 @@ def copy_groups(rows: np.ndarray) -> np.ndarray:
         is_copy = cosines >= _SAME_PICTURE
         links = groups[left[is_copy.nonzero()[0]]], groups[left[others[is_copy]]]
         groups = linked_groups(len(rows), *links)[groups]
-        is_searched = np.isin(groups[left], groups[left[is_copy[:, -1]]])
-        left = (
-            left[np.unique(groups[left], return_index=True)[1]] if is_searched.any() else left[:0]
-        )
+        if not is_copy[:, -1].any():
+            break
+        left = left[np.unique(groups[left], return_index=True)[1]]
     return groups
 
 

@@ -99,7 +99,7 @@ class TrainingBatches:
         self.dataset = dataset
         self._batch_size, self._image_size, self._seed = batch_size, image_size, seed
         self._augmentation, self._user_augmentation = augmentation, user_augmentation
-        self._rank, self._shard = rank, balanced_shard(batch_size, world_size, rank)
+        self._shard = balanced_shard(batch_size, world_size, rank)
         self.workers, self._pin_memory = workers, pin_memory
         self._max_unreadable_share = max_unreadable_share
         is_decoded = type(dataset).picture is FaceDataset.picture  # and not drawn, or aligned
