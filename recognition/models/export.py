@@ -150,6 +150,8 @@ def _export_trained_graph(
         if replace(target, skipped_runtimes=()) != Target():
             reopened = replace(model, network=written, spec=None)
             return export_onnx(reopened, out, target, faces, calibrate)
+        if not _agree(written, network):
+            raise InputError("onnxruntime does not give the trained model's embeddings. Update it.")
         if calibrate and not is_described:
             raise InputError(
                 "a file with the original's input cannot hold thresholds. Leave out --calibrate, "
@@ -162,18 +164,22 @@ def _export_trained_graph(
 
 
 @torch.no_grad()
-def _checked(path: Path, graph: Any, network: Backbone, target: Target) -> OnnxModel:
-    """With a free batch. An ONNX file keeps a fixed one if it must, unless another is needed."""
+def _agree(written: OnnxModel, network: Backbone) -> bool:
     images = normalize_images(drawn_faces(network.image_size))
     expected = network(images).double()
+    found = torch.cat([written(part) for part in images.tensor_split([1])])
+    return bool(((found - expected).norm(dim=1) <= _LARGEST_ERROR * expected.norm(dim=1)).all())
+
+
+def _checked(path: Path, graph: Any, network: Backbone, target: Target) -> OnnxModel:
+    """With a free batch. An ONNX file keeps a fixed one if it must, unless another is needed."""
     fixed = network.input.batch if isinstance(network, OnnxModel) else None
     may_stay = fixed and not target.is_bundled and target.batch in (None, fixed)
     for batch in (None, fixed) if may_stay else (None,):
         set_batch(graph, batch)
         with suppress(InputError):
             written = _written(path, graph, Description(None, network.image_size))
-            found = torch.cat([written(part) for part in images.tensor_split([1])])
-            if ((found - expected).norm(dim=1) <= _LARGEST_ERROR * expected.norm(dim=1)).all():
+            if _agree(written, network):
                 return written
     advice = f"It may only work on batches of {fixed}: leave out --batch and --bundle."
     raise InputError(

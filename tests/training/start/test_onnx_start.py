@@ -12,6 +12,8 @@ from recognition import InputError, load_model
 from recognition.models import as_trainable, open_model
 from recognition.models.onnx.operators import OPERATORS
 from recognition.models.onnx.runtime import import_onnx, import_onnxruntime
+from recognition.models.onnx.trainable import OnnxNetwork
+from tests.cli import commands
 from tests.cli.commands import succeed
 from tests.drawn_faces import smooth_images
 from tests.models.weights import exported
@@ -83,7 +85,9 @@ def test_what_cannot_be_trained_is_refused_by_its_operator(tmp_path, monkeypatch
         as_trainable(open_model(path))
 
 
-def test_it_resumes_exactly_and_ends_as_a_file_with_the_originals_ports(ranks, faces, tmp_path):
+def test_it_resumes_exactly_and_ends_as_a_file_with_the_originals_ports(
+    ranks, faces, tmp_path, monkeypatch
+):
     model, whole, resumed = written(tmp_path / "m.onnx"), tmp_path / "whole", tmp_path / "resumed"
     teacher = f"teacher.model={shutil.copy(model, tmp_path / 'teacher.onnx')}"
     ranks(2, run, command(model, faces, whole))
@@ -104,3 +108,7 @@ def test_it_resumes_exactly_and_ends_as_a_file_with_the_originals_ports(ranks, f
     )
     (found,) = session.run(["fc1"], {"data": as_levels(image).numpy()})
     np.testing.assert_allclose(found, load_model(resumed)(image).detach(), atol=1e-4)
+
+    monkeypatch.setattr(OnnxNetwork, "write", lambda _, path, __: written(path))
+    assert "does not give" in commands.refusal("export", resumed, "--out", tmp_path / "stale.onnx")
+    assert not (tmp_path / "stale.onnx").exists()
