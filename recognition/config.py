@@ -59,6 +59,7 @@ class DataConfig:
 @dataclass
 class HeadConfig:
     weight: float = 1.0  # of the head's loss; 0 trains with no head and no labels
+    pair_weight: float = 0.0  # of a loss on pairs of recent faces, which parts look-alikes
     sample_rate: float = 1.0  # the share of the classes in each step
     scale: float = 64.0
     lr: float | None = None  # null follows the optimizer
@@ -75,7 +76,8 @@ class HeadConfig:
     def __post_init__(self) -> None:
         _check("head", self, "sample_rate", "filter_threshold", above=0, at_most=1)
         _check("head", self, "scale", above=0, at_most=_HUGE)
-        _check("head", self, "weight", "lr", "weight_decay", at_least=0, at_most=_HUGE)
+        _check("head", self, "weight", "pair_weight", at_least=0, at_most=_HUGE)
+        _check("head", self, "lr", "weight_decay", at_least=0, at_most=_HUGE)
         _check("head", self, "logit_budget_mb", at_least=0, at_most=1e300)
         _check("head", self, "margin_warmup_steps", at_least=0)
         _check("head", self, "sub_centers", at_least=1)
@@ -165,9 +167,10 @@ class AdamConfig(OptimizerConfig):
 class ScheduleConfig:
     name: str = MISSING
     warmup_epochs: float | None = None  # null is a tenth of the run
+    min_warmup_steps: int = 0  # the rate is at most step / this, so a short run stays below it
 
     def __post_init__(self) -> None:
-        _check("schedule", self, "warmup_epochs", at_least=0, at_most=_HUGE)
+        _check("schedule", self, "warmup_epochs", "min_warmup_steps", at_least=0, at_most=_HUGE)
 
 
 @dataclass

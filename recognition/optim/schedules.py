@@ -17,6 +17,7 @@ class Schedule:
     milestones: Sequence[int] = ()  # the steps from which another `gamma` applies
     gamma: float = 0.1
     joint: tuple[int, float] | None = None  # the step and the factor at which another left off
+    min_warmup_steps: int = 0  # the slope of a warm-up this long caps the whole schedule
 
     def __call__(self, step: int) -> float:
         """The factor on the peak rate for the update that follows `step` finished ones."""
@@ -28,6 +29,9 @@ class Schedule:
         return min(max(1, factor), factor * self._planned(step) / self._planned(start))
 
     def _planned(self, step: int) -> float:
+        return min(self._uncapped(step), (step + 1) / max(1, self.min_warmup_steps))
+
+    def _uncapped(self, step: int) -> float:
         if step < self.warmup_steps:
             return (step + 1) / self.warmup_steps
         if self.name == "step":

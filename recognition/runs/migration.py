@@ -14,8 +14,8 @@ from recognition.errors import InputError
 # Keys that a resumed run must match, each with the value that runs from before it in effect had.
 KEYS_ADDED_LATER: dict[str, Any] = {
     "continue_from": None,
-    "head.weight": 1.0,
-    "train.frozen": [],
+    **{"head.weight": 1.0, "head.pair_weight": 0.0},
+    **{"train.frozen": [], "schedule.min_warmup_steps": 0},
     **{"augmentation.type": None, "loss.type": None, "loss.weight": 1.0},
     **{"teacher.weight": 40.0, "teacher.batch_size": 32, "teacher.blend": 0.0},
     "teacher.sees_originals": False,

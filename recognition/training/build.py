@@ -53,6 +53,7 @@ from recognition.training.start.models import (
 )
 from recognition.training.step.adapters import add_lora, freeze
 from recognition.training.step.losses import Losses, LossTerm
+from recognition.training.step.pairs import PairLoss
 from recognition.training.step.teacher import Teacher
 from recognition.training.step.trainer import StepSettings, Trainer
 
@@ -100,6 +101,10 @@ def build_trainer(
     if settings.channels_last and backbone.takes_channels_last:
         backbone.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     head = _build_head(config, dataset, settings, device) if config.head.weight else None
+    pairs = nn.Module()
+    if head and config.head.pair_weight:
+        pairs = PairLoss(backbone.embedding_dim).to(device)
+        terms.append(LossTerm("pairs", pairs, config.head.pair_weight))
     if teacher is not None:
         has_extra = settings.extra_batch_size > 0
         taken = head is None or not has_extra, has_extra, config.teacher.sees_originals
@@ -107,7 +112,7 @@ def build_trainer(
         terms.append(LossTerm("teacher", mean, config.teacher.weight, *taken))
     trainer = Trainer(
         backbone,
-        Losses(head, terms, config.head.weight, trained_term),
+        Losses(head, terms, config.head.weight, trained_term, pairs),
         build_optimizer(config.optimizer, backbone, trained_term.parameters()),
         build_center_optimizer(config.optimizer, config.head, head) if head else None,
         build_schedule(config.schedule, config.train, len(dataset)),
@@ -338,7 +343,7 @@ def build_schedule(
 
     total = train.max_steps or (steps(train.epochs) if train.epochs else max(300, steps(20)))
     warmup = total // 10 if schedule.warmup_epochs is None else steps(schedule.warmup_epochs)
-    options: dict[str, Any] = {"joint": parent.joint}
+    options: dict[str, Any] = {"joint": parent.joint, "min_warmup_steps": schedule.min_warmup_steps}
     if isinstance(schedule, CosineConfig):
         options["final_factor"] = schedule.final_factor
     if isinstance(schedule, PolynomialConfig):

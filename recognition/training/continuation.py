@@ -26,6 +26,7 @@ _SHAPES = ("optimizer.name", "head.sub_centers", "adapter.name")
 # Each part of the state starts afresh if this key changes.
 _DEPENDS_ON = {
     "centers": DATA_FINGERPRINT,
+    "pairs": DATA_FINGERPRINT,
     "margin": "margin.type",
     "loss": "loss.type",
     "teacher": "teacher.model (checksum and pixels)",
@@ -99,6 +100,7 @@ def take_over(
 ) -> None:
     trainer = state.trainer
     fresh = [part for part, key in _DEPENDS_ON.items() if key in parent.changes]
+    fresh += [] if config.head.pair_weight else ["pairs"]
     with failing_together(), about("continue_from"):
         try:
             state.read(source, fresh)

@@ -52,6 +52,7 @@ class RunState:
                 trainer.optimizer, trainer.backbone, trainer.losses.trained
             ),
             "loss": trainer.losses.trained,
+            "pairs": trainer.losses.pairs,
             **more,
         }
         if (head := trainer.head) and trainer.center_optimizer:

@@ -25,3 +25,12 @@ def test_warm_up_then_pytorchs_decay(options, stock):
         scheduler.step()
     schedule = Schedule(total_steps=24, warmup_steps=4, **options)
     assert [schedule(step) for step in range(24)] == pytest.approx(expected)
+
+
+def test_a_short_run_never_rises_faster_than_its_shortest_warm_up():
+    def rates(total):
+        schedule = Schedule("polynomial", total, total // 10, min_warmup_steps=20)
+        return [schedule(step) for step in range(total)]
+
+    assert rates(5) == pytest.approx([0.05, 0.1, 0.15, 0.2, 0.2])
+    assert rates(300) == list(map(Schedule("polynomial", 300, 30), range(300)))

@@ -82,11 +82,7 @@ def test_it_goes_on_without_the_tiff_files_that_it_passed_over(stopped, capsys):
     ("kind", "extra", "tolerance"),
     [
         ("adapter", "init_from=start adapter=lora adapter.rank=1", 1e-5),
-        (
-            "teacher",
-            "experiment=finetune init_from=start teacher.data=faces teacher.batch_size=4",
-            1e-5,
-        ),
+        ("teacher", None, 1e-5),  # Its recipe has changed.
         ("jitter", "augmentation=jitter", 0.05),  # Its pixels were rounded after each operation.
     ],
 )
@@ -97,8 +93,12 @@ def test_the_runs_of_3ec713f_end_as_they_would_have(
     shutil.rmtree("runs")
     stored = fixtures / "run_3ec713f" / kind
     (folder,) = shutil.copytree(stored / "stopped", stopped.parent).iterdir()
-    assert main([f"--config-name={folder}/config.yaml", "--cfg"]) == 0
-    assert main([*COMMAND, *extra.split()]) == 0
+    own_settings = f"--config-name={folder}/config.yaml"
+    assert main([own_settings, "--cfg"]) == 0
+    assert (
+        main([*COMMAND, *extra.split()] if extra else [own_settings, "train.stop_after_steps=null"])
+        == 0
+    )
     assert "Resuming from step 3." in capsys.readouterr().out
     found, expected = dict(load_model(folder).state_dict()), load_file(stored / "final.safetensors")
     torch.testing.assert_close(found, expected, rtol=max(1e-3, tolerance), atol=tolerance)

@@ -44,6 +44,7 @@ class Losses:
     others: Sequence[LossTerm] = ()
     head_weight: float = 1.0
     trained: nn.Module = field(default_factory=nn.Module)  # a term that has parameters
+    pairs: nn.Module = field(default_factory=nn.Module)  # the term that remembers recent faces
 
     def shared_gradients(self) -> list[Tensor]:
         """Those of `trained`, once they are averaged over the ranks as DDP would."""

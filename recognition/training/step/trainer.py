@@ -122,7 +122,7 @@ class Trainer:
         self._sizes = settings.micro_batch_sizes()
         self._peak_rates = [group["lr"] for group in optimizer.param_groups]
         buffers = [*backbone.buffers(), *(self.head.margin.buffers() if self.head else [])]
-        buffers += losses.trained.buffers()
+        buffers += [*losses.trained.buffers(), *losses.pairs.buffers()]
         self._statistics = Statistics(buffers, self.device)
         self._unread: deque[tuple[int, float, Verdict]] = deque()  # with step and rate
         self._results: list[StepResult] = []

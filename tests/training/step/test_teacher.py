@@ -137,7 +137,7 @@ def test_a_teacher_keeps_the_starting_models_embeddings_on_its_images(
     def drift(weight):
         extra = [f"init_from={trained}", f"teacher.data={unseen}", f"teacher.weight={weight}"]
         extra += ["experiment=finetune", "optimizer.lr=5e-3", "train.max_steps=30"]
-        run(settings(faces, tmp_path / str(weight), *extra))
+        run(settings(faces, tmp_path / str(weight), *extra, "augmentation.affine=0"))
         models = load_model(tmp_path / str(weight)), load_model(trained)
         return 1 - torch.cosine_similarity(*(model(images) for model in models)).mean()
 
