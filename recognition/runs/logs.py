@@ -19,7 +19,7 @@ from recognition.data import read_exclusions, write_exclusions
 from recognition.distributed import failing_together, gather_json, rank
 from recognition.files import atomic_path
 from recognition.runs.folder import RunFolder, records
-from recognition.runs.results import MARK, SEEN_KEY, Best
+from recognition.runs.results import ALL_PAIRS_KEY, MARK, SEEN_KEY, Best
 from recognition.runs.wandb import Rocs, Tracker
 from recognition.terminal import printable_lines
 
@@ -196,7 +196,7 @@ class Console:
             left = tqdm.format_interval(pace * (self._total_steps - step))
             logger.info(f"{position}: {', '.join(parts)}, ETA {left}")
         for key, accuracy in values.items():
-            if key.endswith(("/tar_at_nearest_far_1e-4", "/rank_1")):
+            if key.endswith(("/tar_at_nearest_far_1e-4", "/rank_1", ALL_PAIRS_KEY)):
                 logger.info(f"{position}: {key.removeprefix('eval/')} {accuracy:.2%}")
             if key.startswith("eval/") and key.endswith("/accuracy"):
                 name = key.removeprefix("eval/").removesuffix("/accuracy")

@@ -24,6 +24,7 @@ _TRAINING_WORDS = ("loss", "accuracy", "lr", "learning_rate", "target_cosine", "
 _MOST_POINTS = 1000
 # On a line of the log: this step is not proven to beat the model that the run began with.
 UNPROVEN_KEY = "unproven"
+ALL_PAIRS_KEY = "all_pairs_tar_at_far_1e-3"
 MARK, SEEN_KEY = "trained on these people", "trained_on_these_people"
 
 
@@ -31,7 +32,7 @@ MARK, SEEN_KEY = "trained on these people", "trained_on_these_people"
 class Best:
     """The verification that scored best so far, by the rule that picks the best checkpoint."""
 
-    metric: str | None  # None becomes the first set's accuracy
+    metric: str | None  # None becomes the first set's figure over all pairs, or its accuracy
     first_step: int  # earlier ones are untrained, or have their checkpoints in another run
     step: int | None = None
     figures: dict[str, float] = field(default_factory=dict)
@@ -39,7 +40,9 @@ class Best:
     def see(self, step: int, values: Mapping[str, Any]) -> None:
         figures = {key: value for key, value in _numbers(values).items() if key.startswith("eval/")}
         accuracies = sorted(filter(is_accuracy, figures), key=lambda key: is_seen(key, figures))
-        self.metric = self.metric or next(iter(accuracies), None)
+        if accuracies and not self.metric:
+            of_all_pairs = accuracies[0].removesuffix("accuracy") + ALL_PAIRS_KEY
+            self.metric = of_all_pairs if of_all_pairs in figures else accuracies[0]
         is_better = merit(self.metric, figures) > merit(self.metric, self.figures)
         if is_better and step >= self.first_step and UNPROVEN_KEY not in values:
             self.step, self.figures = step, figures

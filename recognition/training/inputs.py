@@ -66,7 +66,9 @@ def open_inputs(config: Config) -> Inputs:
     }
     seen = _seen_sets(config, dataset, pair_sets)
     batch_size, metric = config.eval.batch_size, config.checkpoint.best_metric
-    return Inputs(dataset, Verification(pair_sets, batch_size, metric, seen, large), teaching)
+    all_pairs = config.head.pair_weight > 0
+    verification = Verification(pair_sets, batch_size, metric, seen, large, all_pairs)
+    return Inputs(dataset, verification, teaching)
 
 
 def _seen_sets(config: Config, dataset: FaceDataset, sets: Mapping[str, PairSet]) -> list[str]:

@@ -27,7 +27,7 @@ from recognition.runs.checkpoints import Checkpoints
 from recognition.runs.folder import AVERAGE
 from recognition.runs.logs import Log
 from recognition.runs.results import UNPROVEN_KEY, averaged, merit, winner
-from recognition.training.start.baseline import LIKELY_LOSS, PROVEN_GAIN, TRAINING_FACES, Baseline
+from recognition.training.start.baseline import TRAINING_FACES, Baseline
 from recognition.training.state import RunState
 from recognition.training.step.teacher import readable_sample
 from recognition.training.step.trainer import StepResult, StopRequest
@@ -263,12 +263,8 @@ class Loop:
         return {TRAINING_FACES: embedder.unit_embeddings(faces)}
 
     def _is_proven(self) -> bool:
-        """Whether it beats the starting model on the deciding set, and loses on no other."""
         metric = self.verification.best_metric or ""
-        return all(
-            gain >= PROVEN_GAIN if metric.startswith(f"eval/{name}/") else gain > LIKELY_LOSS
-            for name, gain in self.baseline.gains(self.verification.embeddings).items()
-        )
+        return self.baseline.is_beaten(self.verification.embeddings, metric)
 
     def _verify_average(self, with_large: bool) -> dict[str, float]:
         with failing_together(), closing(self.batches.starting_at(0)) as stream:

@@ -248,6 +248,8 @@ class _Run:
 
     def _warn_of_losses(self) -> None:
         step = self.progress.best_step
+        if self.config.init_from and step == self.schedule.total_steps:
+            return  # It has proven a gain, and any loss is within luck.
         best = "" if step is None else f"The best checkpoint is {self.folder.checkpoint(step)}. "
         for name, last in self.inputs.verification.accuracies().items():
             if last < (first := self.progress.first_accuracies.get(name, 0)) - 1e-9:

@@ -25,7 +25,8 @@ from recognition.evaluation.protocols.pair_verification import pair_cosines
 from recognition.evaluation.protocols.sets import EvaluationSet
 from recognition.inference.embedder import Embedder
 from recognition.models import Threshold
-from recognition.runs.results import SEEN_KEY
+from recognition.runs.results import ALL_PAIRS_KEY, SEEN_KEY
+from recognition.training.start.baseline import is_crowd, over_all_pairs
 from recognition.training.step.trainer import Trainer
 
 _COLLAPSED_COSINE = 0.99
@@ -36,7 +37,8 @@ SETTLING_STEPS = 50
 class Verification:
     """The sets in `seen` hold training people. Their figures are marked, and give no thresholds.
 
-    The `large` ones, such as IJB, are scored less often.
+    The `large` ones, such as IJB, are scored less often. With `all_pairs`, a set of many known
+    people is also scored over all its pairs, as drawn pairs hold too few look-alikes.
     """
 
     def __init__(
@@ -46,12 +48,17 @@ class Verification:
         best_metric: str | None,
         seen: Collection[str],
         large: Mapping[str, EvaluationSet],
+        all_pairs: bool = False,
     ) -> None:
         self.sets, self._batch_size, self._seen, self.large = sets, batch_size, seen, large
         self.embeddings: dict[str, torch.Tensor] = {}  # of the latest `run`
         self._latest: dict[str, VerificationMetrics] = {}
-        names = sorted(sets, key=lambda name: name in seen)
-        self.best_metric = best_metric or next((f"eval/{name}/accuracy" for name in names), None)
+        self._crowds = [name for name, pairs in sets.items() if all_pairs and is_crowd(pairs)]
+        deciding = (
+            f"eval/{name}/{ALL_PAIRS_KEY if name in self._crowds else 'accuracy'}"
+            for name in sorted(sets, key=lambda name: name in seen)
+        )
+        self.best_metric = best_metric or next(deciding, None)
         if best_metric is not None:
             unscored = {
                 name: verification_metrics(np.zeros(len(pairs.same)), pairs.same)
@@ -59,11 +66,14 @@ class Verification:
             }
             keys = [key for key in _values(unscored) if not key.endswith(("_std", "threshold"))]
             keys += [f"eval/{name}/tar_at_far_{rate_label(far)}" for name in large for far in FARS]
+            keys += [f"eval/{name}/{ALL_PAIRS_KEY}" for name in self._crowds]
             check_choice("checkpoint.best_metric", best_metric, keys or ["null"])
 
     def fresh(self) -> "Verification":
         """The same sets, for another model."""
-        return Verification(self.sets, self._batch_size, None, self._seen, self.large)
+        return Verification(
+            self.sets, self._batch_size, None, self._seen, self.large, bool(self._crowds)
+        )
 
     def run(self, backbone: Backbone, device: torch.device, with_large: bool) -> dict[str, float]:
         """All ranks share the work, with rank 0's BatchNorm statistics, and get the same values."""
@@ -74,6 +84,9 @@ class Verification:
             rows = self.embeddings[name] = embedder.unit_embeddings(pairs.images)
             self._latest[name] = verification_metrics(pair_cosines(rows, pairs), pairs.same)
         values = _values(self._latest) | {f"eval/{name}/{SEEN_KEY}": 1 for name in self._seen}
+        for name in self._crowds:
+            outcome = over_all_pairs(self.embeddings[name], self.sets[name])
+            values[f"eval/{name}/{ALL_PAIRS_KEY}"] = outcome.roc.tar_at(1e-3)
         for name, scored in self.large.items() if with_large else ():
             figures = scored.run(embedder, name).figures.items()
             values |= {f"eval/{name}/{key}": value for key, value in figures if value is not None}

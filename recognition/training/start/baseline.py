@@ -8,13 +8,19 @@ from torch import Tensor
 
 from recognition.data import PairSet
 from recognition.evaluation import verification_metrics
+from recognition.evaluation.metrics.bootstrap import bootstrap
+from recognition.evaluation.metrics.outcome import Outcome
+from recognition.evaluation.protocols.all_pairs import all_pairs_outcome
 from recognition.evaluation.protocols.pair_verification import pair_cosines, people_in
+from recognition.inference.thresholds import evenly_by_person
+from recognition.runs.results import ALL_PAIRS_KEY
 
 # In deviations. n people can show at most √n of them, so a gain takes seven people or more.
 PROVEN_GAIN, LIKELY_LOSS = 2.5, -2.0
 _SMALL_LOSS, _MORE_REJECTS = 0.0025, 0.01
 _USUAL_FAR, _HIGHEST_FAR = 0.01, 0.015
 _NEAR_COSINE = 0.9
+_CROWD, _MOST_FACES = 50, 12_000
 TRAINING_FACES = "(training faces)"
 
 
@@ -46,6 +52,18 @@ class Baseline:
             by_person = np.bincount(people.of_item[people.first], after - before)
             gains[name] = float(by_person.sum() / max(1, np.linalg.norm(by_person)))
         return gains
+
+    def is_beaten(self, embeddings: Mapping[str, Tensor], metric: str) -> bool:
+        """Whether they gain beyond luck on the set that `metric` names, and lose on no other."""
+        gains = self.gains(embeddings)
+        for name, pairs, old, new in self._comparable(embeddings):
+            if metric.startswith(f"eval/{name}/") and gains[name] < PROVEN_GAIN:
+                if not metric.endswith(ALL_PAIRS_KEY):
+                    return False
+                (before, after), _ = bootstrap([over_all_pairs(rows, pairs) for rows in (old, new)])
+                if (after["tar_at_far_1e-3"] - before["tar_at_far_1e-3"]).interval()[0] <= 0:
+                    return False
+        return all(gain > LIKELY_LOSS for gain in gains.values())
 
     def verdicts(self, embeddings: Mapping[str, Tensor]) -> Iterator[tuple[bool, str]]:
         """Whether the starting model's galleries and thresholds still hold, and that in words."""
@@ -87,6 +105,19 @@ class Baseline:
         for name, pairs in self._sets.items():
             if (old := self._rows.get(name)) is not None and old.shape == embeddings[name].shape:
                 yield name, pairs, old.float(), embeddings[name]
+
+
+def is_crowd(pairs: PairSet) -> bool:
+    """Whether it says who is who, of enough people for their pairs to show a FAR of 1e-3."""
+    people = people_in(pairs)
+    return people.resampled == "people" and bool(people.of_item.max() + 1 >= _CROWD)
+
+
+def over_all_pairs(embeddings: Tensor, pairs: PairSet) -> Outcome:
+    """All ranks call it."""
+    labels = people_in(pairs).of_item
+    chosen = evenly_by_person(labels, _MOST_FACES)
+    return all_pairs_outcome(embeddings[torch.from_numpy(chosen)], labels[chosen])
 
 
 def _verdict(subject: str, holds: bool, evidence: str, advice: str) -> tuple[bool, str]:

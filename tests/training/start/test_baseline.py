@@ -9,13 +9,14 @@ from torch.nn import functional
 
 from recognition import load_model
 from recognition.data import PairSet, SyntheticDataset, normalize_images
+from recognition.evaluation.metrics.roc import Roc
 from recognition.jobs.composition import compose_config
-from recognition.runs.results import read_run
+from recognition.runs.results import ALL_PAIRS_KEY, read_run
 from recognition.training.build import build_batches, build_dataset, build_teacher, build_trainer
 from recognition.training.start.baseline import LIKELY_LOSS, PROVEN_GAIN, Baseline
 from recognition.training.start.models import open_teaching
 from recognition.training.step.trainer import StopRequest
-from tests.drawn_faces import TINY, write_model, write_people
+from tests.drawn_faces import TINY, draw, naive_features, unit, write_model, write_people
 from tests.training.runs import metrics, run, settings
 
 
@@ -39,6 +40,42 @@ def test_five_people_prove_no_gain_however_many_pairs_they_have(people, is_proof
     assert (baseline.gains({"set": perfect})["set"] >= PROVEN_GAIN) == is_proof
     baseline.load_state_dict({"set": perfect})
     assert baseline.gains({"set": poor})["set"] < LIKELY_LOSS
+
+
+def look_alikes(likeness, seed=0):
+    """Sixty people with four faces each. The first ten are as alike as `likeness` says."""
+    generator, labels = torch.Generator().manual_seed(seed), np.repeat(range(60), 4)
+    rows = torch.eye(128)[labels] + 0.08 * torch.randn(240, 128, generator=generator)
+    rows[:40, -1] += likeness
+    return functional.normalize(rows), labels
+
+
+def test_parting_look_alikes_is_a_gain_though_no_drawn_pair_shows_it():
+    (crowded, labels), (parted, _) = look_alikes(2), look_alikes(0)
+    first = np.arange(240)
+    pairs = np.column_stack(
+        [first.repeat(2), np.stack([first ^ 1, (first + 120) % 240], 1).ravel()]
+    )
+    same = labels[pairs[:, 0]] == labels[pairs[:, 1]]
+    baseline = Baseline({"set": PairSet(SyntheticDataset(240, 60, 16), pairs, same, labels=labels)})
+    metric = f"eval/set/{ALL_PAIRS_KEY}"
+    baseline.load_state_dict({"set": crowded})
+    assert baseline.is_beaten({"set": parted}, metric)
+    assert not baseline.is_beaten({"set": parted}, "eval/set/accuracy")
+    lucky = [baseline.is_beaten({"set": look_alikes(2, seed)[0]}, metric) for seed in range(4)]
+    assert not any(lucky)
+
+
+def test_a_fine_tune_is_judged_over_all_pairs_of_a_crowd(ranks, faces, trained, tmp_path):
+    crowd, out = write_people(tmp_path / "crowd", range(50, 100), range(3), 1.0), tmp_path / "run"
+    extra = ["experiment=finetune", f"init_from={trained}", f"eval.sets=[{crowd}]"]
+    ranks(2, run, settings(faces, out, *extra, "train.max_steps=2"))
+    pictures = [draw(person, shot, 1.0) for person in range(50, 100) for shot in range(3)]
+    rows, (first, second) = unit(naive_features(trained, pictures)), np.triu_indices(150, 1)
+    expected = Roc((rows @ rows.T)[first, second], first // 3 == second // 3).tar_at(1e-3)
+    best = read_run(out).best
+    assert (best.metric, best.step) == (f"eval/crowd/{ALL_PAIRS_KEY}", 0)
+    assert (best.value, (out / "best").resolve().name) == (pytest.approx(expected), "step-00000000")
 
 
 def test_a_model_that_has_left_its_space_keeps_no_gallery():
