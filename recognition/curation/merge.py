@@ -153,8 +153,8 @@ def _entries(
         return Shown(caption, faces, faces.kept.searchsorted(indices[:_PICTURES]).tolist())
 
     keys = identity, decisions.reason, labels, decisions.score
-    order = np.lexsort(keys)
-    for _, group in itertools.groupby(order[is_chosen[order]], lambda i: [key[i] for key in keys]):
+    order = np.flatnonzero(is_chosen)[np.lexsort([key[is_chosen] for key in keys])]
+    for _, group in itertools.groupby(order, lambda i: [key[i] for key in keys]):
         first = (these := np.array(list(group)))[0]
         reason, rival = Reason(decisions.reason[first]), judged.rival[first]
         label = decisions.label_name(first)
