@@ -89,7 +89,7 @@ class HeadConfig:
 class TeacherConfig:
     model: str | None = None  # a frozen model whose embeddings the backbone is drawn toward
     data: Any = None  # the images on which they are compared; null is the training batch
-    weight: float = 40.0  # of the loss 1 − cosine
+    weight: float = 40.0  # of the loss 1 − cosine, or with sees_originals its root
     batch_size: int = 32  # images a step, where they are not the training batch
     blend: float = 0.0  # the share of its images that are blends of several faces
     sees_originals: bool = False  # it gets each image as it was before the built-in augmentation
