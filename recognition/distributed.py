@@ -9,9 +9,10 @@ import json
 import logging
 import os
 import re
+import sys
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Literal, TypeAlias
@@ -27,6 +28,7 @@ _OLDEST_DRIVERS = {"11": 450, "12": 525, "13": 580}  # by CUDA's major version
 _PASSING_ERRNOS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT)  # as a network file system gives
 Group: TypeAlias = dist.ProcessGroup | None
 _stores: list[dist.Store] = []  # that of `process_group`, while it lasts
+_last_barrier: list[dist.Work] = []
 # The forms that take lists copy each rank's part. PyTorch has renamed those that do not.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
@@ -209,14 +211,23 @@ def process_group(device: torch.device, timeout_seconds: float = 1800) -> Iterat
 
 
 def _close_process_group() -> None:
-    # A gloo thread that still holds a tensor would abort Python as it exits. `dist.barrier`
-    # would not wait for it in a GPU job, where it goes to NCCL.
+    # A gloo thread that frees a tensor as Python exits aborts it. A barrier holds the collectives
+    # that those threads have not yet let go of, so none is freed by them for as long as we keep it.
     options = dist.BarrierOptions()
-    options.device = torch.device("cpu")
+    options.device = torch.device("cpu")  # In a GPU job, `dist.barrier` would go to NCCL.
     assert dist.group.WORLD is not None
-    dist.group.WORLD.barrier(options).wait()
+    _last_barrier[:] = [dist.group.WORLD.barrier(options)]
+    _last_barrier[0].wait()
     dist.destroy_process_group()
     _stores.clear()
+
+
+def exit_if_group_is_open(status: int) -> None:
+    """For after an error. An orderly exit can wait for ranks that are gone, or be aborted."""
+    if dist.is_initialized():
+        with suppress(OSError):
+            sys.stdout.flush()
+        os._exit(status)
 
 
 def _name_this_attempt(store: dist.Store, own_rank: int, size: int, timeout: timedelta) -> str:

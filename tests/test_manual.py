@@ -8,6 +8,7 @@ import ast
 import importlib.util
 import re
 import shlex
+import sys
 import tomllib
 from dataclasses import asdict
 from itertools import product
@@ -241,7 +242,8 @@ def test_the_snippet_scores_pairs(capsys):
 
 def test_the_plain_loop_learns_alone_and_on_two_ranks(tmp_path, capsys):
     script, log = tmp_path / "loop.py", tmp_path / "log"
-    script.write_text(LOOP)
+    late = "from tests.slow_gloo import *\nleave_a_tensor_to_gloo()\n" * (sys.platform == "linux")
+    script.write_text(LOOP.replace("print(", f"{late}print("))
     with torchrun([], log, script=script) as job:
         exec(LOOP, {})
         assert job.wait(200) == 0, log.read_text()

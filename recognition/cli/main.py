@@ -21,7 +21,15 @@ _SECONDS_FOR_FIRST_RANK = 10
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parse(argv)
+    status = _run_and_explain(_parse(argv))
+    if status and "WORLD_SIZE" in os.environ:
+        from recognition.distributed import exit_if_group_is_open
+
+        exit_if_group_is_open(status)
+    return status
+
+
+def _run_and_explain(arguments: argparse.Namespace) -> int:
     if logging.lastResort is not None:
         logging.lastResort.setFormatter(PrintableFormatter())
     try:

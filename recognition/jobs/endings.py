@@ -16,7 +16,7 @@ from pathlib import Path
 import torch.distributed as dist
 
 from recognition.data.loading.workers import STOP_SIGNALS
-from recognition.distributed import is_first_to
+from recognition.distributed import exit_if_group_is_open, is_first_to
 from recognition.errors import InputError, PassingError, explanation, is_lost_rank, is_out_of_memory
 from recognition.terminal import printable_lines
 from recognition.training.step.trainer import StopRequest
@@ -126,9 +126,5 @@ def _explained(error: Exception) -> tuple[Ending, str]:
 
 
 def _exit(status: int) -> None:
-    if dist.is_initialized():
-        # An orderly exit would close the process group, which can wait for ranks that are gone.
-        with suppress(OSError):
-            sys.stdout.flush()
-        os._exit(status)
+    exit_if_group_is_open(status)
     raise SystemExit(status)

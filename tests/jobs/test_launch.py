@@ -116,15 +116,8 @@ def test_only_a_fault_that_may_pass_is_tried_again(ranks, error, ending):
     assert ranks(2, kind_on_every_rank, error) == [ending] * 2
 
 
-def test_a_dead_rank_gives_the_others_one_line(tmp_path):
-    script = (
-        "import os, sys\n"
-        "from recognition.distributed import barrier, process_group, rank, torch\n"
-        "from recognition.jobs.endings import reporting_once\n"
-        "with reporting_once(), process_group(torch.device('cpu')):\n"
-        "    barrier()\n"
-        "    os._exit(9) if rank() else barrier()\n"
-    )
+def on_two_ranks(script):
+    """Both exit statuses, and what rank 0 showed."""
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
@@ -139,9 +132,42 @@ def test_a_dead_rank_gives_the_others_one_line(tmp_path):
         for rank in "01"
     )
     shown = first.communicate(timeout=200)[1]
-    assert (first.returncode, second.wait(60)) == (1, 9)
+    second.communicate(timeout=60)
+    return (first.returncode, second.returncode), shown
+
+
+def test_a_dead_rank_gives_the_others_one_line():
+    statuses, shown = on_two_ranks(
+        "import os, sys\n"
+        "from recognition.distributed import barrier, process_group, rank, torch\n"
+        "from recognition.jobs.endings import reporting_once\n"
+        "with reporting_once(), process_group(torch.device('cpu')):\n"
+        "    barrier()\n"
+        "    os._exit(9) if rank() else barrier()\n"
+    )
+    assert statuses == (1, 9)
     assert "error: Another rank has died" in shown
     assert "Traceback" not in shown
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It sets the priority of threads.")
+@pytest.mark.parametrize(
+    ("ending", "status", "message"),
+    [("pass", 0, ""), ("raise InputError('bad')", 1, "error: bad\n")],
+)
+def test_a_late_thread_of_gloo_does_not_abort_the_exit(ending, status, message):
+    assert on_two_ranks(
+        "from recognition import InputError\n"
+        "from recognition.cli import main\n"
+        "from recognition.distributed import process_group, torch\n"
+        "from tests.slow_gloo import leave_a_tensor_to_gloo\n"
+        "def command(_):\n"
+        "    with process_group(torch.device('cpu')):\n"
+        "        leave_a_tensor_to_gloo()\n"
+        f"        {ending}\n"
+        "main._run, main._SECONDS_FOR_FIRST_RANK = command, 1\n"
+        "raise SystemExit(main.main(['runs', 'any']))\n"
+    ) == ((status, status), message)
 
 
 def test_a_lost_connection_without_words_is_explained():
