@@ -13,6 +13,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from enum import Enum
 from pathlib import Path
 
+import psutil
 import torch.distributed as dist
 
 from recognition.data.loading.workers import STOP_SIGNALS
@@ -22,7 +23,8 @@ from recognition.terminal import printable_lines
 from recognition.training.step.trainer import StopRequest
 
 FILE_VARIABLE = "RECOGNITION_ENDING_FILE"
-_FIRST_PARENT = os.getppid()
+PID_VARIABLE = "RECOGNITION_LAUNCHER_PID"
+_TORCHRUN = ("torchrun", "torch.distributed.run", "torch.distributed.launch")
 # One Ctrl-C can arrive twice, from the terminal and from the launcher.
 _SECONDS_BETWEEN_INTERRUPTS = 2
 
@@ -43,8 +45,19 @@ def tell_launcher(ending: Ending) -> None:
     restarts = os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0")
     # torchrun restarts after any exit status, and only a signal makes it give up.
     is_final = ending in (Ending.BAD_INPUT, Ending.INTERRUPTED)
-    if is_final and restarts != "0" and os.getppid() == _FIRST_PARENT:
-        os.kill(_FIRST_PARENT, signal.SIGTERM)
+    if is_final and restarts != "0":
+        with suppress(psutil.Error):
+            if is_launcher(parent := psutil.Process(os.getppid())):
+                parent.terminate()
+
+
+def is_launcher(process: psutil.Process) -> bool:
+    """A rank's parent may also be a wrapper script, or whatever adopted it as its launcher died."""
+    if os.environ.get(PID_VARIABLE) == str(process.pid):
+        return True
+    # Not any word: a container's first process is often `tini -- torchrun ...`.
+    names = [Path(word).name for word in process.cmdline() if not word.startswith("-")]
+    return len(names) > 1 and names[0].startswith("python") and names[1] in _TORCHRUN
 
 
 def latest_ending(path: Path) -> Ending | None:

@@ -18,7 +18,7 @@ from torch.distributed.elastic.multiprocessing import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.elastic.rendezvous import RendezvousError
 
-from recognition.jobs.endings import FILE_VARIABLE, Ending, latest_ending
+from recognition.jobs.endings import FILE_VARIABLE, PID_VARIABLE, Ending, latest_ending
 
 FAILED, BAD_INPUT, TRY_AGAIN, INTERRUPTED = 1, 2, 75, 128 + signal.SIGINT
 
@@ -33,7 +33,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.set_defaults(signals_to_handle="SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1,SIGUSR2")
     arguments = parser.parse_args(argv)
-    with tempfile.NamedTemporaryFile() as file, env_override({FILE_VARIABLE: file.name}):
+    with (
+        tempfile.NamedTemporaryFile() as file,
+        env_override({FILE_VARIABLE: file.name, PID_VARIABLE: str(os.getpid())}),
+    ):
         # torchrun's messages hold stack dumps of what the ranks have explained.
         logging.disable(logging.NOTSET if "LOGLEVEL" in os.environ else logging.ERROR)
         try:

@@ -37,6 +37,34 @@ def test_a_typo_fails_once(tmp_path, launcher, status):
     assert status == 1 or "Traceback" not in result.stderr
 
 
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        ("/venv/bin/python3.11 /venv/bin/torchrun --standalone train.py", True),
+        ("python -u -m torch.distributed.run train.py", True),
+        ("/sbin/init", False),
+        ("/sbin/tini -- torchrun train.py", False),
+        ("bash wrapper.sh torchrun", False),
+        ("python supervise.py torchrun train.py", False),
+        ("", False),
+    ],
+)
+def test_a_rank_signals_its_parent_only_if_that_is_the_launcher(words, expected, monkeypatch):
+    parent = mock.Mock(pid=1, cmdline=words.split)
+    monkeypatch.setenv("TORCHELASTIC_MAX_RESTARTS", "3")
+    with mock.patch("psutil.Process", return_value=parent), mock.patch("os.kill") as kill:
+        failure.tell_launcher(Ending.BAD_INPUT)
+    assert parent.terminate.called == expected
+    assert not kill.called
+
+
+def test_a_wrapper_between_launcher_and_rank_outlives_bad_input():
+    rank = f"{sys.executable} -m recognition.train train.epocs=3; echo survived"
+    environment = os.environ | {"TORCHELASTIC_MAX_RESTARTS": "3"}
+    ended = subprocess.run(["sh", "-c", rank], cwd=ROOT, env=environment, capture_output=True)
+    assert ended.stdout == b"survived\n"
+
+
 def child_failed(exitcode):
     return ChildFailedError("job", {1: ProcessFailure(1, 99, exitcode, "")})
 
@@ -229,7 +257,7 @@ def words_for_a_huge_backbone():
     limits = resource.getrlimit(resource.RLIMIT_AS)
     resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 2**28, limits[1]))
     try:
-        build_backbone("iresnet18", image_size=1024, embedding_dim=4096)
+        build_backbone("iresnet18", image_size=384)  # 0.6 GiB: harmless even without the limit
     except Exception as error:
         return failure._explained(error)[1]
     finally:

@@ -9,6 +9,7 @@ import gc
 import logging
 import os
 import signal
+import stat
 import threading
 import time
 import traceback
@@ -122,6 +123,7 @@ def _work(
             signal.signal(number, signal.SIG_IGN)
         # Collecting the parent's objects would copy their pages, and could free CUDA tensors.
         gc.freeze()
+        _let_go_of_pipes()
         threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
         try:
             for position, task in enumerate(tasks):
@@ -137,6 +139,16 @@ def _work(
             connection.recv_bytes()
     finally:
         os._exit(0)
+
+
+def _let_go_of_pipes() -> None:
+    """Another thread may be running a program, as W&B runs git, and waits until its pipes close."""
+    nothing = os.open(os.devnull, os.O_RDWR)
+    for descriptor in map(int, os.listdir("/dev/fd")):  # noqa: PTH208
+        with suppress(OSError):  # One of them was the listing's own.
+            if descriptor > 2 and stat.S_ISFIFO(os.fstat(descriptor).st_mode):
+                os.dup2(nothing, descriptor)  # Its number stays taken, as objects still hold it.
+    os.close(nothing)
 
 
 def _exit_with(parent: int) -> NoReturn:

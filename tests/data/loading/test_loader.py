@@ -221,3 +221,13 @@ def test_busy_workers_do_not_outlive_their_parent(ending):
 @pytest.mark.gpu
 def test_batches_can_be_pinned():
     assert take(1, workers=1, pin_memory=True)[0].images.is_pinned()
+
+
+def test_a_worker_holds_no_pipe_of_a_program_that_another_thread_runs():
+    reading, writing = os.pipe()
+    with closing(map_in_workers(abs, range(100), workers=1)) as results:
+        next(results)
+        os.close(writing)
+        os.set_blocking(reading, False)
+        assert os.read(reading, 1) == b""  # With a writer left, this would raise.
+    os.close(reading)
