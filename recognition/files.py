@@ -4,7 +4,7 @@ import fcntl
 import hashlib
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -82,18 +82,16 @@ def remove_abandoned(folder: Path, name: str | None = None) -> None:
 
 
 @contextmanager
-def atomic_path(destination: Path, stale: Iterable[str] = ()) -> Iterator[Path]:
+def atomic_path(destination: Path) -> Iterator[Path]:
     """Yield an unused path at which to make a file or folder; it becomes `destination` on success.
 
-    An existing file is replaced, and its permissions stay. An existing folder stays, with its own:
-    it loses the entries named `stale`, and the new ones are moved in.
+    An existing file is replaced, and its permissions stay. So is an existing folder, whole: this is
+    for folders that are ours alone. For others, see `recognition.outputs`.
     """
-    is_kept = destination.is_dir()
-    workshop = partial_path(destination / destination.name if is_kept else destination)
+    workshop = partial_path(destination)
     with naming_failures(destination), ExitStack() as stack:
         workshop.parent.mkdir(parents=True, exist_ok=True)
-        for folder in {destination.parent, workshop.parent}:
-            remove_abandoned(folder, destination.name)
+        remove_abandoned(workshop.parent, destination.name)
         stack.callback(remove, workshop)
         workshop.mkdir(mode=0o700)
         lock = stack.enter_context((workshop / _LOCK).open("a"))
@@ -102,24 +100,12 @@ def atomic_path(destination: Path, stale: Iterable[str] = ()) -> Iterator[Path]:
         yield (made := workshop / f"new{destination.suffix}")
         for path in [*made.rglob("*"), made]:
             flush_to_disk(path)
-        if is_kept and made.is_dir():
-            _move_entries(made, destination, stale)
-        else:
-            if destination.is_file():
-                shutil.copymode(destination, made)
-            made.replace(destination)
+        if destination.is_file():
+            shutil.copymode(destination, made)
+        elif made.is_dir() and destination.is_dir():
+            destination.rename(workshop / "old")
+        made.replace(destination)
         flush_to_disk(workshop.parent)
-
-
-def _move_entries(source: Path, destination: Path, stale: Iterable[str]) -> None:
-    """All the old go before any new one comes, so that the two are never seen mixed."""
-    names = sorted(path.name for path in source.iterdir())
-    for name in sorted({*names, *stale}, reverse=True):
-        if (old := destination / name).exists() and name in names:
-            shutil.copymode(old, source / name)
-        remove(old)
-    for name in names:
-        (source / name).rename(destination / name)
 
 
 def write_text_atomically(destination: Path, text: str) -> None:

@@ -4,4 +4,6 @@ m1: 1.0
 m2: 0.3
 m3: 0.2
 fallback: false
-straight_through: false
+# Leave the margin out of the gradient, as arcface_torch does. The exact gradient can draw all
+# faces together. null is true, except in a run that an earlier release began.
+straight_through: null

@@ -3,3 +3,6 @@ type: recognition.ElasticFace
 m: 0.5
 deviation: 0.05
 angular: true
+# Leave the margin out of the gradient, as arcface_torch does. The exact gradient can draw all
+# faces together. null is true, except in a run that an earlier release began.
+straight_through: null

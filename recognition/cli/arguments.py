@@ -3,15 +3,20 @@
 import argparse
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-# The kinds of output, for the rule in outputs.py. A report's kind is its suffix.
-FILE, FOLDER, FILE_OR_FOLDER, RESUMED_FOLDER = "file", "folder", "file or folder", "resumed folder"
+# The kinds of output, for the rule in outputs.py: these two, or a `Folder`.
+FILE, REPORT = "file", "report"
 _MODEL = "a run's folder, a checkpoint, published weights, an .onnx file or hf:OWNER/REPO"
 _SET = "folders of identities, a list file or RecordIO"
 _ANY_SET = "RecordIO, folders of identities, a list file, or tar or Parquet shards"
 _CALIBRATE = "store the thresholds that the written model has on this verification set"
 _DEFAULT = "default: %(default)s"
+
+
+class Folder(NamedTuple):
+    command: str  # its name in the folder's record
+    may_be_file: bool = False
 
 
 def _positive(text: str) -> int:
@@ -44,11 +49,13 @@ def _resolved(text: str) -> Path:
 class _Command:
     """`run` is MODULE.FUNCTION in this package. `outputs` has the kind of each that it writes."""
 
-    def __init__(self, group: Any, name: str, run: str, summary: str, **outputs: str) -> None:
+    def __init__(
+        self, group: Any, name: str, run: str, summary: str, **outputs: str | Folder
+    ) -> None:
         self.parser = group.add_parser(name, help=summary, description=summary)
         self.parser.set_defaults(run=run, outputs=outputs)
         if outputs:
-            self.flag("--overwrite", "replace outputs that exist")
+            self.flag("--overwrite", "replace this command's earlier output")
 
     def add(self, name: str, metavar: str | None, help: str, type: Any = None, **more: Any) -> None:
         self.parser.add_argument(name, metavar=metavar, help=help, type=type, **more)
@@ -119,7 +126,7 @@ def _answering(group: Any) -> None:
     summary = "say whether two photographs show one person"
     compare = _Command(group, "compare", "answers.compare", summary)
     summary = "name each face in some photographs"
-    identify = _Command(group, "identify", "answers.identify", summary, json=".json")
+    identify = _Command(group, "identify", "answers.identify", summary, json=REPORT)
     for command, meaning in (
         (compare, "the share of pairs of two people that may pass; default: 0.001"),
         (identify, "the share of strangers who may get a name; default: 0.01"),
@@ -140,7 +147,9 @@ def _answering(group: Any) -> None:
     identify.takes_lists()
 
     summary = "write an embedding for each image"
-    embed = _Command(group, "embed", "answers.embed", summary, out=FILE_OR_FOLDER)
+    embed = _Command(
+        group, "embed", "answers.embed", summary, out=Folder("embed", may_be_file=True)
+    )
     embed.runs_model()
     embed.add("sets", "IMAGES", "folders, lists, RecordIO or images", nargs="+")
     meaning = "gets paths, embeddings, norms, quality and model; a folder gets them as .npy files"
@@ -151,7 +160,9 @@ def _answering(group: Any) -> None:
 
 def _judging(group: Any) -> None:
     summary = "measure a model on verification and identification sets"
-    command = _Command(group, "evaluate", "figures.evaluate", summary, json=".json", report=".html")
+    command = _Command(
+        group, "evaluate", "figures.evaluate", summary, json=REPORT, report=REPORT, table=REPORT
+    )
     command.runs_model()
     meaning = "a .bin file, a pair list, folders of identities, IJB or TinyFace; or name=path"
     command.add("sets", "SET", meaning, nargs="*")
@@ -171,7 +182,7 @@ def _judging(group: Any) -> None:
     command.may_detect()
 
     summary = "list training runs, with the settings that differ beside the results"
-    command = _Command(group, "runs", "figures.list_runs", summary, csv=".csv", plot=FILE)
+    command = _Command(group, "runs", "figures.list_runs", summary, csv=REPORT, plot=FILE)
     command.add("folders", "FOLDER", "a run, or a folder above runs", _path, nargs="+")
     command.add("--csv", "FILE.csv", "the table, with every figure", _path)
     command.add("--plot", "FILE.png", "the runs' curves, in one picture", _path)
@@ -179,7 +190,9 @@ def _judging(group: Any) -> None:
 
 def _converting(group: Any) -> None:
     summary = "save a published model with its preprocessing, thresholds and licence"
-    command = _Command(group, "import", "models.import_model", summary, dest=FILE_OR_FOLDER)
+    command = _Command(
+        group, "import", "models.import_model", summary, dest=Folder("import", may_be_file=True)
+    )
     command.parser.epilog = "The network gets (pixel - mean) / std, for pixels from 0 to 255."
     command.takes_model("source", "SOURCE")
     command.add("dest", "DEST", "a folder; for ONNX, an .onnx file", _path)
@@ -190,7 +203,9 @@ def _converting(group: Any) -> None:
     command.takes_aligned()
 
     summary = "write a model as ONNX, as a bundle for an app, or as arcface_torch's model.pt"
-    command = _Command(group, "export", "models.export_model", summary, out=FILE, bundle=FOLDER)
+    command = _Command(
+        group, "export", "models.export_model", summary, out=FILE, bundle=Folder("bundle")
+    )
     command.takes_model()
     meaning = "default: onnx, unless FILE ends in .pt or .pth"
     command.add("--format", None, meaning, choices=("onnx", "arcface-torch"))
@@ -209,7 +224,7 @@ def _converting(group: Any) -> None:
 
 def _rewriting_sets(group: Any) -> None:
     summary = "say what a set is and what is wrong with it"
-    outputs = {"json": ".json", "contact_sheet": FILE, "write_exclusions": FILE}
+    outputs = {"json": REPORT, "contact_sheet": FILE, "write_exclusions": FILE}
     command = _Command(group, "check", "sets.check_set", summary, **outputs)
     command.parser.epilog = "The exit status is 1 if an image is unreadable."
     command.add("path", "PATH", f"{_ANY_SET}; or a .bin or a pair list")
@@ -223,7 +238,7 @@ def _rewriting_sets(group: Any) -> None:
     command.takes_lists()
 
     summary = "write a set as InsightFace RecordIO, aligning it if asked"
-    command = _Command(group, "pack", "sets.pack_set", summary, destination=FOLDER)
+    command = _Command(group, "pack", "sets.pack_set", summary, destination=Folder("pack"))
     command.rewrites(_ANY_SET, "a folder")
     command.may_detect()
     command.add("--size", "PIXELS", "the side to resize or align to", int)
@@ -233,7 +248,7 @@ def _rewriting_sets(group: Any) -> None:
     command.takes_workers()
 
     summary = "divide a set by person, into DEST/train, DEST/validation and DEST/test"
-    command = _Command(group, "split", "sets.split_set", summary, destination=FOLDER)
+    command = _Command(group, "split", "sets.split_set", summary, destination=Folder("split"))
     command.rewrites(_SET, "a folder")
     for name in ("--validation", "--test"):
         command.add(name, "SHARE", f"of the people; {_DEFAULT}", _within(0, 1), default=0.1)
@@ -249,7 +264,7 @@ def _rewriting_sets(group: Any) -> None:
 
 def _sorting_faces(group: Any) -> None:
     summary = "write the same tree of names, with the aligned face of each photograph"
-    command = _Command(group, "align", "faces.align_faces", summary, destination=RESUMED_FOLDER)
+    command = _Command(group, "align", "faces.align_faces", summary, destination=Folder("align"))
     command.parser.epilog = "The same command carries a stopped job on, and follows changes."
     command.add("photos", "PHOTOS", "a folder, with one for each person", _path)
     command.add("destination", "DEST", "a folder", _resolved)
@@ -270,19 +285,19 @@ def _sorting_faces(group: Any) -> None:
     command.may_detect()
 
     summary = "make one clean training set of one or more dirty ones"
-    command = _Command(group, "merge", "faces.merge_faces", summary, out=RESUMED_FOLDER)
+    command = _Command(group, "merge", "faces.merge_faces", summary, out=Folder("merge"))
     command.parser.epilog = "The same command carries a stopped job on, and follows changes."
     command.runs_model()
     command.add("sets", "SET", _ANY_SET, nargs="+")
     command.add("--out", "DEST", "a folder, for the packed set", _resolved, required=True)
     meaning = "test sets, whose people are dropped"
     command.add("--against", "SET", meaning, nargs="+", action="extend", default=[])
-    command.add("--decisions", "FILE", "rows like those of DEST/decisions.csv, which replace them")
+    command.add("--decisions", "FILE", "changed rows of DEST/decisions.csv; they are remembered")
     command.takes_lists()
     command.may_detect()
 
     summary = "rank likely wrong labels, duplicate identities and overlap with test sets"
-    command = _Command(group, "audit", "faces.audit_faces", summary, out=FOLDER)
+    command = _Command(group, "audit", "faces.audit_faces", summary, out=Folder("audit"))
     command.runs_model()
     command.add("source", "SOURCE", "a training set")
     meaning = "verification sets whose people should not be trained on"

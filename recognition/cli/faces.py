@@ -3,14 +3,14 @@
 import argparse
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from recognition.cli.arguments import FILE, FOLDER
+from recognition.cli.arguments import FILE
 from recognition.cli.options import (
     embedder_for,
     list_options,
@@ -24,14 +24,13 @@ from recognition.curation.audit import (
     EXCLUSIONS_FILE,
     REVIEW_FILE,
     audit,
-    mean_embeddings,
     open_people,
     write_findings,
 )
 from recognition.curation.cluster import cluster, estimate_threshold, far_for
-from recognition.curation.decisions import Decisions
 from recognition.curation.judge import Reason
-from recognition.curation.merge import Destination, gather, merge
+from recognition.curation.merging.catalogue import Sources
+from recognition.curation.merging.merge import CACHE, PAGE_FILE, TABLE_FILE, Merge
 from recognition.curation.review import MOST_ENTRIES, Entry, Section, Shown, review_page
 from recognition.curation.store import FOUND, Store
 from recognition.data import ImageSet, open_dataset, open_images
@@ -49,6 +48,7 @@ from recognition.inference.finder import FaceFinder, warn_if_unaligned
 from recognition.inference.neighbours import members_of
 from recognition.inference.thresholds import Thresholds
 from recognition.models import OpenedModel, open_model
+from recognition.outputs import OutputFolder
 from recognition.terminal import ResultTable, print_table, say
 
 _TYPICAL, _DOUBTFUL = 7, 3
@@ -73,6 +73,11 @@ def align_faces(arguments: argparse.Namespace) -> None:
     if result.removed:
         say(f"{result.removed:,} photograph(s) have left {source}, and their faces are removed.")
     say(f"{counts['aligned']:,} faces are in {out}, of which {counts['doubtful']:,} are doubtful.")
+    if result.spared:
+        say(
+            f"{len(result.spared):,} face(s) that you changed, such as {result.spared[0]}, stay as "
+            "they are. Delete one to have it made anew, or removed."
+        )
     if counts["no face"]:
         say(f"{counts['no face']:,} photograph(s) with no face are left out.")
     if result.errors:
@@ -102,6 +107,7 @@ def cluster_faces(arguments: argparse.Namespace) -> None:
                     f"A list cannot name the images in {files.source}. Give loose files."
                 )
             finder = open_finder(arguments)
+            model = model if finder else model.tried_on(files)
         with _scratch_store(model, arguments, finder) as store:
             records = store.embed(files)
     if not len(records):
@@ -206,14 +212,14 @@ def audit_faces(arguments: argparse.Namespace) -> None:
                 raise InputError(
                     f"{dataset.source} holds one identity. An audit compares two or more."
                 )
+            model = model.tried_on(dataset)
         warn_if_unaligned([dataset])
         with _scratch_store(model, arguments) as store:
-            tested = {
-                name: (people, mean_embeddings(people, store)) for name, people in sets.items()
-            }
+            found = [store.test_people(people) for people in sets.values()]
             faces = store.embed(dataset)
     if not len(faces):
         return
+    tested = dict(zip(sets, zip(sets.values(), filter(None, found), strict=True), strict=True))
     findings = audit(dataset, faces, tested, *limits)
     write_findings(out, findings, dataset)
     say(
@@ -233,29 +239,47 @@ def audit_faces(arguments: argparse.Namespace) -> None:
 
 
 def merge_faces(arguments: argparse.Namespace) -> None:
+    with ExitStack() as claim:
+        _merge_faces(arguments, claim)
+
+
+def _merge_faces(arguments: argparse.Namespace, claim: ExitStack) -> None:
+    out, job = arguments.out, None
     with on_all_ranks(arguments):
         with failing_together():
             model, finder = open_model(arguments.model), open_finder(arguments)
             sets = open_dataset(arguments.sets, sequential=True, **list_options(arguments))
             mix = sets if isinstance(sets, MixedDataset) else MixedDataset([sets])
-            out = Destination(arguments.out, mix)
-            if not out.mark.exists():
-                check_output(out.path, FOLDER, arguments)
-            elif not (arguments.decisions or arguments.overwrite):
-                out.check_unedited()
+            for part in mix.parts:
+                if out.is_relative_to(part.source):
+                    raise InputError(
+                        f"{out} lies in {part.source}, which must not change. Write elsewhere."
+                    )
             test_sets = list(map(open_people, arguments.against))
+            if rank() == 0:
+                folder = claim.enter_context(OutputFolder(out, "merge").claimed())
+                table = resolve_source(arguments.decisions) if arguments.decisions else None
+                job = Merge(Sources(mix, arguments.sets), folder, table, arguments.overwrite)
+            model = model if finder else model.tried_on(mix)
         warn_if_unaligned([] if finder else mix.parts)
-        store = Store(out.embeddings, embedder_for(model, arguments), model.whole_digest(), finder)
-        decisions = Decisions(mix, arguments.sets)
-        edits = arguments.decisions and resolve_source(arguments.decisions)
-        faces, tested = gather(decisions, out, store, test_sets, edits)
-        is_first = rank() == 0
-    if not is_first:  # The others leave, as deciding can take longer than they would wait.
+        embedder = embedder_for(model, arguments)
+        store = Store(out / CACHE / "embeddings", embedder, model.whole_digest(), finder)
+        tested = [store.test_people(people) for people in test_sets]
+        faces = store.embed(mix)
+    if job is None:  # The other ranks leave, as deciding can take longer than they would wait.
         return
-    packed = merge(decisions, out, store, faces, tested)
+    merged = job.finish(store, faces, list(filter(None, tested)))
+    decisions, packed = merged.decisions, merged.packed
     counts = enumerate(np.bincount(decisions.reason))
     rows = [[str(Reason(reason)), f"{count:,}"] for reason, count in counts if count]
     title = f"{len(mix):,} images under {mix.num_classes:,} labels"
     print_table(ResultTable(title, ["reason", "images"], rows))
-    say(f"Packed {packed.images:,} images of {packed.classes:,} people in {out.path}")
-    say(f"Look over the closest calls in {out.review}. {out.decisions} has every decision.")
+    if decisions.waiting:
+        say(f"{decisions.waiting:,} of your edits wait for images that are not in the sets now.")
+    if decisions.overruled:
+        say(
+            f"{decisions.overruled:,} image(s) that you kept show people of --against, and are "
+            "dropped. To keep one all the same, change its row again."
+        )
+    say(f"Packed {packed.images:,} images of {packed.classes:,} people in {out}")
+    say(f"Look over the closest calls in {out / PAGE_FILE}. {out / TABLE_FILE} has every decision.")

@@ -2,6 +2,7 @@
 
 import argparse
 import csv
+import io
 import json
 import logging
 import textwrap
@@ -22,7 +23,7 @@ from recognition.config import flattened
 from recognition.data.text.paths import spreadsheet_text
 from recognition.distributed import failing_together, rank
 from recognition.errors import InputError, check_choice
-from recognition.evaluation.protocols.all_pairs import open_all_pairs
+from recognition.evaluation.protocols.all_pairs import open_all_pairs, with_all_pairs
 from recognition.evaluation.protocols.identification import open_identification
 from recognition.evaluation.protocols.pair_verification import PairVerification
 from recognition.evaluation.protocols.sets import (
@@ -36,10 +37,11 @@ from recognition.evaluation.report.page import report_page
 from recognition.evaluation.report.paper import as_latex, as_markdown, paper_rows
 from recognition.evaluation.report.plots import runs_picture
 from recognition.evaluation.seen import ADVICE, Lineage
-from recognition.files import atomic_path, write_text_atomically
+from recognition.files import atomic_path
 from recognition.inference.finder import warn_if_unaligned
 from recognition.inference.stored import StoredFaces
 from recognition.models import find_model_folder, open_model
+from recognition.outputs import write_report
 from recognition.runs.migration import migrated
 from recognition.runs.results import (
     SEEN_KEY,
@@ -61,15 +63,18 @@ def evaluate(arguments: argparse.Namespace) -> None:
     if arguments.table:
         suffix = arguments.table.suffix.lower()
         check_choice("The ending of --table", suffix, [*_MARKUPS, ".csv"])
-        arguments.outputs = {**arguments.outputs, "table": suffix}
     with on_all_ranks(arguments), _keeping_warnings() as warnings:
         with failing_together():
             paths = name_models([arguments.model, *arguments.compare])
             models = {path: open_model(path) for path in paths.values()}
-            embedders = {key: embedder_for(models[path], arguments) for key, path in paths.items()}
             sets, finder = _open_sets(arguments), open_finder(arguments)
             galleries = (getattr(scored, "gallery", None) for scored in sets.values())
             stored = next((found for found in galleries if isinstance(found, StoredFaces)), None)
+            aligned = [images for scored in sets.values() for images in scored.unchecked_images()]
+            for path, model in models.items():
+                tried = model.tried_on(aligned[0]) if aligned and not finder else model
+                models[path] = tried.as_in(stored.model if stored else None)
+            embedders = {key: embedder_for(models[path], arguments) for key, path in paths.items()}
             maker = open_enroller(arguments, models, stored)
             enroller = embedder_for(maker, arguments) if maker else None
         with failing_together():
@@ -84,11 +89,11 @@ def evaluate(arguments: argparse.Namespace) -> None:
         outcomes, comparisons = {}, {}
         for name, evaluation_set in sets.items():
             outcomes[name] = {
-                model: evaluation_set.run(embedder, printable(f"{model} on {name}"), enroller)
-                for model, embedder in embedders.items()
+                title: evaluation_set.run(embedder, printable(f"{title} on {name}"), enroller)
+                for title, embedder in embedders.items()
             }
-            for model, outcome in outcomes[name].items():
-                outcome.details[SEEN_KEY] = (model, name) in seen
+            for title, outcome in outcomes[name].items():
+                outcome.details[SEEN_KEY] = (title, name) in seen
                 outcome.protocol += f" Mirror images: {'no' if arguments.no_flip else 'added'}."
                 if enroller:
                     old = Path(arguments.gallery_model).name
@@ -97,7 +102,7 @@ def evaluate(arguments: argparse.Namespace) -> None:
                 comparisons[name] = compare(outcomes[name])
                 _print_comparison(name, comparisons[name])
     if is_first and arguments.json:
-        write_text_atomically(arguments.json, json.dumps(comparisons, indent=2) + "\n")
+        write_report(arguments.json, json.dumps(comparisons, indent=2) + "\n")
     if is_first and arguments.table:
         _write_table(arguments.table, paper_rows(comparisons))
         say(f"Wrote {arguments.table}")
@@ -111,7 +116,7 @@ def evaluate(arguments: argparse.Namespace) -> None:
         page = report_page(
             sets, outcomes, comparisons, curves, faces=arguments.faces, warnings=warnings
         )
-        write_text_atomically(arguments.report, page)
+        write_report(arguments.report, page)
         say(f"Wrote {arguments.report}")
 
 
@@ -177,7 +182,8 @@ def _open_set(path: str, arguments: argparse.Namespace) -> EvaluationSet:
     try:
         if arguments.all_pairs:
             return open_all_pairs(path, **list_options(arguments))
-        return open_evaluation_set(path, arguments.folder, arguments.one_to_many)
+        found = open_evaluation_set(path, arguments.folder, arguments.one_to_many)
+        return with_all_pairs(found) if isinstance(found, PairVerification) else found
     except InputError as error:
         if path and (find_model_folder(path) or path.lower().endswith((".onnx", ".pt", ".pth"))):
             raise InputError(
@@ -236,12 +242,7 @@ def _shown(cell: Any) -> str:
 
 def _write_table(path: Path, rows: list[Any]) -> None:
     if markup := _MARKUPS.get(path.suffix.lower()):
-        return write_text_atomically(path, markup(rows))
-    with (
-        atomic_path(path) as partial,
-        partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
-    ):
-        csv.writer(file).writerows(
-            [spreadsheet_text(cell) if isinstance(cell, str) else cell for cell in row]
-            for row in rows
-        )
+        return write_report(path, markup(rows))
+    cells = ([spreadsheet_text(c) if isinstance(c, str) else c for c in row] for row in rows)
+    csv.writer(text := io.StringIO()).writerows(cells)
+    write_report(path, text.getvalue())

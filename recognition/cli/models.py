@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from recognition.cli.arguments import FILE, FOLDER
+from recognition.cli.arguments import FILE, Folder
 from recognition.cli.options import if_larger
 from recognition.cli.outputs import check_output, check_outputs
 from recognition.data import PairSet, open_images
@@ -13,7 +13,6 @@ from recognition.errors import InputError, check_range
 from recognition.evaluation import open_verification_sets
 from recognition.evaluation.calibration import best_pixels, calibrate
 from recognition.evaluation.seen import ADVICE, Lineage
-from recognition.files import atomic_path
 from recognition.models import Facts, open_model
 from recognition.models.bundle import complete_bundle
 from recognition.models.export import (
@@ -27,6 +26,7 @@ from recognition.models.export import (
 from recognition.models.hub import licence_line
 from recognition.models.onnx.int8 import sample_faces
 from recognition.models.onnx.proof import RUNTIMES
+from recognition.outputs import replacing_folder
 from recognition.terminal import ResultTable, print_table, say
 
 
@@ -35,7 +35,7 @@ def import_model(arguments: argparse.Namespace) -> None:
     dest, pixels = arguments.dest, _pixels(arguments)
     pairs = _calibration_set(arguments.calibrate, arguments.source)
     model = open_model(arguments.source, pixels, warn=not pairs)
-    check_output(dest, FILE if model.spec is None else FOLDER, arguments)
+    check_output(dest, FILE if model.spec is None else Folder("import"), arguments)
     if model.spec and dest.suffix.lower() in (".onnx", ".pt", ".pth", ".ckpt", ".safetensors"):
         raise InputError(
             f"{dest} is named like a file, but this model is imported as a folder. Name a "
@@ -65,6 +65,9 @@ def export_model(arguments: argparse.Namespace) -> None:
     calibrate = _calibration(pairs, arguments)
     images = open_images(arguments.int8) if arguments.int8 else pairs and pairs[1].images
     model = open_model(arguments.model)
+    if images:
+        model = model.tried_on(images)
+    model.check_usable()
     if target is None:
         facts = export_arcface_torch(model, out, calibrate)
         say(f"Wrote {out}")
@@ -72,7 +75,7 @@ def export_model(arguments: argparse.Namespace) -> None:
         size = model.network.image_size
         faces = sample_faces(images, size, if_larger(arguments)) if images else None
         if target.is_bundled:
-            with atomic_path(out.resolve()) as folder:
+            with replacing_folder(out.resolve(), "bundle") as folder:
                 report = export_onnx(model, folder / "model.onnx", target, faces, calibrate)
                 complete_bundle(folder / "model.onnx", report.trials)
         else:
@@ -143,10 +146,8 @@ def _print_report(out: Path, report: OnnxExport, kind_of_faces: str) -> None:
         f"Wrote {out}: {report.parameters:,} parameters, and {2 * report.multiply_adds / 1e6:,.1f} "
         f"MFLOPs a face ({report.multiply_adds / 1e6:,.1f} M multiply-adds)."
     )
-    if not report.trials:
-        return say(
-            "It is the file that was trained, with new weights, so it takes that one's place."
-        )
+    if report.keeps_its_ports:
+        say("It is the file that was trained, with new weights, so it takes that one's place.")
     title = f"Agreement with the source on {kind_of_faces} faces, and latency on one thread"
     header = ["runtime", "weights", "MB", "mean cosine", "least", "ms a face"]
     print_table(ResultTable(title, header, [trial.cells() for trial in report.trials]))

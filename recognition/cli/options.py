@@ -81,7 +81,7 @@ def open_enroller(
 ) -> OpenedModel | None:
     """That of --gallery-model, once the gallery is known to suit each of `models`, by its path."""
     name = arguments.gallery_model
-    enroller = None if name is None else open_model(name)
+    enroller = None if name is None else open_model(name).as_in(stored.model if stored else None)
     makers = {name: enroller} if enroller else models
     if stored:
         for path, maker in makers.items():

@@ -18,8 +18,8 @@ from recognition.curation.review import SHEET_SUFFIXES, save_contact_sheet
 from recognition.curation.split import split
 from recognition.data import open_dataset, open_pair_set, write_exclusions
 from recognition.errors import InputError
-from recognition.files import write_text_atomically
 from recognition.inference.finder import warn_if_unaligned
+from recognition.outputs import write_report
 from recognition.terminal import say
 
 _SHOWN = 10
@@ -55,7 +55,7 @@ def check_set(arguments: argparse.Namespace) -> int:
         say(line)
     warn_if_unaligned([getattr(data, "images", data)], detector)
     if arguments.json:
-        write_text_atomically(arguments.json, json.dumps(report, indent=1) + "\n")
+        write_report(arguments.json, json.dumps(report, indent=1) + "\n")
     if arguments.contact_sheet:
         save_contact_sheet(data, arguments.contact_sheet)
     if arguments.write_exclusions:

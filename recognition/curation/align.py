@@ -1,6 +1,7 @@
 """Aligning an album: find every photograph's faces, then choose each one's subject.
 
 The faces mirror the photographs. What is gone from the album, or unreadable, leaves nothing behind.
+A face that the user has changed is theirs, and is neither replaced nor removed.
 """
 
 import csv
@@ -8,7 +9,7 @@ import itertools
 from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -36,21 +37,20 @@ from recognition.data.photo import open_photo
 from recognition.data.text.paths import format_rows, listed_path, spreadsheet_text
 from recognition.errors import InputError
 from recognition.files import (
-    atomic_path,
-    is_partial,
-    remove_abandoned,
     stamp_of,
-    write_text_atomically,
 )
 from recognition.inference.detector import FaceDetector
 from recognition.inference.embedder import Embedder
 from recognition.inference.subjects import Sighting, choose_subjects, survey
 from recognition.inference.yunet import Face
+from recognition.outputs import OutputFolder, check_loss
 
 _HEIF_SUFFIXES = (".heic", ".heif")
 _OTHER_FACES = 6
+_HAS_RECORD = "has a record"
+_LISTS = (ALIGN_LANDMARKS, ALIGN_REVIEW, ALIGN_PAGE)
 _ADVICE = {
-    "doubtful": "These were written. If one is wrong, remove its photograph and align again.",
+    "doubtful": "These were written. Replace a wrong one, or remove its photo and align again.",
     "no face": "These were left out.",
 }
 
@@ -61,53 +61,60 @@ class Aligned:
     done_before: int
     removed: int  # photographs that have left the album
     errors: list[str]
+    spared: list[str]  # the user's files, which this job would have replaced or removed
 
 
 class AlignedTree:
     """A face has its photograph's name and type. Few programs read HEIC, so that becomes JPEG."""
 
-    def __init__(self, photos: ImageFiles, folder: Path) -> None:
-        self._photos, self.folder, self._unfinished = photos, folder, folder / ".partial-face"
+    def __init__(self, photos: ImageFiles, output: OutputFolder) -> None:
+        self._photos, self.output, self.folder = photos, output, output.path
+        self.spared: set[str] = set()
         names = partial(map, photos.image_name, range(len(photos)))
         heif = {_stem(name) for name in names() if name.lower().endswith(_HEIF_SUFFIXES)}
         self._uses = Counter(stem for stem in map(_stem, names()) if stem in heif)
 
-    def path(self, index: int) -> Path:
+    def name(self, index: int) -> str:
         name = self._photos.image_name(index)
         if name.lower().endswith(_HEIF_SUFFIXES):
             name = (name if self._uses[_stem(name)] > 1 else name.rpartition(".")[0]) + ".jpg"
-        return self.folder / (f"{name}.png" if name == ALIGN_SHEET else name)
+        return f"{name}.png" if name == ALIGN_SHEET else name
+
+    def path(self, index: int) -> Path:
+        return self.folder / self.name(index)
+
+    def faces(self) -> set[str]:
+        """The names of those that were written."""
+        return set(self.output.names) - {*_LISTS, ALIGN_SHEET}
 
     def encode(self, index: int, face: Image.Image) -> bytes:
         return encode_image(face, Image.registered_extensions()[self.path(index).suffix.lower()])
 
     def write(self, index: int, encoded: bytes) -> None:
-        path = self.path(index)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        # Not `atomic_path`: waiting for the disk would take longer than finding the face.
-        self._unfinished.write_bytes(encoded)
-        self._unfinished.replace(path)
+        if not self.output.write(self.name(index), encoded):
+            self.spared.add(self.name(index))
 
-    def remove(self, face: Path) -> None:
-        """With the folders that it leaves empty, as their names are people's."""
-        with suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError):
-            face.unlink()
-        with suppress(OSError):
-            for folder in face.relative_to(self.folder).parents[:-1]:
-                (self.folder / folder).rmdir()
+    def remove(self, names: Iterable[str]) -> None:
+        self.spared.update(name for name in names if not self.output.remove(name))
 
-    def remove_all_but_current(self, earlier: Iterable[str]) -> None:
-        """Whatever was written for the photographs of these names, unless one has its place now."""
-        current = set(map(self.path, range(len(self._photos))))
-        self._unfinished.unlink(missing_ok=True)
-        for name in earlier:
-            spellings = [f"{name}.png" if name == ALIGN_SHEET else name]
-            if name.lower().endswith(_HEIF_SUFFIXES):
-                spellings = [f"{name}.jpg", f"{name.rpartition('.')[0]}.jpg"]
-            for face in {self.folder / spelling for spelling in spellings} - current:
-                # A journal from elsewhere must not reach outside its folder.
-                if face.resolve().is_relative_to(self.folder):
-                    self.remove(face)
+
+def _face_names(photo: str) -> list[str]:
+    """Those that a photograph's face may have, whichever others the album holds."""
+    if photo.lower().endswith(_HEIF_SUFFIXES):
+        return [f"{photo}.jpg", f"{photo.rpartition('.')[0]}.jpg"]
+    return [f"{photo}.png" if photo == ALIGN_SHEET else photo]
+
+
+def _written_earlier(folder: Path, journal: Journal) -> Iterator[str]:
+    """An earlier release kept no record, but its journal has the size of each face."""
+    yield from (name for name in (*_LISTS, ALIGN_SHEET) if (folder / name).is_file())
+    for photo in list(journal.names()):
+        entry = journal.get(photo)  # None if its job was killed while it wrote this face.
+        for name in _face_names(photo):
+            is_inside = (folder / name).resolve().is_relative_to(folder.resolve())
+            size = stamp_of(folder / name)[0]
+            if is_inside and size >= 0 and (entry is None or size == entry.written_bytes):
+                yield name
 
 
 class Lists:
@@ -195,19 +202,16 @@ class _Thumbnails(ImageSet):
 
 @contextmanager
 def writing_lists(photos: ImageFiles, tree: AlignedTree) -> Iterator[Lists]:
+    # An earlier release's sheet goes too, as it holds faces.
     with (
-        atomic_path(tree.folder / ALIGN_LANDMARKS) as points_path,
-        atomic_path(tree.folder / ALIGN_REVIEW) as review_path,
-        points_path.open("w", encoding="utf-8") as points,
+        tree.output.replacing([*_LISTS, ALIGN_SHEET]) as made,
+        (made / ALIGN_LANDMARKS).open("w", encoding="utf-8") as points,
         # Excel reads UTF-8 only after a byte order mark.
-        review_path.open("w", encoding="utf-8-sig", errors="replace", newline="") as review,
+        (made / ALIGN_REVIEW).open("w", encoding="utf-8-sig", errors="replace", newline="") as rows,
     ):
-        yield (lists := Lists(photos, tree, points, review))
-    if page := lists.page():
-        write_text_atomically(tree.folder / ALIGN_PAGE, page)
-    else:
-        (tree.folder / ALIGN_PAGE).unlink(missing_ok=True)
-    (tree.folder / ALIGN_SHEET).unlink(missing_ok=True)  # An earlier release's, which holds faces.
+        yield (lists := Lists(photos, tree, points, rows))
+        if page := lists.page():
+            (made / ALIGN_PAGE).write_text(page, "utf-8")
 
 
 def _stem(name: str) -> str:
@@ -231,42 +235,20 @@ def align_album(
         raise InputError(f"{source} is not a folder. Name the folder of the photographs.")
     if destination.is_relative_to(source) or source.is_relative_to(destination):
         raise InputError(f"One of {source} and {destination} holds the other. Write elsewhere.")
-    is_used = not all(map(is_partial, destination.glob("*")))
-    if is_used and not (overwrite or (destination / ALIGN_JOURNAL).is_file()):
-        raise InputError(
-            f"{destination} is not an empty folder. Write elsewhere, or into it with --overwrite."
-        )
     with uncached(source, destination):
         photos = open_image_folder(source)
-    destination.mkdir(parents=True, exist_ok=True)
-    with open_journal(destination / ALIGN_JOURNAL) as journal:
-        job = _Job(photos, AlignedTree(photos, destination), journal, detector, embedder)
-        known = set(journal.names())
-        gone = known.difference(map(photos.image_name, range(len(photos))))
-        earlier = journal.setting("album") or str(source)
-        # An album that has moved is gone from its old place, and still has some of its names.
-        is_other = earlier != str(source) and (Path(earlier).exists() or gone == known)
-        if is_other and not overwrite:
-            raise InputError(
-                f"{destination} holds the faces of {earlier}. Write elsewhere, or replace them "
-                "with --overwrite."
-            )
-        (destination / ALIGN_UNFINISHED).touch()
-        remove_abandoned(destination)
-        job.tree.remove_all_but_current(known)
-        method = f"{detector and detector.digest} {model_digest}"
-        if is_other or journal.setting("method") != method:
-            journal.outdate()
-        journal.set("album", str(source))
-        journal.set("method", method)
-        journal.forget(gone)
-        pending = array("q", filter(job.is_pending, range(len(photos))))
-        job.find_faces(pending, workers)
-        with writing_lists(photos, job.tree) as lists:
-            for _, indices in itertools.groupby(range(len(photos)), job.person_of):
-                job.choose(list(indices), lists)
-        (destination / ALIGN_UNFINISHED).unlink()
-    return Aligned(lists.counts, len(photos) - len(pending), len(gone), list(job.errors.values()))
+    with OutputFolder(destination, "align").claimed() as output:
+        tree = AlignedTree(photos, output)
+        if not (destination / ALIGN_JOURNAL).is_file():
+            output.check_free([*map(tree.name, range(len(photos))), *_LISTS])
+            if not (output.is_empty or overwrite):
+                raise InputError(
+                    f"{destination} is not an empty folder. Write elsewhere, or beside its files "
+                    "with --overwrite."
+                )
+        with open_journal(destination / ALIGN_JOURNAL) as journal:
+            job = _Job(photos, tree, journal, detector, embedder, overwrite)
+            return job.run(f"{detector and detector.digest} {model_digest}", workers)
 
 
 @dataclass
@@ -276,7 +258,64 @@ class _Job:
     journal: Journal
     detector: FaceDetector | None
     embedder: Embedder | None
+    overwrite: bool
     errors: dict[int, str] = field(default_factory=dict)
+    faceless: set[str] = field(default_factory=set)  # The faces of these names are to go.
+
+    def run(self, method: str, workers: int | None) -> Aligned:
+        photos, tree, journal = self.photos, self.tree, self.journal
+        if not (tree.output.names or journal.setting(_HAS_RECORD)):
+            tree.output.adopt(_written_earlier(tree.folder, journal))
+        known, everything = set(journal.names()), range(len(photos))
+        gone = known.difference(map(photos.image_name, everything))
+        new = [index for index in everything if photos.image_name(index) not in known]
+        is_other_album = self._is_other_album(is_all_gone=gone == known)
+        tree.output.check_free([*map(tree.name, new), *_LISTS])
+        earlier_faces = tree.faces()
+        outdated = earlier_faces.difference(map(tree.name, everything))
+        lost = self._lost(gone, new, outdated)
+        self._check_loss(lost, len(earlier_faces))
+
+        (tree.folder / ALIGN_UNFINISHED).touch()
+        tree.output.save()
+        tree.remove(outdated)
+        if is_other_album or journal.setting("method") != method:
+            journal.outdate()
+        for key, value in (("album", photos.source), ("method", method), (_HAS_RECORD, "yes")):
+            journal.set(key, value)
+        journal.forget(gone)
+        pending = array("q", filter(self.is_pending, everything))
+        self.find_faces(pending, workers)
+        self._check_loss(lost | (self.faceless & earlier_faces), len(earlier_faces))
+        with writing_lists(photos, tree) as lists:
+            for _, indices in itertools.groupby(everything, self.person_of):
+                self.choose(list(indices), lists)
+        (tree.folder / ALIGN_UNFINISHED).unlink()
+        done_before, errors = len(photos) - len(pending), list(self.errors.values())
+        return Aligned(lists.counts, done_before, len(gone), errors, sorted(tree.spared))
+
+    def _is_other_album(self, is_all_gone: bool) -> bool:
+        """An album that has moved is gone from its old place, and still has some of its names."""
+        source = self.photos.source
+        earlier = self.journal.setting("album") or source
+        is_other = earlier != source and (Path(earlier).exists() or is_all_gone)
+        if is_other and not self.overwrite:
+            raise InputError(
+                f"{self.tree.folder} holds the faces of {earlier}. Write elsewhere, or replace "
+                "them with --overwrite."
+            )
+        return is_other
+
+    def _lost(self, gone: set[str], new: list[int], outdated: set[str]) -> set[str]:
+        """The outdated faces, but for those whose photograph only has another name now."""
+        new_stamps = {tuple(self._stamp(index)) for index in new}
+        entries = ((photo, self.journal.get(photo)) for photo in gone)
+        moved = (photo for photo, entry in entries if entry and tuple(entry.stamp) in new_stamps)
+        return set(filter(self.tree.output.is_free, outdated.difference(*map(_face_names, moved))))
+
+    def _check_loss(self, lost: set[str], total: int) -> None:
+        if lost and not self.overwrite:
+            check_loss(len(lost), total, self.tree.folder, min(lost))
 
     def person_of(self, index: int) -> str | int:
         """Without a model or a folder, each photograph stands alone."""
@@ -287,11 +326,13 @@ class _Job:
         entry = self.journal.get(self.photos.image_name(index))
         if entry is None or entry.stamp != self._stamp(index):
             return True
-        return bool(entry.found.faces) and stamp_of(self.tree.path(index))[0] != entry.written_bytes
+        has_file = stamp_of(self.tree.path(index))[0] > 0
+        if not entry.found.faces:  # A face that is still there is one that a rerun was to remove.
+            return has_file and self.tree.name(index) in self.tree.output.names
+        return not has_file
 
     def find_faces(self, pending: "array[int]", workers: int | None) -> None:
         stamps = np.fromiter(map(self._stamp, pending), (np.int64, 2), len(pending))
-        # Named before any face is written, so that a later run can remove it if this one is killed.
         self.journal.expect(map(self.photos.image_name, pending))
         job = self.photos, pending, self.detector, self.embedder, "Aligning"
         results = survey(*job, workers=workers, encode=self.tree.encode)
@@ -309,16 +350,21 @@ class _Job:
             if entry and entry.found.faces:
                 entries[index] = entry
             else:
-                lists.add_failure(index, self.errors.get(index))
+                self._leave_out(index, lists)
         subjects = choose_subjects([entry.found for entry in entries.values()])
         for (index, entry), (number, doubts) in zip(entries.items(), subjects, strict=True):
             try:
                 self._settle(index, entry, number)
             except InputError as error:
                 self._fail(index, error)
-                lists.add_failure(index, str(error))
+                self._leave_out(index, lists)
             else:
                 lists.add_face(index, entry.found.faces[number], doubts)
+
+    def _leave_out(self, index: int, lists: Lists) -> None:
+        if (name := self.tree.name(index)) in self.tree.output.names:
+            self.tree.remove([name])
+        lists.add_failure(index, self.errors.get(index))
 
     def _settle(self, index: int, entry: Recorded, subject: int) -> None:
         if subject != entry.written:
@@ -333,12 +379,12 @@ class _Job:
         if encoded:
             self.tree.write(index, encoded)
         else:
-            self.tree.remove(self.tree.path(index))
+            self.faceless.add(self.tree.name(index))
         self.journal.put(self.photos.image_name(index), replace(entry, written_bytes=len(encoded)))
 
     def _fail(self, index: int, error: InputError) -> None:
         self.errors[index] = str(error)
-        self.tree.remove(self.tree.path(index))
+        self.faceless.add(self.tree.name(index))
         self.journal.expect([self.photos.image_name(index)])
 
     def _stamp(self, index: int) -> list[int]:

@@ -4,8 +4,7 @@ Embeddings are taken relative to the set's mean, which removes what all its face
 """
 
 import csv
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -15,29 +14,21 @@ from torch.nn import functional
 
 from recognition.curation.judge import sums_by
 from recognition.curation.review import MOST_ENTRIES, Entry, Section, Shown, Ticks, review_page
-from recognition.curation.store import FOUND, Store
-from recognition.data import FaceDataset, ImageSet, open_dataset, open_pair_set, write_exclusions
+from recognition.curation.store import FOUND, LabelledImages, TestPeople
+from recognition.data import FaceDataset, open_dataset, open_pair_set, write_exclusions
 from recognition.data.formats.recordio import find_rec
-from recognition.data.images import may_be_photograph
 from recognition.data.text.exclusions import EXCLUSIONS_TITLE, exclusion_lines
 from recognition.data.text.pair_lists import is_cfp_split
 from recognition.data.text.paths import spreadsheet_text
 from recognition.evaluation.protocols.ijb import is_ijb, open_ijb_images
-from recognition.files import atomic_path
 from recognition.inference.neighbours import linked_groups, members_of, neighbours
+from recognition.outputs import replacing_folder
 
 EXCLUSIONS_FILE, REVIEW_FILE = "exclusions.txt", "review.html"
 # Scores differ from model to model, so a limit lies this many deviations above the usual score.
 _DEVIATIONS, _SAME_PERSON_RANGE, _MARGIN_RANGE = 4.0, (0.5, 0.9), (0.2, 0.6)
 _NEIGHBOURS, _ROWS_AT_ONCE, _PICTURES = 12, 16384, 4
 _Row = tuple[list[str | int | float], list[Shown]]
-
-
-@dataclass(frozen=True)
-class LabelledImages:
-    images: ImageSet
-    labels: np.ndarray  # per image: its place in `names`
-    names: Sequence[str]
 
 
 def open_people(source: str) -> LabelledImages:
@@ -54,18 +45,6 @@ def open_people(source: str) -> LabelledImages:
         return LabelledImages(pairs.images, labels, names)
     dataset = open_dataset(source)
     return LabelledImages(dataset, np.asarray(dataset.labels), dataset.class_names)
-
-
-def mean_embeddings(people: LabelledImages, store: Store) -> Tensor:
-    """A row for each person. A detector is used on what may be photographs. All ranks call it."""
-    images, labels = people.images, torch.tensor(people.labels, dtype=torch.int64)
-    is_large = may_be_photograph(images.photo(0).size, store.embedder.model.image_size)
-    if is_large and store.finder and store.finder.detector:
-        labels = labels[(images := store.finder.faces(images)).kept]
-    sums = torch.zeros(len(people.names), store.embedder.embedding_dim)
-    for start, features in store.embedder.stream(images, "Embedding a test set"):
-        sums.index_add_(0, labels[start : start + len(features)], functional.normalize(features))
-    return sums / labels.bincount(minlength=len(sums)).clamp(min=1)[:, None]
 
 
 class Finding:
@@ -116,12 +95,12 @@ class Finding:
 def audit(
     dataset: FaceDataset,
     faces: np.ndarray,
-    test_sets: Mapping[str, tuple[LabelledImages, Tensor]],
+    test_sets: Mapping[str, tuple[LabelledImages, TestPeople]],
     same_person: float | None,
     margin: float | None,
     top: int,
 ) -> list[Finding]:
-    """From `face_records`, and the test sets' `mean_embeddings`. A limit of None is estimated."""
+    """From `face_records`. A limit of None is estimated."""
     labels, names = np.asarray(dataset.labels, np.int64), dataset.class_names
     rows, (found,) = torch.from_numpy(faces["embedding"]), np.nonzero(faces["state"] == FOUND)
     sizes = np.bincount(labels[found], minlength=len(names))
@@ -171,7 +150,9 @@ def audit(
         pictures = [person(i), person(larger, "looks like {}")]
         return [names[i], sizes[i], names[larger], sizes[larger], float(to_twin[i])], pictures
 
-    nearest = [_nearest(sums, means - mean) for _, means in test_sets.values()]
+    nearest = [_nearest(sums, tested.means - mean) for _, tested in test_sets.values()]
+    for (cosines, _), (_, tested) in zip(nearest, test_sets.values(), strict=True):
+        cosines[labels[tested.are_among(faces)]] = 1  # A copy needs no model to be seen.
 
     def shared(entry: int) -> _Row:
         number, i = divmod(entry, len(names))
@@ -215,8 +196,7 @@ def _unusually_high(scores: np.ndarray, bounds: tuple[float, float]) -> float:
 
 def write_findings(folder: Path, findings: list[Finding], dataset: FaceDataset) -> None:
     """Make a new folder with a CSV file for each list, the exclusion list and the page."""
-    with atomic_path(folder, stale=["shared.csv"]) as made:
-        made.mkdir()
+    with replacing_folder(folder, "audit") as made:
         for finding in findings:
             rows = [[*finding.header, "excluded", *["file"] * (finding is findings[0])]]
             for number, row in enumerate(finding.rows):

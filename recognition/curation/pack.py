@@ -8,7 +8,7 @@ from collections import Counter
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 from PIL import Image
@@ -35,6 +35,7 @@ from recognition.data.text.paths import format_rows, listed_path
 from recognition.data.views import FilteredDataset
 from recognition.errors import InputError
 from recognition.files import atomic_path, write_text_atomically
+from recognition.outputs import replacing_folder
 
 logger = logging.getLogger(__name__)
 SKIPPED_FILE = "skipped.txt"
@@ -53,8 +54,15 @@ class Packed:
     skipped: int
 
 
-def pack(
+def pack(dataset: FaceDataset, destination: Path, **options: Any) -> Packed:
+    """Write the folder `destination`, whole or not at all, with `write_packed`'s options."""
+    with replacing_folder(destination, "pack") as folder:
+        return write_packed(dataset, folder, destination, **options)
+
+
+def write_packed(
     dataset: FaceDataset,
+    folder: Path,
     destination: Path,
     *,
     landmarks: np.ndarray | None = None,
@@ -64,7 +72,7 @@ def pack(
     max_unreadable_share: float = 0.01,
     if_larger: str | None = None,
 ) -> Packed:
-    """Write the folder `destination`, whole or not at all.
+    """Write the files into `folder`, from which the caller will move them to `destination`.
 
     Images keep their pixels exactly, unless `landmarks` aligns or `size` resizes them. Those are
     stored as JPEG, or as PNG if `lossless`. Labels are the classes, whose names are saved too.
@@ -99,8 +107,8 @@ def pack(
     sizes: Counter[tuple[int, int]] = Counter()
     large, at_once = 0, FACES_AT_ONCE if landmarks is None else PHOTOS_AT_ONCE
     payloads = scan(payload_of, len(dataset), "Packing", workers, at_once)
-    with atomic_path(destination, stale=[SKIPPED_FILE]) as folder, closing(payloads):
-        folder.mkdir()
+    with closing(payloads):
+        folder.mkdir(exist_ok=True)
         with (folder / "train.rec").open("wb") as file:
             writer = _Writer(file)
             for index, result in enumerate(payloads):

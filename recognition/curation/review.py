@@ -32,6 +32,7 @@ class Shown(NamedTuple):
     caption: str
     images: ImageSet
     indices: Sequence[int]
+    moves: Sequence[str] = ()  # for each, the start of a line that a typed name completes
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ class Ticks(NamedTuple):
     file: str
     start: str
     advice: str
+    names: Sequence[str] = ()  # suggested where one can be typed
 
 
 def review_page(title: str, sections: Sequence[Section], ticks: Ticks | None = None) -> str:

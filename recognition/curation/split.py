@@ -6,18 +6,19 @@ from pathlib import Path
 
 import numpy as np
 
-from recognition.curation.pack import Packed, pack
+from recognition.curation.pack import Packed, write_packed
 from recognition.data.dataset import FaceDataset
 from recognition.data.index.names import composed
 from recognition.data.pairs.drawing import draw_pairs
 from recognition.data.views import FilteredDataset
 from recognition.distributed import derive_seed
 from recognition.errors import InputError
-from recognition.files import atomic_path
 from recognition.inference.copies import copy_groups, thumbnails
 from recognition.inference.neighbours import linked_groups
+from recognition.outputs import replacing_folder
 
 logger = logging.getLogger(__name__)
+FEWEST_TO_CALIBRATE = 12
 _SIDES = ("train", "validation", "test")
 
 
@@ -54,16 +55,30 @@ def split(
             f"not every side has two.{other} Add people, or change --validation or --test."
         )
     sides, packed = _deal(dataset.class_names, groups, validation, test, seed), {}
-    with atomic_path(destination, stale=_SIDES) as folder:
+    for number in wanted[1:]:
+        labels = FilteredDataset(dataset, (sides == number)[dataset.labels]).labels
+        try:
+            draw_pairs(labels, str(destination / _SIDES[number]))
+        except InputError as error:
+            logger.warning(
+                f"{error} So neither training nor `evaluate` can use it. Raise --{_SIDES[number]}."
+            )
+    with replacing_folder(destination, "split") as folder:
         for number, name in ((side, _SIDES[side]) for side in wanted):
             part = FilteredDataset(dataset, (sides == number)[dataset.labels])
             if number:
-                try:
-                    draw_pairs(part.labels, str(destination / name))
-                except InputError as error:
-                    logger.warning(f"{error} Raise --{name}.")
-            packed[name] = pack(part, folder / name, workers=workers)
+                _warn_if_small(part, name, destination)
+            packed[name] = write_packed(part, folder / name, destination / name, workers=workers)
     return packed
+
+
+def _warn_if_small(part: FaceDataset, name: str, destination: Path) -> None:
+    if name == "validation" and part.num_classes < FEWEST_TO_CALIBRATE:
+        logger.warning(
+            f"{destination / name} has only {part.num_classes} people. It takes 7 to show that "
+            f"fine-tuning gains, and {FEWEST_TO_CALIBRATE} for a threshold with a FAR of 0.05. "
+            "Add people, or raise --validation."
+        )
 
 
 def _linked_people(dataset: FaceDataset, copies: np.ndarray) -> np.ndarray:

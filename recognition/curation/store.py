@@ -6,22 +6,25 @@ A part's file is named by a digest of its images' bytes and of the method, so no
 import hashlib
 import logging
 import tempfile
+from collections.abc import Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
+from torch import Tensor
+from torch.nn import functional
 
 from recognition.data import ImageSet
-from recognition.data.images import check_aligned, resize
+from recognition.data.images import check_aligned, may_be_photograph, resize
 from recognition.data.loading.workers import available_cores, map_overlapping
 from recognition.data.photo import as_written, lies_outside
 from recognition.distributed import failing_together, gather_json, rank, world_size
 from recognition.errors import InputError
 from recognition.files import atomic_path, remove
-from recognition.inference.copies import SIDE, thumbnail_of
+from recognition.inference.copies import SIDE, are_copies, thumbnail_of, thumbnails
 from recognition.inference.embedder import Embedder
 from recognition.inference.finder import RUNNERS_UP, FaceFinder, scan_photos
 from recognition.terminal import progress
@@ -33,10 +36,37 @@ _PART = 1024  # images
 
 def face_records(count: int, embedding_dim: int) -> np.ndarray:
     """What is kept of each image. Its `bytes` as stored tell the better of two copies."""
-    fields = [("embedding", "<f2", embedding_dim), ("thumbnail", "u1", SIDE**2)]
-    return np.zeros(
-        count, [*fields, ("landmarks", "<f8", (5, 2)), ("bytes", "<i4"), ("state", "<i4")]
-    )
+    fields = [
+        ("embedding", "<f2", embedding_dim),
+        ("thumbnail", "u1", SIDE**2),
+        ("landmarks", "<f8", (5, 2)),
+        ("digest", "<u8"),
+        ("bytes", "<i4"),
+        ("state", "<i4"),
+    ]
+    return np.zeros(count, fields)
+
+
+@dataclass(frozen=True)
+class LabelledImages:
+    images: ImageSet
+    labels: np.ndarray  # per image: its place in `names`
+    names: Sequence[str]
+
+
+@dataclass(frozen=True)
+class TestPeople:
+    """What a training set is compared with, to find the people of a test set in it."""
+
+    means: Tensor  # a row for each person
+    digests: np.ndarray  # of the images' bytes
+    thumbnails: np.ndarray
+
+    def are_among(self, faces: np.ndarray) -> np.ndarray:
+        """For each of some `face_records`, whether it is a copy of one of the test images."""
+        is_copy = np.isin(faces["digest"], self.digests)
+        is_copy |= are_copies(faces["thumbnail"], self.thumbnails)
+        return is_copy & (faces["state"] == FOUND)
 
 
 @dataclass(frozen=True)
@@ -45,6 +75,7 @@ class Store:
     embedder: Embedder
     model_digest: str
     finder: FaceFinder | None = None  # without one, the images are aligned faces
+    _used: set[str] = field(default_factory=set)  # the files that this job has read or written
 
     def embed(self, images: ImageSet) -> np.ndarray:
         """All ranks call it. Only the first gets `face_records`, which are mapped from a file."""
@@ -61,8 +92,7 @@ class Store:
         empty = face_records(0, self.embedder.embedding_dim)
         if rank() > 0:
             return empty
-        for stale in {path.name for path in self.folder.iterdir()} - set(names):
-            remove(self.folder / stale)
+        self._used.update(names)
         with tempfile.TemporaryFile(dir=self.folder) as whole:
             whole.writelines(np.load(self.folder / name).tobytes() for name in names)
             whole.flush()
@@ -77,7 +107,64 @@ class Store:
             raise InputError(f"No face was found in {images.source}. Check the images.")
         return faces
 
-    def _keep(self, images: ImageSet, indices: range, listed: np.ndarray | None) -> str:
+    def test_people(self, people: LabelledImages) -> TestPeople | None:
+        """All ranks call it, and only the first gets them."""
+        images, path = people.images, None
+        with failing_together():
+            if rank() == 0:
+                stored = map_overlapping(partial(_stored, images), range(len(images)))
+                digests = np.array([digest for _, digest in stored], np.uint64)
+                path = self._path(digests.tobytes() + people.labels.tobytes(), ".npz")
+                self._used.add(path.name)
+        if not gather_json(path is not None and path.is_file())[0]:
+            means, faces = self._mean_embeddings(people)
+            with failing_together():
+                if path:
+                    with atomic_path(path) as made:
+                        np.savez(made, means=means.numpy(), thumbnails=thumbnails(faces))
+        if path is None:
+            return None
+        with np.load(path) as arrays:
+            return TestPeople(torch.from_numpy(arrays["means"]), digests, arrays["thumbnails"])
+
+    def _mean_embeddings(self, people: LabelledImages) -> tuple[Tensor, ImageSet]:
+        """And the faces that they are of. A detector is used on what may be photographs."""
+        images, labels = people.images, torch.tensor(people.labels, dtype=torch.int64)
+        is_large = may_be_photograph(images.photo(0).size, self.embedder.model.image_size)
+        if is_large and self.finder and self.finder.detector:
+            images = faces = self.finder.faces(images)
+            labels = labels[faces.kept]
+        sums = torch.zeros(len(people.names), self.embedder.embedding_dim)
+        for start, features in self.embedder.stream(images, "Embedding a test set"):
+            of_features = labels[start : start + len(features)]
+            sums.index_add_(0, of_features, functional.normalize(features))
+        return sums / labels.bincount(minlength=len(sums)).clamp(min=1)[:, None], images
+
+    def nobody(self) -> Tensor:
+        """Models give whatever is no face nearly one embedding. Blots of several sizes find it."""
+        path = self._path(b"nobody", ".npy")
+        self._used.add(path.name)
+        if not path.is_file():
+            chance, size, blots = (
+                torch.Generator().manual_seed(0),
+                self.embedder.model.image_size,
+                [],
+            )
+            for side in (2, 4, 8, 16):
+                levels = torch.rand(8, 4, side, side, generator=chance)
+                tinted = 0.7 * levels[:, :1] + 0.3 * levels[:, 1:]
+                blots.append(functional.interpolate(tinted, size, mode="bicubic"))
+            rows = self.embedder.embed_here((255 * torch.cat(blots).clamp(0, 1)).byte())
+            with atomic_path(path) as made:
+                np.save(made, functional.normalize(rows.sum(dim=0), dim=0).numpy())
+        return torch.from_numpy(np.load(path))
+
+    def forget_the_rest(self) -> None:
+        """Delete the embeddings of images that have left the sets."""
+        for stale in {path.name for path in self.folder.iterdir()} - self._used:
+            remove(self.folder / stale)
+
+    def _path(self, content: bytes, suffix: str) -> Path:
         detector = self.finder and self.finder.detector
         method = (
             self.model_digest,
@@ -85,17 +172,19 @@ class Store:
             self.embedder.if_larger,
             detector and detector.digest,
         )
-        digest, sizes = hashlib.sha256(repr(method).encode()), []
-        for size, checksum in map_overlapping(partial(_stored, images), indices):
-            digest.update(checksum)
-            sizes.append(size)
-        digest.update(b"" if listed is None else listed[indices].tobytes())
-        path = self.folder / f"{digest.hexdigest()[:32]}.npy"
+        digest = hashlib.sha256(repr(method).encode() + content).hexdigest()
+        return self.folder / f"{digest[:32]}{suffix}"
+
+    def _keep(self, images: ImageSet, indices: range, listed: np.ndarray | None) -> str:
+        sizes, digests = zip(*map_overlapping(partial(_stored, images), indices), strict=True)
+        content = np.array(digests, np.uint64)
+        points = b"" if listed is None else listed[indices].tobytes()
+        path = self._path(content.tobytes() + points, ".npy")
         with suppress(OSError, ValueError, EOFError):
             if len(np.load(path)) == len(indices):
                 return path.name
         faces = self._embed_part(images, indices, listed)
-        faces["bytes"] = sizes
+        faces["bytes"], faces["digest"] = sizes, content
         with atomic_path(path) as made:
             np.save(made, faces)
         return path.name
@@ -141,9 +230,10 @@ class Store:
         return faces
 
 
-def _stored(images: ImageSet, index: int) -> tuple[int, bytes]:
+def _stored(images: ImageSet, index: int) -> tuple[int, int]:
+    """Its size, and a digest of its bytes."""
     try:
         content = images.encoded(index)
     except InputError:
         content = b""
-    return len(content), hashlib.sha256(content).digest()
+    return len(content), int.from_bytes(hashlib.sha256(content).digest()[:8])

@@ -209,10 +209,10 @@ class Relabelled(ChosenImages, FaceDataset):
     ) -> None:
         super().__init__(whole, range(len(whole)))
         self.labels, self.class_names, self.has_later_types = labels, names, whole.has_later_types
-        self._former, self._how = whole, how
+        self.whole, self._how = whole, how
 
     def _layout_digest(self) -> str:
-        return f"{self._former.fingerprint}, {self._how}"
+        return f"{self.whole.fingerprint}, {self._how}"
 
 
 def with_names_joined(mix: FaceDataset, names: Collection[str]) -> FaceDataset:

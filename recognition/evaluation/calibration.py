@@ -1,7 +1,6 @@
 """What a labelled set settles about a model: its thresholds, and the pixels that it wants."""
 
 from contextlib import suppress
-from dataclasses import replace
 
 import numpy as np
 import torch
@@ -14,16 +13,15 @@ from recognition.data.views import ChosenImages
 from recognition.errors import InputError
 from recognition.evaluation.protocols.pair_verification import pair_cosines, people_in, score_pairs
 from recognition.inference.embedder import Embedder
-from recognition.inference.thresholds import thresholds_of_all_pairs, thresholds_of_pairs
-from recognition.models import Threshold
-
-_CONVENTIONS = (
-    Pixels(),
-    Pixels(mean=(0,) * 3, std=(255,) * 3),
-    Pixels(mean=(0,) * 3, std=(1,) * 3),
-    Pixels(mean=(123.675, 116.28, 103.53), std=(58.395, 57.12, 57.375)),  # ImageNet's
-    Pixels(mean=(123.675, 116.28, 103.53), std=(1,) * 3),  # Caffe's
+from recognition.inference.thresholds import (
+    check_tells_apart,
+    thresholds_of_all_pairs,
+    thresholds_of_pairs,
 )
+from recognition.models import Threshold
+from recognition.models.pixels import CONVENTIONS
+
+_NOISE = 0.02  # Cosines that differ by less cannot be parted by a threshold.
 _TRIED_PAIRS = 200  # of each kind
 
 
@@ -44,6 +42,7 @@ def calibrate(name: str, pairs: PairSet, model: Backbone, if_larger: str | None)
         _BothWays(model), torch.device("cpu"), 64, False, show_progress=True, if_larger=if_larger
     )
     plain, mirrored = both.unit_embeddings(pairs.images, "Calibrating").chunk(2, dim=1)
+    check_tells_apart(functional.normalize(plain), name)
     thresholds = [
         *thresholds_of(functional.normalize(plain + mirrored), pairs, name, mirror=True),
         *thresholds_of(functional.normalize(plain), pairs, name, mirror=False),
@@ -65,15 +64,12 @@ def best_pixels(model: Backbone, pairs: PairSet, if_larger: str | None) -> Pixel
     sample = PairSet(images, places.reshape(-1, 2), same)
     embedder = Embedder(model, torch.device("cpu"), 64, flip=False, if_larger=if_larger)
     guess, gaps = model.pixels, {}
-    usual = [
-        replace(pixels, color_order=order) for pixels in _CONVENTIONS for order in ("RGB", "BGR")
-    ]
-    for pixels in usual:
+    for pixels in CONVENTIONS:
         model.pixels = pixels
         with suppress(InputError):  # Pixels of a wrong range can overflow.
             cosines = score_pairs(embedder, sample)
-            spread = np.sqrt(cosines[same].var() + cosines[~same].var() + 1e-12)
-            gaps[pixels] = (cosines[same].mean() - cosines[~same].mean()) / spread
+            spread = np.sqrt(cosines[same].var() + cosines[~same].var())
+            gaps[pixels] = (cosines[same].mean() - cosines[~same].mean()) / (spread + _NOISE)
     model.pixels = guess
     return max(gaps, key=gaps.__getitem__, default=guess)
 

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import yaml  # type: ignore[import-untyped]
 
 from recognition.data import ImageSet, open_dataset
 from recognition.data.index.names import composed
@@ -82,8 +81,8 @@ def _ancestors(model: str, visited: set[Path]) -> Iterator[TrainingPeople]:
     settings: Any = {}
     images = None
     # Where the set has moved or changed since, its names remain.
-    with suppress(InputError, OSError, yaml.YAMLError, LookupError, TypeError):
-        settings = yaml.safe_load(run.config.read_bytes())
+    with suppress(InputError, OSError, LookupError, TypeError):
+        settings = run.stored_settings()
         data, labelled = settings["data"], names != [""]
         if data["root"] and len(names) <= _MOST_REOPENED_PEOPLE:
             keys = ("exclude", "images", "path_column", "label_column")
@@ -91,7 +90,7 @@ def _ancestors(model: str, visited: set[Path]) -> Iterator[TrainingPeople]:
             if set(map(_plain, found.class_names)) == set(map(_plain, names)):
                 images = found
     yield TrainingPeople(names, images)
-    for key in ("init_from", "continue_from") if isinstance(settings, dict) else ():
+    for key in ("init_from", "continue_from"):
         yield from _ancestors(settings[key], visited | {folder}) if settings.get(key) else ()
 
 

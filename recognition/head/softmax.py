@@ -13,7 +13,7 @@ from torch import Tensor
 from recognition.distributed import Group, all_gather, rank
 from recognition.errors import check_choice, check_range
 from recognition.head.labels import agree_on_shards
-from recognition.head.margins import CombinedMargin
+from recognition.head.margins import check_combined, combined_logits
 
 # The peak of a sample with no negative. It is finite, so that differences of peaks are not NaN.
 NO_PEAK = -1e30
@@ -93,7 +93,7 @@ def margin_cross_entropy(
     """
     check_range("scale", scale, above=0)
     check_choice("reduction", reduction or "none", ("mean", "sum", "none"))
-    margin = CombinedMargin(m1, m2, m3)
+    check_combined(m1, m2, m3)
     problem = _shape_problem(cosines, labels)
     counts = agree_on_shards(labels, 0 if problem else cosines.shape[1], problem, group)
 
@@ -106,7 +106,7 @@ def margin_cross_entropy(
     sums = exponentials.sum(1, dtype=torch.float64)
     own = torch.stack([cosines.where(is_target, 0).sum(1).double(), peaks.double(), sums])
     terms = SoftmaxTerms.joined(own, all_gather(own.detach(), group), rank(group), scale)
-    target_logits = margin(terms.target_cosines)
+    target_logits = combined_logits(terms.target_cosines, m1, m2, m3)
     losses = terms.losses(target_logits, scale)
 
     reduced = {"mean": losses.mean, "sum": losses.sum}.get(reduction or "none", lambda: losses)()

@@ -1,4 +1,4 @@
-"""Finding copies of a picture by its thumbnail, also where it was saved again or changed."""
+"""Finding copies of a picture by its thumbnail, also where it was saved again or mirrored."""
 
 from contextlib import closing
 
@@ -36,9 +36,7 @@ def copy_groups(rows: np.ndarray) -> np.ndarray:
     groups, (left,) = np.arange(len(rows)), np.nonzero(np.ptp(rows, axis=1))
     # A burst can fill its frames' neighbourhoods, so one frame of each is searched again.
     while len(left):
-        levels = torch.from_numpy(rows[left]).half()
-        levels -= levels.mean(dim=1, keepdim=True)
-        cosines, others = (found.numpy() for found in neighbours(levels, levels, _NEIGHBOURS))
+        cosines, others = _likest(rows[left], rows[left], _NEIGHBOURS)
         is_copy = cosines >= _SAME_PICTURE
         links = groups[left[is_copy.nonzero()[0]]], groups[left[others[is_copy]]]
         groups = linked_groups(len(rows), *links)[groups]
@@ -46,6 +44,23 @@ def copy_groups(rows: np.ndarray) -> np.ndarray:
             break
         left = left[np.unique(groups[left], return_index=True)[1]]
     return groups
+
+
+def are_copies(rows: np.ndarray, originals: np.ndarray) -> np.ndarray:
+    """For each of the thumbnails in `rows`, whether it is a copy of one of the `originals`."""
+    return _likest(rows, originals, 1)[0][:, 0] >= _SAME_PICTURE
+
+
+def _likest(rows: np.ndarray, others: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """The highest correlations with `others` or with their mirror images, and their places."""
+    mirrored = others.reshape(-1, SIDE, SIDE)[..., ::-1].reshape(others.shape)
+    cosines, places = neighbours(_centred(rows), _centred(np.vstack([others, mirrored])), count)
+    return cosines.numpy(), places.numpy() % max(1, len(others))
+
+
+def _centred(rows: np.ndarray) -> torch.Tensor:
+    levels = torch.tensor(rows, dtype=torch.float16)
+    return levels.sub_(levels.mean(dim=1, keepdim=True))
 
 
 def is_near_copy(first: np.ndarray, second: np.ndarray) -> bool:

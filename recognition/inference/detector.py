@@ -26,6 +26,7 @@ from recognition.inference.yunet import (
 
 _OVERVIEW_SIDE, _CLOSE_UP_SIDE, _TILE_SIDE, _FINEST_SIDE = 640, 160, 640, 5120
 _TILE_OVERLAP = 64
+_GROUP_SCALE, _LARGEST_STEP = 0.5, 4
 _CLOSE_LOOK_SIDE, _CLOSE_LOOK_FACE = 128, 84  # the picture, and the template in its middle
 _MOST_CLOSE_LOOKS = 6
 # YuNet's landmarks show a third of a face's roll, and seldom over 8°. So each look turns further
@@ -69,7 +70,19 @@ class FaceDetector:
         return getattr(self.find, "digest", None) or repr(self.find)
 
     def __call__(self, photo: AnyPhoto) -> list[Face]:
-        return self.search(open_photo(photo))
+        return self.everyone(open_photo(photo))
+
+    def everyone(self, photo: Photo) -> list[Face]:
+        """`search` ends at a clear face. This goes on to the small and sideways ones beside it."""
+        faces = self.search(photo)
+        for views, lowest in _further_searches(photo.size):
+            for sighting in (face for view in views for face in self._look(photo, view)):
+                if any(is_same_place(sighting, known) for known in faces):
+                    continue
+                face = self._look_closely(photo, sighting)
+                if face is not None and face.score >= lowest:
+                    faces = _with_face(faces, _within(face, photo.size))
+        return sorted(faces, key=lambda face: prominence(face, photo.size), reverse=True)
 
     def search(self, photo: Photo, least_share: float = 0.0, quickly: bool = False) -> list[Face]:
         """It may leave out faces with under `least_share` of the first one's prominence.
@@ -150,11 +163,31 @@ def _searches(size: tuple[int, int]) -> Iterator[list[_View]]:
     scale = overview
     while scale < 1 and scale * max(size) < _FINEST_SIDE:
         scale = min(1, 3 * scale)
-        step = _TILE_SIDE - _TILE_OVERLAP
-        lefts, tops = (
-            range(0, max(1, round(scale * length) - _TILE_OVERLAP), step) for length in size
-        )
-        yield [_View(scale, -complex(x, y), (_TILE_SIDE,) * 2) for y in tops for x in lefts]
+        yield _tiles(size, scale)
+
+
+def _further_searches(size: tuple[int, int]) -> Iterator[tuple[list[_View], float]]:
+    """Groups of views, each with the score that a face in them must reach."""
+    overview = min(1, _OVERVIEW_SIDE / max(size))
+    if overview < 1:
+        # At half the size, a face of 40 pixels still has twice as many as YuNet needs.
+        finest = min(1, max(_GROUP_SCALE, 2 * overview))
+        if finest > _LARGEST_STEP * overview:  # A tile can cut a face that the overview misses.
+            yield _tiles(size, math.sqrt(finest * overview)), _LOWEST_LATER_SCORE
+        yield _tiles(size, finest), _LOWEST_LATER_SCORE
+    yield [_whole(size, overview * turn, border=16) for turn in (1j, -1j, -1)], _SURE_SCORE
+
+
+def _tiles(size: tuple[int, int], scale: float) -> list[_View]:
+    """Equal ones that overlap, and cover little else than the photograph."""
+    axes = []
+    for length in size:
+        to_cover = max(1, scale * length - _TILE_OVERLAP)
+        count = math.ceil(to_cover / (_TILE_SIDE - _TILE_OVERLAP))
+        side = 32 * math.ceil((to_cover / count + _TILE_OVERLAP) / 32)
+        axes.append((side, [number * (side - _TILE_OVERLAP) for number in range(count)]))
+    (width, lefts), (height, tops) = axes
+    return [_View(scale, -complex(x, y), (width, height)) for y in tops for x in lefts]
 
 
 def _whole(size: tuple[int, int], scale: complex, border: int = 0) -> _View:

@@ -87,7 +87,7 @@ class Gallery:
         `enroller` is the model that made the gallery, if that is another.
         """
         photo = open_photo(source)
-        faces = detector.search(photo) if detector else [None]
+        faces = detector.everyone(photo) if detector else [None]
         if not faces:
             return []
 

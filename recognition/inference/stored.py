@@ -4,6 +4,7 @@ import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path, PurePosixPath
 from typing import IO
 
@@ -17,8 +18,10 @@ from recognition.distributed import failing_together, rank
 from recognition.errors import InputError
 from recognition.files import atomic_path
 from recognition.inference.embedder import Embedder
+from recognition.outputs import replacing_folder
 
-_NAMES_AT_ONCE = _ROWS_AT_ONCE = 4096
+_NAMES_AT_ONCE = _ROWS_AT_ONCE = _FACES_COMPARED = 4096
+_ONE_PERSONS_LEAD = 0.2  # of the mean cosine, over that of two people
 
 
 @dataclass(frozen=True)
@@ -81,7 +84,7 @@ def _stored(source: str, arrays: Mapping[str, np.ndarray]) -> StoredFaces:
         paths = list(map(PurePosixPath, arrays["paths"].tolist()))
         if all(path.name.isdecimal() for path in paths):
             raise ValueError("its paths are only numbers, which name nobody")
-        people = [path.parent.name or path.stem for path in paths]
+        people = _people_in(paths, embeddings)
     lengths = {len(embeddings), len(people), len(people if quality is None else quality)}
     if embeddings.ndim != 2 or embeddings.dtype.kind != "f" or len(lengths) > 1 or not people:
         raise ValueError(f"it has {len(people)} names for {embeddings.dtype} {embeddings.shape}")
@@ -90,9 +93,39 @@ def _stored(source: str, arrays: Mapping[str, np.ndarray]) -> StoredFaces:
     return StoredFaces(source, embeddings, labels, names.tolist(), quality, model)
 
 
-def write_embeddings(embedder: Embedder, images: ImageSet, out: Path, model: str) -> None:
+def _people_in(paths: list[PurePosixPath], embeddings: np.ndarray) -> list[str]:
+    """The faces decide between ann/2020/1.jpg and staff/ann/1.jpg."""
+    folders = [path.parent.parts or (path.stem,) for path in paths]
+    levels = zip(*folders, strict=False)
+    shared = len(list(takewhile(lambda names: len(set(names)) == 1, levels)))
+    if shared and shared == min(map(len, folders)):  # They all lie in one person's folder.
+        return [parts[shared - 1] for parts in folders]
+    outer, inner = ([parts[place] for parts in folders] for place in (shared, -1))
+    if outer == inner or len(embeddings) != len(paths):
+        return outer
+    chosen = slice(None, _FACES_COMPARED)
+    rows = functional.normalize(torch.tensor(embeddings[chosen]).float())
+    cosines = (rows @ rows.T).numpy()
+    in_outer, in_inner = (
+        np.equal.outer(*[np.unique(names[chosen], return_inverse=True)[1]] * 2)
+        for names in (outer, ["/".join(parts) for parts in folders])
+    )
+    if not (across := cosines[in_outer & ~in_inner]).size:
+        return outer
+    strangers = cosines[~in_outer].mean() if not in_outer.all() else 0
+    return outer if across.mean() - strangers > _ONE_PERSONS_LEAD else inner
+
+
+def write_embeddings(
+    embedder: Embedder,
+    images: ImageSet,
+    out: Path,
+    model: str,
+    people: Mapping[str, str] | None = None,
+) -> None:
     """Write `paths`, unit `embeddings`, their former `norms`, `quality`, and the `model`'s digest.
 
+    With `people`, which has each image's label by its name, it also writes `labels`.
     `out` is an .npz file, or a new folder for .npy files, which can be memory-mapped.
     All ranks call it, and rank 0 writes.
     """
@@ -104,7 +137,10 @@ def write_embeddings(embedder: Embedder, images: ImageSet, out: Path, model: str
             if writes:
                 open_member = stack.enter_context(_container(out))
                 with open_member("paths.npy") as file:
-                    _write_names(file, images)
+                    _write_names(file, images.image_name, count)
+                if people:
+                    with open_member("labels.npy") as file:
+                        _write_names(file, lambda i: people.get(images.image_name(i), ""), count)
                 file = stack.enter_context(open_member("embeddings.npy"))
                 _write_header(file, "<f4", (count, embedder.embedding_dim))
         for start, graded in embedder.stream(images, graded=True):
@@ -139,8 +175,7 @@ def _container(out: Path) -> Iterator[Callable[[str], IO[bytes]]]:
             f"Cannot write embeddings to {out}. Give a file that ends in .npz, or a new folder "
             "with no dot in its name."
         )
-    with atomic_path(out.absolute()) as partial:
-        partial.mkdir()
+    with replacing_folder(out.absolute(), "embed") as partial:
         yield lambda name: (partial / name).open("wb")
 
 
@@ -149,10 +184,10 @@ def _write_header(file: IO[bytes], dtype: str, shape: tuple[int, ...]) -> None:
     np.lib.format.write_array_header_1_0(file, header)
 
 
-def _write_names(file: IO[bytes], images: ImageSet) -> None:
-    indices = range(len(images))
-    dtype = f"<U{max((len(images.image_name(index)) for index in indices), default=1)}"
-    _write_header(file, dtype, (len(images),))
+def _write_names(file: IO[bytes], name_of: Callable[[int], str], count: int) -> None:
+    indices = range(count)
+    dtype = f"<U{max(map(len, map(name_of, indices)), default=1)}"
+    _write_header(file, dtype, (count,))
     for start in indices[::_NAMES_AT_ONCE]:
-        names = [images.image_name(index) for index in indices[start : start + _NAMES_AT_ONCE]]
+        names = list(map(name_of, indices[start : start + _NAMES_AT_ONCE]))
         file.write(np.array(names, dtype=dtype).tobytes())

@@ -14,6 +14,7 @@ import torch
 from scipy.special import gammaincinv
 from torch import Tensor
 
+from recognition.errors import InputError
 from recognition.models import Threshold
 
 logger = logging.getLogger(__name__)
@@ -24,6 +25,7 @@ _CONFIDENCE = 0.95
 MARGIN = 2
 _MOST_IMAGES, _ROWS_AT_ONCE = 12_000, 256
 _LOW_GENUINE = 0.02
+_ALL_ALIKE = 0.99  # a mean cosine
 
 
 class Thresholds(dict[float, Threshold]):
@@ -56,12 +58,22 @@ class Thresholds(dict[float, Threshold]):
         return self.get(far) or replace(known[0], far=far, cosine=cosine, tar=tar)
 
 
+def check_tells_apart(embeddings: Tensor, set_name: str) -> None:
+    """From unit rows of several people."""
+    if (cosine := float(embeddings.mean(dim=0).square().sum())) > _ALL_ALIKE:
+        raise InputError(
+            f"The model gives nearly the same embedding for every face of {set_name}, with a mean "
+            f"cosine of {cosine:.4f}, so no threshold can part them. Check that it is trained, and "
+            "that it was imported with the pixels that it wants."
+        )
+
+
 def how_to_calibrate(far: float) -> str:
     rate = next((rate for rate in RATES if rate <= far), far)
     people = math.ceil(0.5 + math.sqrt(0.25 + 2 * gammaincinv(1, _CONFIDENCE) / rate))
     return (
-        f"It takes labelled faces like yours, of {people:,} or more people whom the model has not "
-        "trained on: `recognition import MODEL DEST --calibrate SET`."
+        f"Proving a rate takes labelled faces like yours, of {people:,} or more people whom the "
+        "model has not trained on: `recognition import MODEL DEST --calibrate SET`."
     )
 
 

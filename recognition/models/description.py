@@ -143,4 +143,8 @@ def joined_licences(*licences: str | None) -> str | None:
 
 def made_from(*sources: Facts) -> Facts:
     lineage = tuple(dict.fromkeys(origin for source in sources for origin in source.lineage))
-    return Facts(licence=joined_licences(*(source.licence for source in sources)), lineage=lineage)
+    return Facts(
+        licence=joined_licences(*(source.licence for source in sources)),
+        pixels_are_assumed=any(source.pixels_are_assumed for source in sources),
+        lineage=lineage,
+    )

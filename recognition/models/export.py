@@ -5,7 +5,7 @@ import tempfile
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -17,7 +17,7 @@ from recognition.data import normalize_images
 from recognition.errors import InputError, about
 from recognition.files import atomic_path
 from recognition.models.description import METADATA_KEY, Description, Facts, Threshold
-from recognition.models.folder import THRESHOLDS_FILE, plain_weights, save_model
+from recognition.models.folder import plain_weights, save_model
 from recognition.models.importers.families import NETWORKS
 from recognition.models.load import OpenedModel
 from recognition.models.onnx.costs import count_costs
@@ -27,6 +27,7 @@ from recognition.models.onnx.model import OnnxModel
 from recognition.models.onnx.plain import fold_constants, halve_weights, set_batch
 from recognition.models.onnx.proof import Trial, drawn_faces, prove
 from recognition.models.onnx.trainable import OnnxNetwork
+from recognition.outputs import replacing_folder
 
 # Measures the thresholds of the network as it is written.
 Calibration: TypeAlias = Callable[[Backbone], Sequence[Threshold]]
@@ -51,14 +52,14 @@ class OnnxExport:
     multiply_adds: int
     trials: list[Trial]  # For int8, those of fp32 come first.
     spared_layers: int  # that int8 has left in fp32
+    keeps_its_ports: bool = False  # those of the ONNX file that it was trained from
 
 
 def export_folder(model: OpenedModel, out: Path, calibrate: Calibration | None = None) -> Facts:
     assert model.spec is not None
     _check_finite(model)
     facts = _facts_for(model.network, model.facts, calibrate)
-    with atomic_path(out, stale=[THRESHOLDS_FILE]) as partial:
-        partial.mkdir()
+    with replacing_folder(out, "import") as partial:
         save_model(partial, model.network, model.spec, facts)
     return facts
 
@@ -143,24 +144,24 @@ def _export_trained_graph(
     """In the form of the file that it was trained from, unless `target` asks for another."""
     network = model.network
     assert isinstance(network, OnnxNetwork)
-    is_described = network.can_be_described
-    with tempfile.TemporaryDirectory() as folder, about("Nothing was written"):
-        network.write(path := Path(folder, "trained.onnx"), model.facts)
-        written = OnnxModel(path, None if is_described else asdict(network.pixels))
+    with tempfile.TemporaryDirectory() as folder:
+        with about("Nothing was written"):
+            network.write(path := Path(folder, "trained.onnx"), model.facts)
+            written = OnnxModel(path)
         if replace(target, skipped_runtimes=()) != Target():
             reopened = replace(model, network=written, spec=None)
             return export_onnx(reopened, out, target, faces, calibrate)
-        if not _agree(written, network):
-            raise InputError("onnxruntime does not give the trained model's embeddings. Update it.")
-        if calibrate and not is_described:
-            raise InputError(
-                "a file with the original's input cannot hold thresholds. Leave out --calibrate, "
-                "or add --opset 18 for a file that takes this package's pixels."
-            )
-        facts, costs = _facts_for(written, model.facts, calibrate), count_costs(written)
+        with about("Nothing was written"):
+            if not _agree(written, network):
+                raise InputError(
+                    "onnxruntime does not give the trained model's embeddings. Update it."
+                )
+            faces = drawn_faces(network.image_size) if faces is None else faces
+            trials = list(prove(written, network, faces, target.weights, target.skipped_runtimes))
+            facts, costs = _facts_for(written, model.facts, calibrate), count_costs(written)
     with atomic_path(out) as partial:
         network.write(partial, facts)
-    return OnnxExport(facts if is_described else replace(facts, thresholds=()), *costs, [], 0)
+    return OnnxExport(facts, *costs, trials, spared_layers=0, keeps_its_ports=True)
 
 
 @torch.no_grad()

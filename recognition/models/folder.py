@@ -95,10 +95,10 @@ def checkpoints_in(run: Path) -> dict[int, Path]:
     return dict(sorted(((int(path.name[5:]), path) for path in paths), reverse=True))
 
 
-def find_model_folder(path: str | os.PathLike[str]) -> Path | None:
+def latest_model_folder(path: str | os.PathLike[str]) -> Path | None:
     """The folder with the model that `path` stands for, or None if it is not one of ours.
 
-    A run's folder stands for its `model/`, or else for its newest checkpoint.
+    For a run's folder, that is its `model/` or else its newest checkpoint.
     """
     path = Path(path).expanduser()
     if path.name in (WEIGHTS_FILE, DESCRIPTION_FILE) and path.is_file():
@@ -123,6 +123,9 @@ def read_model_folder(folder: Path) -> StoredModel:
     if (later := folder / THRESHOLDS_FILE).is_file():
         verified = parse_description(later.read_bytes(), later)
         facts = verified.facts if verified.weights_sha256 == description.weights_sha256 else facts
+    is_untrained = folder.resolve().name == "step-00000000"
+    if is_untrained and facts.lineage and facts.lineage[-1].step == "fine-tuned":
+        facts = replace(facts, lineage=facts.lineage[:-1])  # It is still the starting model.
     try:
         return StoredModel(description.spec, safetensors.torch.load_file(weights), facts)
     except safetensors.SafetensorError as error:

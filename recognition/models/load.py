@@ -1,10 +1,11 @@
 """One way in for every kind of saved model."""
 
 import hashlib
+import json
 import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, astuple, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,13 +23,14 @@ from recognition.backbones import (
     check_allowed,
     complete_spec,
 )
+from recognition.data import ImageSet
 from recognition.errors import InputError, about
-from recognition.files import sha256_of
+from recognition.files import cache_home, sha256_of, write_text_atomically
 from recognition.models.description import Facts, Origin, StoredModel, joined_licences
 from recognition.models.folder import (
     DESCRIPTION_FILE,
     WEIGHTS_FILE,
-    find_model_folder,
+    latest_model_folder,
     plain_weights,
     read_model_folder,
 )
@@ -37,6 +39,15 @@ from recognition.models.importers import import_weights
 from recognition.models.onnx.model import OnnxModel
 from recognition.models.onnx.runtime import has_cuda, weight_files
 from recognition.models.onnx.trainable import OnnxNetwork, trainable_form
+from recognition.models.pixels import (
+    CONVENTIONS,
+    FEWEST_FACES,
+    MOST_FACES,
+    gives_all_alike,
+    pixels_by_faces,
+    pixels_by_portraits,
+)
+from recognition.models.recommended import better_than_last
 from recognition.terminal import remark
 
 
@@ -46,13 +57,25 @@ class OpenedModel:
     spec: dict[str, Any] | None  # the arguments of `build_backbone`; None for ONNX
     facts: Facts
     path: Path  # the local file or folder
+    first_guess: Pixels | None = None  # if its file does not say its pixels, what it suggests
 
     def network_on(self, device: torch.device) -> Backbone:
         """Where onnxruntime has no CUDA, PyTorch runs an ONNX graph on the GPU if it can."""
+        self.check_usable()
         if isinstance(self.network, OnnxModel) and device.type == "cuda" and not has_cuda():
             with suppress(InputError):
                 return trainable_form(self.network).to(device)
         return self.network.to(device)
+
+    def check_usable(self) -> None:
+        """Under wrong pixels, a model takes everybody for one person."""
+        if self.facts.pixels_are_assumed and gives_all_alike(self.network):
+            raise InputError(
+                f"{self.path} gives nearly the same embedding for every face, with "
+                f"{self.network.pixels}. Check that it is a trained face model. If so, give its "
+                "makers' file to `recognition import`, with their --mean and --std or with "
+                "--calibrate SET."
+            )
 
     def digest(self) -> str:
         """Tells whether two models give the same embeddings."""
@@ -78,7 +101,37 @@ class OpenedModel:
         self.network.pixels = pixels
         spec = self.spec and complete_spec(self.spec | asdict(pixels))
         facts = replace(self.facts, thresholds=(), pixels_are_assumed=False)
-        return replace(self, spec=spec, facts=facts)
+        return replace(self, spec=spec, facts=facts, first_guess=None)
+
+    def assuming(self, pixels: Pixels) -> "OpenedModel":
+        """`with_pixels`, where those are still no more than likely."""
+        if str(pixels) == str(self.network.pixels):
+            return self
+        return replace(self.with_pixels(pixels), facts=self.facts, first_guess=self.first_guess)
+
+    def tried_on(self, images: ImageSet) -> "OpenedModel":
+        """If its pixels are unknown, with those that do best on some of these aligned faces."""
+        if self.first_guess is None:
+            return self
+        size, faces = self.network.image_size, []
+        for index in range(0, len(images), -(-len(images) // MOST_FACES)):
+            with suppress(InputError):  # Whoever reads them all reports it.
+                faces.append(images.image(index, size, if_larger="It is no aligned face."))
+        if len(faces) < FEWEST_FACES:
+            return self
+        pixels = pixels_by_faces(self.network, torch.stack(faces))
+        if str(pixels) != str(self.network.pixels):
+            remark(f"On the faces of {images.source}, {self.path} does better with {pixels}.")
+        return self.assuming(pixels)
+
+    def as_in(self, digest: str | None) -> "OpenedModel":
+        """If its pixels are unknown, with those under which it had this digest."""
+        if self.first_guess is None or digest is None:
+            return self
+        weights, *rest = digest.split(", ")
+        fitting = [pixels for pixels in CONVENTIONS if str(pixels) in rest]
+        is_same = fitting and self.digest().startswith(weights)
+        return self.assuming(fitting[0]) if is_same else self
 
 
 def load_model(path: str | os.PathLike[str], *, allow_code: Iterable[str] = ()) -> Backbone:
@@ -90,7 +143,7 @@ def load_model(path: str | os.PathLike[str], *, allow_code: Iterable[str] = ()) 
     names it, as MODULE.CLASS.
     """
     with allowing_code(allow_code):
-        return open_model(path).network
+        return open_model(path).network_on(torch.device("cpu"))
 
 
 def open_model(
@@ -99,16 +152,27 @@ def open_model(
     """`pixels` has those of `PIXEL_KEYS` that the caller knows better than the file."""
     path, licence = fetch(os.fspath(model)) if is_hub_address(model) else (Path(model), None)
     path, spec = path.expanduser(), None
+    if (path / "model.onnx").is_file() and not latest_model_folder(path):  # A bundle's folder.
+        path /= "model.onnx"
+    if best := better_than_last(path):
+        remark(
+            f"{model} stands for {best}, as verification did not bear out the run's last step. "
+            f"For that step, name {latest_model_folder(path)}."
+        )
+        path = best
     network: Backbone
     if path.suffix.lower() == ".onnx" and path.is_file():
         network = onnx_model = OnnxModel(path, pixels)
-        facts = onnx_model.facts
+        facts, is_guessed = onnx_model.facts, onnx_model.has_guessed_pixels
     else:
         stored = _read(path)
         check_allowed(stored.spec, model)
         spec = {**stored.spec, **(pixels or {})}
         network = _build(path, spec, stored.weights)
         facts = stored.facts
+        # A model of ours goes on giving the embeddings that it gave when it was stored.
+        is_ours = facts.lineage or latest_model_folder(path)
+        is_guessed = facts.pixels_are_assumed and not (pixels or is_ours)
         if str(network.pixels) != str(_pixels_of(stored.spec)):
             facts = replace(facts, thresholds=())
         spec = complete_spec(spec)
@@ -118,14 +182,30 @@ def open_model(
         lineage += (Origin("fetched", os.fspath(model).removeprefix("hf:"), licence),)
     elif not lineage and path.is_file() and not getattr(network, "description", None):
         lineage = (Origin("imported", path.name, licence),)
+    facts = Facts(facts.thresholds, licence, is_assumed, lineage)
+    opened = OpenedModel(network.eval(), spec, facts, path, network.pixels if is_guessed else None)
+    if is_guessed:
+        opened = opened.assuming(_remembered_trial(opened))
     if is_assumed and warn:
         remark(
-            f"warning: the pixels that {model} takes are assumed, so it gets {network.pixels}. "
-            "To settle them, give its makers' file to `recognition import --calibrate SET`, or to "
+            f"The pixels that {model} takes are assumed, so it gets {network.pixels}. To settle "
+            "them, give its makers' file to `recognition import --calibrate SET`, or to "
             "`recognition import --color-order ORDER --mean R G B --std R G B`."
         )
-    facts = Facts(facts.thresholds, licence, is_assumed, lineage)
-    return OpenedModel(network.eval(), spec, facts, path)
+    return opened
+
+
+def _remembered_trial(model: OpenedModel) -> Pixels:
+    """The trial takes a large network many seconds, so its result is cached."""
+    key = hashlib.sha256(model.whole_digest().encode()).hexdigest()[:32]
+    file = cache_home() / "pixels-1" / f"{key}.json"
+    with suppress(OSError, ValueError, TypeError):
+        order, mean, std = json.loads(file.read_bytes())
+        return Pixels(order, tuple(mean), tuple(std))
+    pixels = pixels_by_portraits(model.network)
+    with suppress(OSError):
+        write_text_atomically(file, json.dumps(astuple(pixels)))
+    return pixels
 
 
 def as_trainable(model: OpenedModel) -> OpenedModel:
@@ -165,7 +245,7 @@ def _pixels_of(spec: Mapping[str, Any]) -> Pixels:
 
 
 def _read(path: Path) -> StoredModel:
-    if folder := find_model_folder(path):
+    if folder := latest_model_folder(path):
         return read_model_folder(folder)
     for file in (path, path / "model.pt", path / WEIGHTS_FILE):
         if file.is_file():

@@ -37,6 +37,8 @@ from recognition.runs.folder import AVERAGE, NO_PARENT, Parent, RunLayout
 from recognition.runs.migration import migrated
 
 logger = logging.getLogger(__name__)
+KEPT_FILE = "kept.txt"
+_KEPT_TEXT = "An earlier start kept this checkpoint. It is not pruned while this file is here.\n"
 
 
 class BackgroundWriter:
@@ -102,13 +104,13 @@ class BackgroundWriter:
 def newest_manifest(
     run: RunLayout, opener: Callable[[Path], CheckpointReader] = CheckpointReader
 ) -> dict[str, Any]:
-    """Some of the newest that rank 0 can read, or nothing. All ranks call it."""
+    """The newest that rank 0 can read, or nothing. All ranks call it."""
     found = {}
     with failing_together():
         for folder in run.saved_checkpoints().values() if rank() == 0 else []:
             with suppress(DamagedCheckpoint):
                 manifest = opener(folder).manifest
-                found = {key: manifest.get(key, {}) for key in ("settings", "parent")}
+                found = {key: value for key, value in manifest.items() if key != "files"}
                 break
     return gather_json(found)[0]
 
@@ -129,7 +131,7 @@ class Checkpoints:
     """All ranks call each method together.
 
     A checkpoint must agree with `settings`, and with the `content` digest of the images if it has
-    one. Without a `writer`, training waits for every save.
+    one. Without a `writer`, training waits for every save. `notes` go into each manifest.
     """
 
     def __init__(
@@ -141,8 +143,10 @@ class Checkpoints:
         writer: BackgroundWriter | None = None,
         keep_every: int = 0,
         parent: Parent = NO_PARENT,
+        notes: Mapping[str, Any] | None = None,
     ) -> None:
         self._keep_every, self.parent = keep_every, parent
+        self._notes = notes or {}
         self._run, self._keep, self._content, self._writer = run, keep, content, writer
         self._settings = migrated(json.loads(json.dumps(settings)))
         self._saved_step: int | None = None  # or being saved
@@ -185,6 +189,22 @@ class Checkpoints:
             f"{'; '.join(damaged.values())}. Restore one from a copy, or choose another "
             "output_dir to start again."
         )
+
+    def spare_those_kept_before(self) -> None:
+        """A start with other settings must not delete what the last start meant to keep."""
+        with failing_together():
+            if rank() > 0:
+                return
+            earlier = self._run.stored_settings().get("checkpoint") or {}
+            keep, every = earlier.get("keep") or 0, earlier.get("keep_every_steps")
+            for age, (step, folder) in enumerate(self._run.saved_checkpoints().items()):
+                was_among_more = self._keep <= age < keep
+                was_for_good = every and step % every == 0
+                if (was_among_more or was_for_good) and not self._is_for_good(step):
+                    write_text_atomically(folder / KEPT_FILE, _KEPT_TEXT)
+
+    def _is_for_good(self, step: int) -> bool:
+        return bool(self._keep_every) and step % self._keep_every == 0
 
     def prepare(self, state: Saved) -> None:
         """Get the memory for saves in the background, while training goes on."""
@@ -234,6 +254,7 @@ class Checkpoints:
                         "content": self._content,
                         "ranks": world_size(),
                         "parent": self.parent._asdict(),
+                        **self._notes,
                     }
                     with naming_failures(final):
                         write_manifest(unfinished, {**snapshot.values, **run, "files": files})
@@ -252,7 +273,7 @@ class Checkpoints:
                 write_text_atomically(self._run.saved_step, f"{step}\n")
 
     def _prune(self) -> None:
-        """Keep the newest ones, those at the multiples, and the best."""
+        """Keep the newest ones, those at the multiples, the best, and any with a further file."""
         if rank() != 0:
             return
         found, best = self._run.saved_checkpoints(), self._best_step
@@ -266,7 +287,7 @@ class Checkpoints:
                 f"{problem} The best checkpoint is kept all the same: so far, step {best}."
             )
         for step in list(found)[self._keep :]:
-            if step != best and not (self._keep_every and step % self._keep_every == 0):
+            if step != best and not self._is_for_good(step) and _holds_only_its_own(found[step]):
                 # Renamed first, so that a half-deleted one is never taken for a checkpoint.
                 remove(found[step].rename(found[step].with_name(f".partial-old-{step}")))
 
@@ -296,11 +317,21 @@ class Checkpoints:
                 )
 
 
+def _holds_only_its_own(checkpoint: Path) -> bool:
+    own = {MANIFEST, THRESHOLDS_FILE, AVERAGE}
+    try:
+        own.update(CheckpointReader(checkpoint).manifest["files"])
+    except DamagedCheckpoint:
+        return False
+    # Hidden files are a file browser's, or unfinished ones of ours.
+    return all(path.name in own or path.name.startswith(".") for path in checkpoint.iterdir())
+
+
 def point_best_at(run: RunLayout, checkpoint: Path, settings: object) -> str | None:
     """Returns why that could not be done, if it could not."""
     is_link = run.best.is_symlink()
     copied_step = None if is_link else _copied_step(run.best, settings)
-    places = ("checkpoints/step-*", f"checkpoints/step-*/{AVERAGE}")
+    places = ("checkpoints/step-*", f"checkpoints/step-*/{AVERAGE}", run.inherited.name)
     is_ours = any(map(run.best.readlink().match, places)) if is_link else copied_step is not None
     if not is_ours and (is_link or run.best.exists()):
         return f"{run.best} is not this run's link, so it stays as it is."
@@ -325,7 +356,7 @@ def _copied_step(folder: Path, settings: object) -> int | None:
     with suppress(InputError, OSError):
         manifest = CheckpointReader(folder).manifest
         names = {path.name for path in folder.iterdir()}
-        is_whole = names <= {MANIFEST, THRESHOLDS_FILE, *manifest["files"]}
+        is_whole = names <= {MANIFEST, THRESHOLDS_FILE, KEPT_FILE, *manifest["files"]}
         if manifest["settings"] == settings and is_whole:
             return manifest["step"]
     return None

@@ -12,6 +12,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import yaml  # type: ignore[import-untyped]
 from filelock import FileLock, Timeout
 
 from recognition.distributed import failing_together, gather_json, rank, world_size
@@ -22,9 +23,10 @@ from recognition.models.folder import (
     DESCRIPTION_FILE,
     FINAL_MODEL,
     checkpoints_in,
-    find_model_folder,
+    latest_model_folder,
     read_model_folder,
 )
+from recognition.models.recommended import BEST, METRICS_FILE
 from recognition.runs.checkpoint_files import MANIFEST
 
 logger = logging.getLogger(__name__)
@@ -56,11 +58,12 @@ class RunLayout:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.config = path / "config.yaml"
-        self.metrics = path / "metrics.jsonl"
+        self.metrics = path / METRICS_FILE
         self.class_names = path / "classes.jsonl"
         self.unreadable = path / "unreadable.txt"
         self.checkpoints = path / CHECKPOINTS
-        self.best = path / "best"
+        self.best = path / BEST
+        self.inherited = path / "inherited"  # the best model of a fine-tune that this run continues
         self.model = path / FINAL_MODEL
         self.average = path / AVERAGE
         self.parent = path / "parent.json"
@@ -74,13 +77,20 @@ class RunLayout:
         run, outer = RunLayout(folder.parent), RunLayout(folder.parent.parent)
         if folder.parent == outer.checkpoints:
             return outer
-        return run if folder == run.model else RunLayout(folder)
+        return run if folder in (run.model, run.inherited) else RunLayout(folder)
 
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step-{step:08d}"
 
     def earlier_metrics(self, attempt: int) -> Path:
         return self.path / f"metrics-attempt-{attempt}.jsonl"
+
+    def stored_settings(self) -> dict[str, Any]:
+        """Those of the latest start, or nothing."""
+        with suppress(OSError, yaml.YAMLError):
+            if isinstance(settings := yaml.safe_load(self.config.read_bytes()), dict):
+                return settings
+        return {}
 
     def saved_checkpoints(self) -> dict[int, Path]:
         """By step, the newest first."""
@@ -94,8 +104,8 @@ def _holder(folder: Path) -> Path:
 
 
 def checkpoint_of(source: str | Path) -> Path | None:
-    """The one that a run, a model in it or `best` stands for. A final model's is the newest."""
-    if (folder := find_model_folder(source)) is None:
+    """The one that a run, a model in it or `best` stands for. A run's is its newest."""
+    if (folder := latest_model_folder(source)) is None:
         return None
     folder = _holder(folder.resolve())
     if (folder / MANIFEST).is_file():
@@ -172,7 +182,8 @@ class RunFolder(RunLayout):
         is_ours = self.config.is_file() and self.config.read_bytes().startswith(
             _CONFIG_HEADER.encode()
         )
-        ours_to_replace = [] if is_ours else [self.config, self.metrics, self.class_names]
+        written = self.config, self.metrics, self.class_names, self.unreadable, self.parent
+        ours_to_replace = [] if is_ours else [*written, self.inherited]
         for path in (self.model, self.average, *ours_to_replace):
             if path.exists():
                 raise InputError(

@@ -16,14 +16,13 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from recognition.errors import InputError
+from recognition.models.recommended import UNPROVEN_KEY
 from recognition.runs.folder import AVERAGE, RunLayout, records
 
 logger = logging.getLogger(__name__)
 Curve = list[tuple[float, float]]
 _TRAINING_WORDS = ("loss", "accuracy", "lr", "learning_rate", "target_cosine", "embedding_norm")
 _MOST_POINTS = 1000
-# On a line of the log: this step is not proven to beat the model that the run began with.
-UNPROVEN_KEY = "unproven"
 ALL_PAIRS_KEY = "all_pairs_tar_at_far_1e-3"
 MARK, SEEN_KEY = "trained on these people", "trained_on_these_people"
 

@@ -283,10 +283,19 @@ def loader_workers(data: DataConfig, device: torch.device) -> int:
 def build_margin(section: Mapping[str, Any]) -> Margin:
     arguments = dict(section)
     name = str(arguments.pop("type", None))
+    if arguments.get("straight_through", True) is None:
+        del arguments["straight_through"]
     kind = import_class("margin", name, Margin, "recognition.Margin")
     if _has_parameters(margin := instantiate("margin", kind, arguments)):
         raise InputError(f"margin: {name} has parameters, which nothing trains. Make them buffers.")
     return margin
+
+
+def has_gradient_choice(section: Mapping[str, Any]) -> bool:
+    """Whether it is a built-in margin that takes `straight_through`."""
+    kind = type(build_margin(section))
+    takes_it = "straight_through" in inspect.signature(kind).parameters
+    return takes_it and kind.__module__ == Margin.__module__
 
 
 def build_loss_terms(

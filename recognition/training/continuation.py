@@ -19,6 +19,8 @@ from recognition.runs.folder import Parent, checkpoint_of
 from recognition.training.build import build_schedule
 from recognition.training.start.centers import start_centers
 from recognition.training.start.known_people import DATA_FINGERPRINT
+from recognition.training.start.models import TEACHER_DIGEST
+from recognition.training.start.numbering import true_numbering
 from recognition.training.state import RunState, Source
 
 logger = logging.getLogger(__name__)
@@ -29,19 +31,20 @@ _DEPENDS_ON = {
     "pairs": DATA_FINGERPRINT,
     "margin": "margin.type",
     "loss": "loss.type",
-    "teacher": "teacher.model (checksum and pixels)",
+    "teacher": TEACHER_DIGEST,
 }
 
 
-def open_source(continue_from: str, dataset: FaceDataset, settings: Mapping[str, Any]) -> Source:
+def open_source(config: Config, dataset: FaceDataset, settings: Mapping[str, Any]) -> Source:
     """All ranks take the checkpoint that rank 0 finds, as its run may still be saving."""
-    path = Path(continue_from).expanduser().resolve()
+    assert config.continue_from
+    path = Path(config.continue_from).expanduser().resolve()
     found = gather_json(str(checkpoint_of(path) or ""))[0]
     with failing_together(), about("continue_from"):
         if found:
             return CheckpointReader(Path(found))
         if files := rank_files_in(path):
-            return ArcfaceCheckpoint(files[0].parent, dataset, settings)
+            return ArcfaceCheckpoint(files[0].parent, dataset, settings, config.train.accumulate)
         raise InputError(
             f"{path} holds no checkpoint. Name a run, one of its checkpoints, or a folder with "
             f"arcface_torch's {RANK_FILES}. For weights alone, use init_from."
@@ -56,7 +59,7 @@ def parent_of(source: Source, config: Config, settings: Mapping[str, Any]) -> Pa
     if isinstance(source, ArcfaceCheckpoint):
         epochs, earlier, group = Fraction(source.first.epoch), None, source.first.group
         peak = group.get("initial_lr") if "optimizer.lr" in config.typed_keys else None
-        factor = group["lr"] / (peak or config.optimizer.lr or 1)
+        factor = group["lr"] / (peak or config.optimizer.lr / source.rate_factor or 1)
     else:
         before, section = Parent.of(source.manifest), section_of(saved, "schedule")
         length = {key: saved[f"train.{key}"] for key in ("batch_size", "epochs", "max_steps")}
@@ -103,6 +106,9 @@ def take_over(
     fresh += [] if config.head.pair_weight else ["pairs"]
     with failing_together(), about("continue_from"):
         try:
+            if isinstance(source, ArcfaceCheckpoint):
+                trainer.backbone.load_state_dict(source.first.weights)
+                source.row_of_class = true_numbering(source, trainer.backbone, dataset)
             state.read(source, fresh)
         except (RuntimeError, KeyError) as error:
             if is_out_of_memory(error):
@@ -114,7 +120,17 @@ def take_over(
     if "centers" in fresh and trainer.head and trainer.center_optimizer:
         by_faces, moments = config.head.init == "mean_embedding", trainer.center_optimizer.row_state
         kept = source.folder if config.head.keep_centers else None
-        start_centers(trainer.head, trainer.backbone, dataset, kept, by_faces, None, moments)
+        start_centers(
+            trainer.head,
+            trainer.backbone,
+            dataset,
+            kept,
+            by_faces,
+            moments=moments,
+            must_keep=True,
+        )
+    if isinstance(source, ArcfaceCheckpoint):
+        logger.info(f"{source.folder} is taken to have had gradient_acc={source.gradient_acc}.")
     logger.info(
         f"Continuing {source.folder} from step {parent.step:,}, at a rate of "
         f"{config.optimizer.lr * trainer.schedule(parent.step):.3g}. Changes:\n"

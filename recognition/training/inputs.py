@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import math
 import os
 from collections.abc import Mapping
 from contextlib import closing
@@ -29,7 +30,7 @@ from recognition.runs.arcface_torch import rank_files_in
 from recognition.training.build import build_dataset
 from recognition.training.start.known_people import DATA_FINGERPRINT
 from recognition.training.start.models import Teaching, open_teaching
-from recognition.training.verification import Verification
+from recognition.training.verification import SETTLING_STEPS, Verification
 
 logger = logging.getLogger(__name__)
 IMAGES_HASHED = 20_000
@@ -50,7 +51,7 @@ def open_inputs(config: Config) -> Inputs:
             if is_first == turn:
                 size, labelled = config.backbone["image_size"], config.head.weight > 0
                 dataset = build_dataset(config.data, size, labelled)
-                teaching = open_teaching(config)
+                teaching = open_teaching(config, dataset)
     sets = config.eval.sets
     if sets is None:
         sets = ["demo:test"] if is_demo(config.data.root) else []
@@ -139,13 +140,37 @@ def _digest_of(images: ImageSet, index: int) -> bytes:
         return b"unreadable"
 
 
-def warn_about_settings(config: Config, schedule: Schedule) -> None:
-    if schedule.warmup_steps >= schedule.total_steps:
-        logger.warning(
-            f"The warm-up takes {schedule.warmup_steps:,} steps and the run only "
-            f"{schedule.total_steps:,}, so the learning rate rises to the end and never decays. "
-            "Lower schedule.warmup_epochs, or train for longer."
+def check_settings_fit(config: Config, schedule: Schedule, classes: int) -> None:
+    """Refuse what a new run of this length, on this many classes, could never do."""
+    total = schedule.total_steps
+    # For each setting, the shortest run in which it takes effect.
+    needed = {
+        "schedule.warmup_epochs": schedule.warmup_steps + 1 if schedule.warmup_steps else 0,
+        "head.margin_warmup_steps": config.head.margin_warmup_steps,
+        "train.freeze_backbone_steps": config.train.freeze_backbone_steps,
+        "log.profile_steps": max(config.log.profile_steps, default=0),
+    }
+    if getattr(config.schedule, "milestones", None):
+        needed["schedule.milestones"] = max(schedule.milestones) + 1
+    # A few steps of a whole recipe only try the set-up, and nobody expects its schedule of them.
+    is_trial = config.train.epochs and config.train.max_steps and total < SETTLING_STEPS
+    for key, steps in needed.items():
+        if steps > total and not is_trial:
+            raise InputError(
+                f"{key} takes a run of at least {steps:,} steps, and this one has {total:,}. Lower "
+                "it, or train for longer. To try a recipe briefly, set train.stop_after_steps."
+            )
+    # The other classes' cosines average 0, which caps the right class's probability.
+    rivals = max(1, config.head.sample_rate * classes - 1)
+    if config.head.weight and config.head.scale < math.log(rivals):
+        raise InputError(
+            f"head.scale is {config.head.scale:g}, at which even a perfect embedding gives its "
+            f"own class among {classes:,} less than half the probability. Usual scales are 32 "
+            "and 64."
         )
+
+
+def warn_about_settings(config: Config) -> None:
     if config.init_from and rank_files_in(Path(config.init_from).expanduser()):
         logger.warning("init_from takes only that backbone. continue_from also keeps the centres.")
     data = config.data

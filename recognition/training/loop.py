@@ -23,10 +23,11 @@ from recognition.errors import PassingError, explanation
 from recognition.files import remove
 from recognition.inference.embedder import Embedder
 from recognition.models.folder import add_thresholds
+from recognition.models.recommended import UNPROVEN_KEY
 from recognition.runs.checkpoints import Checkpoints
 from recognition.runs.folder import AVERAGE
 from recognition.runs.logs import Log
-from recognition.runs.results import UNPROVEN_KEY, averaged, merit, winner
+from recognition.runs.results import averaged, merit, winner
 from recognition.training.start.baseline import TRAINING_FACES, Baseline
 from recognition.training.state import RunState
 from recognition.training.step.teacher import readable_sample
@@ -232,7 +233,7 @@ class Loop:
                     self.baseline.load_state_dict(self.witnesses())
             elif trainer.average and (self.verification.sets or with_large):
                 values |= self._verify_average(with_large)
-            if step > 0 and progress.best_step is not None and not self._is_proven():
+            if step > 0 and self.verification.sets and not self._is_proven():
                 values[UNPROVEN_KEY] = 1
             elif step > 0 or config.init_from:
                 self._keep_if_best(values)
@@ -264,6 +265,10 @@ class Loop:
 
     def _is_proven(self) -> bool:
         metric = self.verification.best_metric or ""
+        # Hardening gains on spoiled faces, which the sets may lack. It only must not lose.
+        is_hardening = self.config.teacher.sees_originals and not self.config.head.weight
+        if is_hardening:
+            return self.baseline.is_matched(self.verification.embeddings)
         return self.baseline.is_beaten(self.verification.embeddings, metric)
 
     def _verify_average(self, with_large: bool) -> dict[str, float]:

@@ -5,26 +5,39 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import asdict, dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from recognition.config import LONGEST_WAIT, Config, as_yaml
-from recognition.data import FaceDataset
-from recognition.distributed import choose_device, failing_together, process_group, rank, world_size
+from recognition.distributed import (
+    choose_device,
+    failing_together,
+    gather_json,
+    process_group,
+    rank,
+    world_size,
+)
 from recognition.errors import InputError, import_extra
-from recognition.models import OpenedModel
+from recognition.files import atomic_path
+from recognition.models import OpenedModel, open_model, save_model
 from recognition.models.description import Facts, Origin, made_from
-from recognition.runs.checkpoints import BackgroundWriter, Checkpoints, newest_manifest
-from recognition.runs.folder import Parent, RunFolder
+from recognition.models.recommended import better_than_last, find_model_folder
+from recognition.runs.checkpoints import (
+    BackgroundWriter,
+    Checkpoints,
+    newest_manifest,
+    point_best_at,
+)
+from recognition.runs.folder import Parent, RunFolder, RunLayout
 from recognition.runs.logs import Log, printing_messages, replay
-from recognition.runs.migration import as_first_listed, default_output_dir
-from recognition.runs.results import Best
+from recognition.runs.migration import (
+    EARLIER_DEFAULTS,
+)
+from recognition.runs.results import Best, merit
 from recognition.runs.wandb import Tracker, is_under_agent, resolve_mode
 from recognition.training.build import (
     build_batches,
-    build_dataset,
     build_margin,
     build_schedule,
     build_step_settings,
@@ -32,11 +45,13 @@ from recognition.training.build import (
     build_trainer,
 )
 from recognition.training.continuation import open_source, parent_of, take_over
+from recognition.training.finding import as_begun_with, folder_for, with_gradient
 from recognition.training.inputs import (
     Inputs,
     agreed_settings,
     check_data,
     check_ranks_agree,
+    check_settings_fit,
     content_of,
     open_inputs,
     warn_about_settings,
@@ -44,7 +59,7 @@ from recognition.training.inputs import (
 from recognition.training.loop import Loop, Progress
 from recognition.training.memory import spare_host_memory
 from recognition.training.start.baseline import Baseline
-from recognition.training.start.known_people import DATA_FINGERPRINT
+from recognition.training.start.known_people import WHOLE_SETS, whole_fingerprints
 from recognition.training.start.models import with_start
 from recognition.training.state import RunState, Source
 from recognition.training.step.trainer import StopRequest
@@ -67,20 +82,25 @@ def train(config: Config, listener: Listener = lambda: nullcontext(StopRequest()
             if config.log.tensorboard and rank() == 0:
                 import_extra("tensorboard", "tensorboard")
         check_ranks_agree({"train.device": device.type, "train.precision": str(dtype)})
-        inputs = _open_inputs(config)
+        inputs = as_begun_with(config, open_inputs(config))
+        config, has_earlier_defaults = with_gradient(config, inputs)
         # Named before init_from is read, so that a run is found again without that model.
-        folder = _folder_for(config, inputs)
+        folder = folder_for(config, inputs)
         if config.continue_from:
             folder.check_apart_from(config.continue_from)
         with folder.claimed(), closing(BackgroundWriter(spare_host_memory, timeout)) as writer:
             saved, source = newest_manifest(folder), None
             if config.continue_from and not saved:
                 settings = agreed_settings(config, inputs)
-                source = open_source(config.continue_from, inputs.dataset, settings)
+                source = open_source(config, inputs.dataset, settings)
             with failing_together():
                 stored = (source.manifest if source else saved).get("settings", {})
                 config, start = with_start(
-                    config, inputs.teaching, stored, folder.saved_checkpoints().values()
+                    config,
+                    inputs.teaching,
+                    stored,
+                    folder.saved_checkpoints().values(),
+                    inputs.dataset,
                 )
             settings = agreed_settings(config, inputs)
             parent = parent_of(source, config, settings) if source else Parent.of(saved)
@@ -92,23 +112,12 @@ def train(config: Config, listener: Listener = lambda: nullcontext(StopRequest()
                 writer if config.checkpoint.background else None,
                 config.checkpoint.keep_every_steps,
                 parent,
+                notes={
+                    EARLIER_DEFAULTS: has_earlier_defaults,
+                    WHOLE_SETS: whole_fingerprints(inputs.dataset),
+                },
             )
             return _Run(config, device, inputs, folder, checkpoints, source).go_on(start, listener)
-
-
-def _open_inputs(config: Config) -> Inputs:
-    def has_run(dataset: FaceDataset) -> bool:
-        saved = newest_manifest(_folder_for(config, replace(inputs, dataset=dataset)))
-        return saved.get("settings", {}).get(DATA_FINGERPRINT) == dataset.fingerprint
-
-    inputs = open_inputs(config)
-    earlier = partial(build_dataset, config.data, config.backbone["image_size"], later_types=False)
-    return replace(inputs, dataset=as_first_listed(inputs.dataset, earlier, has_run))
-
-
-def _folder_for(config: Config, inputs: Inputs) -> RunFolder:
-    default = default_output_dir(config.name, agreed_settings(config, inputs))
-    return RunFolder(Path(config.output_dir or default))
 
 
 @dataclass
@@ -131,7 +140,8 @@ class _Run:
         config, inputs, is_new = self.config, self.inputs, self.checkpoints.is_new()
         if is_new:
             self.folder.check_unused()
-            warn_about_settings(config, self.schedule)
+            check_settings_fit(config, self.schedule, inputs.dataset.num_classes)
+            warn_about_settings(config)
             check_data(config, inputs)
         elif self.folder.has_whole_model():
             self._say_finished_before()
@@ -156,8 +166,8 @@ class _Run:
 
     def _say_finished_before(self) -> None:
         logger.info(
-            f"This run has already finished, and its model is {self.folder.model}. "
-            "To train again, choose another output_dir."
+            f"This run has already finished, and its model is "
+            f"{find_model_folder(self.folder.path)}. To train again, choose another output_dir."
         )
         if is_under_agent() and rank() == 0:  # A sweep has drawn these settings again.
             replay(self.folder, self._tracker(0), self.best)
@@ -178,13 +188,16 @@ class _Run:
         state = RunState(
             trainer, config.backbone, progress=self.progress, baseline=self.baseline, **saved
         )
-        sources = filter(None, [start, teaching.model if teaching else None])
+        sources = [start.facts] if start else []
+        if teaching:  # Its pixels are not the student's.
+            sources.append(replace(teaching.model.facts, pixels_are_assumed=False))
         step = "fine-tuned" if config.init_from else "distilled" if teaching else "trained"
         people = dataset.num_classes if config.head.weight else None
         origin = Origin(step, config.backbone["name"], images=len(dataset), people=people)
-        state.facts = made_from(*(model.facts for model in sources), Facts(lineage=(origin,)))
+        state.facts = made_from(*sources, Facts(lineage=(origin,)))
         if not is_new:
             self.checkpoints.resume(state)
+            self.checkpoints.spare_those_kept_before()
         elif teacher and teaching:
             teacher.find_projection(teaching.images or dataset, config.seed)
         self.folder.describe(as_yaml(config), dataset.class_names)
@@ -192,8 +205,31 @@ class _Run:
             take_over(state, source, self.checkpoints.parent, config, dataset)
             self.progress.best_step = self.progress.best_merit = None
             self.folder.inherit(self.checkpoints.parent)
+            if self.baseline.state_dict() and state.step:
+                self._inherit_best(source)
             self.checkpoints.save(state)  # From here on the parent is not needed.
         return state
+
+    def _inherit_best(self, source: Source) -> None:
+        """A continued fine-tune has still to beat the model that its parent would recommend."""
+        earlier, verification = RunLayout.around(source.folder), self.inputs.verification.fresh()
+        is_other = earlier.best.exists() and earlier.best.resolve() != source.folder
+        if not (gather_json(is_other)[0] and verification.sets):
+            return
+        with failing_together():
+            model = open_model(earlier.best)
+            if rank() == 0:
+                assert model.spec is not None
+                with atomic_path(self.folder.inherited) as made:
+                    made.mkdir()
+                    save_model(made, model.network, model.spec, model.facts)
+                if problem := point_best_at(self.folder, self.folder.inherited, None):
+                    logger.warning(problem)
+        values = verification.run(model.network_on(self.device), self.device, with_large=False)
+        self.baseline.add_missing(verification.embeddings)
+        progress, metric = self.progress, self.inputs.verification.best_metric
+        progress.best_step, progress.best_metric = 0, metric
+        progress.best_merit = merit(metric, values) if metric in values else None
 
     def _open_log(self, state: RunState) -> Log:
         step, parameters = state.trainer.steps_done, state.trainer.backbone.named_parameters()
@@ -230,16 +266,16 @@ class _Run:
                 state.save_model(loop.trainer.backbone, loop.verification.thresholds(), model)
         if config.wandb.log_model:
             loop.log.send_model()
-        logger.info(f"Finished. The model is {model}")
+        logger.info(f"Finished. The model is {find_model_folder(self.folder.path)}")
         if collapse:
             logger.info("So short a run is only a trial: it tells no faces apart yet.")
-        if config.init_from:
+        if self.baseline.state_dict():
             self._compare_with_start(loop)
 
     def _compare_with_start(self, loop: Loop) -> None:
         for holds, words in self.baseline.verdicts(loop.witnesses()):
             logger.log(logging.INFO if holds else logging.WARNING, words)
-        if self.progress.best_step == 0:
+        if self.progress.best_step == 0 and better_than_last(self.folder.path):
             logger.info(
                 f"{self.folder.best} is still the starting model. No step gained on the deciding "
                 "set by more than luck could, without losing on another. That takes a clear gain "
@@ -250,7 +286,10 @@ class _Run:
         step = self.progress.best_step
         if self.config.init_from and step == self.schedule.total_steps:
             return  # It has proven a gain, and any loss is within luck.
-        best = "" if step is None else f"The best checkpoint is {self.folder.checkpoint(step)}. "
+        best = ""
+        if step is not None:
+            kept = self.folder.checkpoint(step)
+            best = f"The best checkpoint is {kept if kept.exists() else self.folder.best}. "
         for name, last in self.inputs.verification.accuracies().items():
             if last < (first := self.progress.first_accuracies.get(name, 0)) - 1e-9:
                 logger.warning(

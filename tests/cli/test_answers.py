@@ -78,9 +78,21 @@ def test_identify_names_each_face_and_says_nobody_for_a_stranger(models):
     assert "at most 1.01% of strangers" in result.out  # 1e-3 for a pair, of 6 people with 2 faces
     assert (result.status, "absent.png cannot be read" in result.err) == (1, True)
 
+
+def test_five_people_need_no_calibration_and_fewer_get_no_verdict(models, photos):
+    result, answers = identify(models[0], "a.png", "group.png")
+    verdicts = [(face["verdict"], face["identity"]) for own in answers.values() for face in own]
+    assert verdicts == [("known", "p0"), ("stranger", None), ("known", "p3")]
+    assert (result.status, "not proven for your faces" in result.out) == (0, True)
+    assert identify(models[0], "a.png", "--far", 0.001)[0].status == 1
+
+    for name in ("p4", "p5"):
+        shutil.rmtree(photos / "people" / name)
     result, answers = identify(models[0], "a.png")
-    assert (answers["a.png"][0]["identity"], answers["a.png"][0]["nearest"]) == (None, "p0")
-    assert "--calibrate SET" in result.out
+    ((face,),) = answers.values()
+    assert (result.status, face["verdict"], face["nearest"]) == (1, "none", "p0")
+    assert "identity" not in face
+    assert "enrol 5 or more people" in result.err
 
 
 def test_only_what_has_changed_in_a_gallery_is_embedded_again(models, photos):
@@ -190,7 +202,7 @@ def test_thin_evidence_raises_the_stated_rate_or_gives_no_answer(models, tmp_pat
         assert "of 78 or more people" in printed
         assert ("the same person" in printed) == (people == 12)
         assert "no verdict" in succeed("compare", model, "a.png", "a.png", "--far", 0.001)
-        assert identify(model, "a.png")[1]["a.png"][0]["identity"] is None
+        assert "of strangers get a name" not in identify(model, "a.png")[0].out
         assert Recognizer(model).thresholds[0.01].far > 0.01
 
 

@@ -1,6 +1,8 @@
 """Another model's gallery, stored embeddings, and the quality of faces."""
 
 import json
+from itertools import product
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,8 +10,17 @@ from PIL import Image, ImageFilter
 
 from recognition import Recognizer
 from recognition.evaluation.metrics.roc import Roc
-from tests.cli.commands import refusal, succeed
-from tests.drawn_faces import TINY, draw, naive_features, unit, write_model, write_people
+from recognition.inference.stored import open_stored
+from tests.cli.commands import command, refusal, succeed
+from tests.drawn_faces import (
+    TINY,
+    draw,
+    naive_features,
+    unit,
+    write_bitmaps,
+    write_model,
+    write_people,
+)
 
 
 @pytest.fixture(scope="module")
@@ -80,8 +91,8 @@ def test_a_blurred_face_has_a_low_quality_and_is_not_enrolled(tmp_path, caplog):
     np.testing.assert_allclose(np.load(tmp_path / "all.npz")["quality"], quality, atol=1e-4)
     for gallery in (tmp_path, tmp_path / "all.npz"):
         ask = ["identify", "old", tmp_path / "p3" / "0.png", "--aligned", "--gallery", gallery]
-        assert "like p3" not in succeed(*ask)
-        assert "like p3" in succeed(*ask, "--min-quality", 0)
+        assert "like p3" not in command(*ask).out
+        assert "like p3" in command(*ask, "--min-quality", 0).out
     assert "have none left, such as 'p3'" in caplog.text
 
 
@@ -92,3 +103,39 @@ def test_the_report_opens_with_a_verdict_and_shows_who_is_accepted_falsely(folde
     assert page.index("On people, old is better than other") < page.index("<h2>")
     assert ("a gain of +" in page, "Rejects by quality" in page) == (True, True)
     assert "/0.png" in page.partition("Most often with")[2]
+
+
+@pytest.mark.parametrize("layout", ["{name}/202{shot}/1.png", "all/{half}/{name}/{shot}.png"])
+def test_stored_embeddings_name_people_and_not_years_or_departments(tmp_path, layout):
+    for person, shot in product(range(8), range(3)):
+        path = tmp_path / "album" / layout.format(name=f"p{person}", shot=shot, half=person % 2)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draw(person, shot).save(path)
+    succeed("embed", "old", tmp_path / "album", "--out", tmp_path / "all.npz")
+    assert open_stored(str(tmp_path / "all.npz")).class_names == [f"p{n}" for n in range(8)]
+
+
+def test_stored_embeddings_keep_the_labels_of_a_list_or_a_packed_set(tmp_path):
+    rows = [f"{Path.cwd()}/people/p00{n}/0.png,name {n}\n" for n in range(3)]
+    (tmp_path / "list.csv").write_text("path,label\n" + "".join(rows))
+    succeed("data", "pack", tmp_path / "list.csv", tmp_path / "packed")
+    for source in ("list.csv", "packed"):
+        succeed("embed", "old", tmp_path / source, "--out", out := tmp_path / f"{source}.npz")
+        assert open_stored(str(out)).class_names == ["name 0", "name 1", "name 2"]
+
+
+@pytest.mark.parametrize("gallery", ["gallery.npz", "embedded"])
+def test_a_gallery_of_ee93380_still_names_its_people(fixtures, tmp_path, gallery):
+    stored, faces = fixtures / "outputs_ee93380", write_bitmaps(tmp_path / "faces")
+    ask = [faces / "p3" / "0.bmp", "--aligned", "--threshold", 0.9, "--min-quality", 0]
+    assert ": p3 " in succeed("identify", stored / "model", *ask, "--gallery", stored / gallery)
+
+
+def test_evaluate_scores_all_pairs_of_a_labelled_set_beside_the_drawn_ones(folder):
+    plain, asked = (
+        figures(folder, "old", "people", "--compare", "new", *more)
+        for more in ([], ["--all-pairs"])
+    )
+    assert plain["accuracy"] > 0.5
+    assert plain["all_pairs"]["pairs"] == 24 * 23 / 2
+    assert plain["all_pairs"]["intervals"] == asked["intervals"]

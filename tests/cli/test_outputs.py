@@ -15,6 +15,7 @@ import pytest
 
 from recognition.backbones import build_backbone, complete_spec
 from recognition.models import save_model
+from recognition.outputs import OutputFolder
 from tests.cli.commands import command, refusal, succeed
 from tests.drawn_faces import write_model, write_people
 from tests.training.runs import run, settings
@@ -57,7 +58,6 @@ def here(stock, tmp_path, monkeypatch):
         "evaluate run/model faces --report run/checkpoints/step-00000002/trainer.safetensors",
         "identify run faces/p001/1.png --aligned --gallery list.txt --json list.txt",
         "export run --format arcface-torch --out packed/train.rec",
-        "runs run --csv labels.csv",
     ],
 )
 def test_an_input_or_a_file_of_a_set_a_model_or_a_run_is_never_replaced(here, line):
@@ -81,12 +81,15 @@ def test_nor_is_such_a_folder(here, line):
         "evaluate run faces --report run/report.html",
         "identify run faces/p001/1.png --aligned --threshold 0 --gallery faces --json faces/a.json",
         "runs run --csv table.csv",
+        "evaluate run faces --table paper.tex",
     ],
 )
-def test_a_report_replaces_an_earlier_file_with_its_suffix(here, line):
-    (target := Path(line.split()[-1])).write_text("earlier")
+def test_a_report_replaces_only_an_unchanged_report(here, line):
     succeed(*line.split())
-    assert target.read_text() != "earlier"
+    succeed(*line.split())
+    (target := Path(line.split()[-1])).write_text(edited := f"{target.read_text()} my words")
+    assert "--overwrite" in refusal(*line.split())
+    assert target.read_text() == edited
 
 
 @pytest.mark.parametrize(
@@ -115,11 +118,60 @@ def test_any_other_output_takes_overwrite_and_spares_its_neighbours(here, line):
     Path("out").mkdir()
     for path in (target, "out/mine"):
         Path(path).write_text("the user's")
+    if target.startswith("out/"):  # In a folder, even --overwrite replaces only our own files.
+        assert "so it is not replaced" in refusal(*arguments, "--overwrite")
+        assert Path(target).read_text() == "the user's"
+        Path(target).unlink()
     assert "--overwrite" in refusal(*arguments)
-    assert Path(target).read_text() == "the user's"
-    succeed(*arguments, "--overwrite")
+    for _ in range(2):
+        succeed(*arguments, "--overwrite")
     assert Path(target).is_dir() or Path(target).read_bytes() != b"the user's"
     assert Path("out/mine").read_text() == "the user's"
+
+
+@pytest.mark.parametrize(
+    ("line", "mine"),
+    [
+        ("data split faces out --test .3 --validation .3 --seed 3", "out/test/ann/1.jpg"),
+        ("export run --bundle out", "out/checks/cheque.pdf"),
+        ("export run --bundle out", "out/README.md"),
+    ],
+)
+def test_the_users_own_folders_and_files_are_in_the_way(here, line, mine):
+    Path(mine).parent.mkdir(parents=True)
+    Path(mine).write_text("the user's")
+    assert "so it is not replaced" in refusal(*line.split(), "--overwrite")
+    assert [path for path in Path("out").rglob("*") if path.is_file()] == [Path(mine)]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "data pack faces packed",
+        "embed model faces --out embedded",
+        "import run model",
+        "export model --skip-runtime opencv --skip-runtime openvino --bundle bundle",
+    ],
+)
+def test_a_folder_of_an_earlier_release_is_known_by_its_manifest(here, fixtures, line):
+    shutil.copytree(fixtures / "outputs_ee93380", ".", dirs_exist_ok=True)
+    shutil.rmtree("packed")
+    shutil.copytree(fixtures / "packed_v1", "packed")
+    (out := Path(line.split()[-1])).joinpath("mine").write_text("the user's")
+    if out.name == "bundle":
+        card = (out / "README.md").read_text()
+        (out / "README.md").write_text(card.replace("## Limits", "## Limits, in my words"))
+        assert "README.md" in refusal(*line.split(), "--overwrite")
+        (out / "README.md").write_text(card)
+    succeed(*line.split(), "--overwrite")
+    assert {path.name for path in out.glob("[m.]*")} >= {"mine", ".recognition-record.jsonl"}
+
+
+def test_one_job_at_a_time_writes_a_folder(here):
+    with OutputFolder(Path("new").resolve(), "pack").claimed():
+        assert "Another job is writing" in refusal("data", "pack", "faces", "new")
+        assert "Another job is writing" in refusal("data", "merge", "run", "faces", "--out", "new")
+    assert not Path("new").exists()
 
 
 def test_an_error_offers_a_lists_options_only_where_the_command_has_them(here):
@@ -170,10 +222,10 @@ def test_a_full_scratch_folder_is_named(here):
 
 def terminated_while_writing(folder, arguments):
     def terminate(path):
-        if list(Path().glob(".partial-*")):
+        if list(Path().rglob(".partial-*")):
             os.kill(os.getpid(), signal.SIGTERM)
 
-    with chdir(folder), mock.patch("recognition.files.flush_to_disk", terminate):
+    with chdir(folder), mock.patch("os.fsync", terminate):
         return command(*arguments).status
 
 

@@ -56,7 +56,7 @@ def test_the_table_has_what_differs_and_the_best_step(tmp_path):
 @pytest.mark.usefixtures("sweep")
 def test_bad_arguments_destroy_nothing(tmp_path):
     (tmp_path / "list.csv").write_text("path,label\n")
-    assert "is not replaced" in refusal("runs", "s", "--csv", "list.csv")
+    assert "--overwrite" in refusal("runs", "s", "--csv", "list.csv")
     assert "must end in" in refusal("runs", "s", "--csv", "s/old/metrics.jsonl")
     assert "must end in .csv" in refusal("runs", "s", "--csv", "table.txt")
     assert f"{tmp_path / 'none'} holds no run" in refusal("runs", "s", "none")

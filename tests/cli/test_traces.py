@@ -12,6 +12,7 @@ import pytest
 from recognition.curation.journal import open_journal
 from recognition.data import open_dataset
 from recognition.files import atomic_path
+from recognition.outputs.record import RECORD_FILE
 from tests.cli.commands import refusal, succeed
 from tests.drawn_faces import write_model, write_people
 from tests.marked_faces import write_album, write_marks_model
@@ -46,7 +47,9 @@ def test_align_leaves_nothing_of_someone_who_was_deleted(changes_model):
     assert len(traces(embedding)) == 1
     Path("faces/notes.txt").write_text("the user's own")
     shutil.rmtree("photos/withdrawn")
-    assert "9 photograph(s) have left" in succeed(*align[: 4 if changes_model else None])
+    assert "9 photograph(s) have left" in succeed(
+        *align[: 4 if changes_model else None], "--overwrite"
+    )
     assert not traces(b"withdrawn", embedding)
     assert (len(open_dataset("faces")), Path("faces/notes.txt").exists()) == (9, True)
 
@@ -61,6 +64,7 @@ def test_a_gallerys_embeddings_and_names_go_with_it(deleted):
         write_marks_model(Path("model")),
         "people/ann/0.png",
         "--gallery=people",
+        "--threshold=0.5",
     ]
     succeed(*identify)
     assert not [path for path in Path("cache").rglob("*") if path.is_file()]
@@ -103,14 +107,14 @@ def test_a_private_destination_stays_private(line):
     for options in ([], ["--overwrite"]):
         succeed(*line.split(), "out", *options)
         assert stat.S_IMODE(Path("out").stat().st_mode) == 0o700
-        assert [own.name[0] for own in Path("out").iterdir()].count(".") == 0
+        assert [own.name for own in Path("out").glob(".*")] == [RECORD_FILE]
 
 
 def test_a_replaced_report_keeps_its_permissions_and_shows_faces_only_if_asked():
     faces = write_people(Path("faces"), {f"secret{n}": n for n in range(6)}, range(4))
     evaluate = ["evaluate", write_model(Path("model")), faces, "--report", "report.html"]
     Path("report.html").touch(0o600)
-    for options in ([], ["--no-faces"], ["--faces"]):
+    for options in (["--overwrite"], ["--no-faces"], ["--faces"]):
         succeed(*evaluate, *options)
         page = Path("report.html").read_text()
         assert ("secret" in page, "image/jpeg" in page) == (options == ["--faces"],) * 2

@@ -11,6 +11,7 @@ from PIL import Image
 from recognition.curation.align import AlignedTree, _Job
 from recognition.curation.journal import open_journal
 from recognition.data import open_dataset, open_images
+from recognition.outputs.record import RECORD_FILE
 from tests.cli.commands import command, refusal, succeed
 from tests.data.makers import read_landmarks
 from tests.inference.album import heic
@@ -124,7 +125,7 @@ def test_nothing_of_the_users_is_written_over(tmp_path):
     for source, out, message in (
         (album, album, "holds the other"),
         (album, album / "faces", "holds the other"),
-        (album, other, "not an empty folder"),
+        (album, other, "is not this command's file"),
         (other, tmp_path / "out", f"holds the faces of {album}"),
     ):
         assert message in refusal("data", "align", source, out)
@@ -185,3 +186,49 @@ def test_another_album_does_not_sweep_away_the_faces_of_one_that_is_gone(tmp_pat
     assert "holds the faces of" in refusal("data", "align", tmp_path / "album", tmp_path / "out")
     align(tmp_path, "out", "--overwrite")
     assert open_dataset(tmp_path / "out").class_names[:] == ["bob"]
+
+
+def test_swapped_arguments_leave_the_originals_as_they_are(tmp_path):
+    album = write_album(tmp_path / "album", {"ann/0.png": [(0, 0)]})
+    align(tmp_path, "out")
+    before = {path: path.read_bytes() for path in album.rglob("*") if path.is_file()}
+    for options in ([], ["--overwrite"]):
+        assert "--overwrite" not in refusal("data", "align", tmp_path / "out", album, *options)
+    assert {path: path.read_bytes() for path in album.rglob("*") if path.is_file()} == before
+
+
+@pytest.mark.parametrize("fault", ["another drive", "unreadable", "faceless"])
+def test_a_rerun_that_would_lose_many_faces_stops_first(tmp_path, fault):
+    photos = {f"p{person}/{n}.png": [(person, n)] for person in range(6) for n in range(3)}
+    album = write_album(tmp_path / "album", photos)
+    align(tmp_path, "out")
+    shutil.rmtree(album / "p5")
+    align(tmp_path, "out")  # One person of six is no great loss.
+    before = files(tmp_path / "out")
+    for path in [*album.glob("p[0-3]/*")]:
+        if fault == "another drive":
+            path.unlink()
+        else:
+            path.write_bytes(b"damaged") if fault == "unreadable" else photograph().save(path)
+    for _ in range(2):
+        assert "remove 12 of the 15" in refusal("data", "align", album, tmp_path / "out")
+    assert files(tmp_path / "out") == before
+    align(tmp_path, "out", "--overwrite")
+    assert open_dataset(tmp_path / "out").class_names[:] == ["p4"]
+
+
+@pytest.mark.parametrize("is_earlier_release", [False, True])
+def test_a_face_that_the_user_has_corrected_stays(tmp_path, is_earlier_release):
+    album = write_album(tmp_path / "album", {f"ann/{n}.png": [(0, n)] for n in range(4)})
+    align(tmp_path, "out")
+    if is_earlier_release:
+        (tmp_path / "out" / RECORD_FILE).unlink()
+        with closing(sqlite3.connect(tmp_path / "out" / ".align.sqlite")) as database, database:
+            database.execute("DELETE FROM settings WHERE key = 'has a record'")
+    for number in (0, 1):
+        marked_face(9, 9).save(tmp_path / f"out/ann/{number}.png")
+    write_album(album, {"ann/0.png": [(0, 20)], "ann/2.png": [(0, 22)]})
+    (album / "ann/1.png").unlink()
+    assert "face(s) that you changed" in align(tmp_path, "out", "--overwrite")
+    assert all(shows(tmp_path / f"out/ann/{number}.png", 9, 9) for number in (0, 1))
+    assert shows(tmp_path / "out/ann/2.png", 0, 22)

@@ -99,8 +99,10 @@ def test_the_estimated_limit_parts_faults_from_the_rest(faulty_share):
 
 def test_edited_lists_are_never_overwritten(folder, tmp_path):
     (tmp_path / "exclusions.txt").write_text("edited")
-    message = refusal("data", "audit", folder / "model", folder / "train", "--out", tmp_path)
-    assert "--overwrite" in message
+    message = refusal(
+        "data", "audit", folder / "model", folder / "train", "--out", tmp_path, "--overwrite"
+    )
+    assert "so it is not replaced" in message
     assert (tmp_path / "exclusions.txt").read_text() == "edited"
 
 

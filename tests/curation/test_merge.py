@@ -1,6 +1,7 @@
 import csv
 import shutil
 
+import numpy as np
 import pytest
 from PIL import Image, ImageEnhance, ImageOps
 
@@ -128,9 +129,13 @@ def test_edits_in_a_spreadsheet_are_applied_and_guarded(folder, out, monkeypatch
         writer.writeheader()
         writer.writerows(row | {"score": "0,5"} for row in reversed(rows.values()))
     no_embedding(monkeypatch)
+    if in_place:
+        assert "--decisions" in refusal(*arguments(folder, out, "--overwrite"))
     merged(folder, out, "--decisions", edited)
     assert identities(out) == expected
-    assert "--decisions" in refusal(*arguments(folder, out))
+    merged(folder, out, "--overwrite")
+    assert identities(out) == expected
+    monkeypatch.undo()
     merged(folder, out.parent / "other", "--decisions", out / "decisions.csv")
     assert identities(out.parent / "other") == expected
 
@@ -158,7 +163,11 @@ def test_a_bad_decision_is_refused_with_its_line(folder, finished, out, row, mes
 TICKS = """
 const box = (text) => all("input").find((input) => input.dataset.line.includes(text));
 ["p010/stranger.png", "x/wrong.png", "again/10.png"].forEach((name) => box(name).click());
-return {saved: decodeURIComponent(all("#save")[0].href.split(",")[1]), tags: all("u").length};"""
+const typed = all(".face input").find((input) => input.dataset.line.includes("p011/stranger.png"));
+typed.value = '=Zoë, "Z"';
+typed.dispatchEvent(new Event("input", {bubbles: true}));
+return {joins: all("strong").filter((title) => title.innerText.includes("(joined)")).length,
+  saved: decodeURIComponent(all("#save")[0].href.split(",")[1]), tags: all("u").length};"""
 
 
 @needs_chromium
@@ -170,14 +179,19 @@ def test_ticks_in_a_browser_undo_decisions(folder, out, monkeypatch):
     merged(folder, out, "--decisions", changes)
     changed = dict(identities(out).items() - before.items())
     assert len({changed.pop(f"again/{shot}.png") for shot in range(10, 14)}) == 1
-    assert changed == {"p010/stranger.png": "p010", f"{HOSTILE}/wrong.png": HOSTILE}
-    assert page["tags"] == 0
+    assert changed == {
+        "p010/stranger.png": "p010",
+        f"{HOSTILE}/wrong.png": HOSTILE,
+        "p011/stranger.png": '=Zoë, "Z"',
+    }
+    assert (page["tags"], page["joins"]) == (0, 1)
+    assert "p010: kept (edited). Tick to undo." in (out / "review.html").read_text()
 
 
 def test_a_rerun_follows_the_sources_and_keeps_no_former_embedding(folder, tmp_path):
     faces, out = write_people(tmp_path / "faces", range(8), range(4)), tmp_path / "out"
     succeed(*(command := ["data", "merge", folder / "model", faces, "--out", out]))
-    before = set(out.rglob("*.npy"))
+    before = {path for path in out.rglob("*.npy") if len(np.load(path)) == 32}
     shutil.rmtree(faces / "p003")
     succeed(*command)
     assert set(identities(out).values()) == {f"p00{n}" for n in range(8) if n != 3}

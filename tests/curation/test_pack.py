@@ -278,4 +278,4 @@ def test_large_images_do_not_pile_up_in_memory(tmp_path):
     tracemalloc.stop()
     assert peak < 8 * len(large)
     assert open_dataset(tmp_path / "b").encoded(23) == large
-    assert len(list((tmp_path / "b").iterdir())) == 5
+    assert len(list((tmp_path / "b").glob("[!.]*"))) == 5

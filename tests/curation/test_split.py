@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from recognition.data import open_dataset
 from tests.cli.commands import refusal, succeed
@@ -42,7 +42,8 @@ def test_people_who_share_a_picture_stay_on_one_side_and_never_leave_training(tm
     trained = split(faces, tmp_path / "apart", *shares)[0]
     for person in range(0, 60, 2):
         picture = Image.open(faces / f"p{person:03}" / "0.png")
-        copy = [picture, picture.resize((48, 48)), picture.convert("L")][person % 3]
+        copies = picture, picture.resize((48, 48)), picture.convert("L"), ImageOps.mirror(picture)
+        copy = copies[person // 2 % 4]
         copy.save(faces / f"p{person + 1:03}" / "copy.jpg", quality=90)
     sides = split(faces, tmp_path / "out", *shares)
     assert all(f"p{int(name[1:]) ^ 1:03}" in side for side in sides for name in side)
@@ -65,3 +66,9 @@ def test_it_advises_no_option_of_pack(tmp_path, caplog):
     split(faces, tmp_path / "out")
     assert "broken.png" in caplog.text
     assert "--" not in caplog.text.replace("--validation", "").replace("--test", "")
+
+
+def test_a_side_that_is_too_small_to_use_is_named(tmp_path, caplog):
+    split(write_people(tmp_path / "faces", range(40), range(2)), tmp_path / "out", "--seed", 1)
+    assert "12 for a threshold" in caplog.text
+    assert "neither training nor `evaluate` can use it" in caplog.text

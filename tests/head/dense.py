@@ -10,6 +10,11 @@ def combined(m1=1.0, m2=0.5, m3=0.0):
     return lambda cosines, norms: torch.cos(m1 * torch.acos(cosines) + m2) - m3
 
 
+def shifting(formula):
+    """arcface_torch's gradient: the margin is a constant shift of the cosine."""
+    return lambda cosines, norms: cosines - cosines.detach() + formula(cosines.detach(), norms)
+
+
 def dense_loss(cosines, labels, target_logit, scale=64.0, norms=None, negatives=None):
     """Each sample's loss, and the logits."""
     targets = cosines.gather(1, labels[:, None]).squeeze(1)
@@ -38,7 +43,12 @@ class DenseHead:
         columns = (labels[:, None] == classes).int().argmax(1)
         assert torch.equal(classes[columns], labels), "a positive class was not sampled"
         losses, self.logits = dense_loss(
-            cosines, columns, target_logit or combined(), 64.0, embeddings.norm(dim=1), negatives
+            cosines,
+            columns,
+            target_logit or shifting(combined()),
+            64.0,
+            embeddings.norm(dim=1),
+            negatives,
         )
         return losses.mean()
 

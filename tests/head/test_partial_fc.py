@@ -255,7 +255,7 @@ def test_a_peaked_softmax_over_many_tiles_matches_fp64():
     optimizer.step()
     normalize = torch.nn.functional.normalize
     cosines = normalize(embeddings.double()) @ normalize(reference).T
-    dense.dense_loss(cosines, labels, dense.combined(), 256)[0].mean().backward()
+    dense.dense_loss(cosines, labels, dense.shifting(dense.combined()), 256)[0].mean().backward()
     gradient = optimizer.row_state["momentum_buffer"].double()
     assert_close(gradient, reference.grad, rtol=1e-3, atol=1e-5 * reference.grad.abs().max().item())
 

@@ -1,6 +1,7 @@
 """The head, its optimizers and a DDP backbone on real processes, against the dense reference."""
 
 import itertools
+from functools import partial
 
 import pytest
 import torch
@@ -138,9 +139,12 @@ class DenseElastic:
         return torch.cos(cosines.acos() + margins) if self.angular else cosines - margins
 
 
+ARC = dense.shifting(dense.combined())
+
+
 def warming_up():
     strengths = iter([0, 0.25, 0.5, 0.75, 1, 1])
-    return lambda c, norms: c + next(strengths) * (dense.combined()(c, norms) - c)
+    return lambda c, norms: c + next(strengths) * (ARC(c, norms) - c)
 
 
 def filtered(cosines, targets):
@@ -149,31 +153,45 @@ def filtered(cosines, targets):
 
 # The head's options, and what gives the same in the dense reference.
 VARIANTS = {
-    "arcface": lambda: ({"margin": r.ArcFace(0.4)}, dense.combined(1, 0.4, 0)),
     "cosface": lambda: ({"margin": r.CosFace()}, dense.combined(1, 0, 0.35)),
-    "sphereface": lambda: ({"margin": r.SphereFace()}, dense.combined(1.35, 0, 0)),
-    "combined": lambda: (
-        {"margin": r.CombinedMargin(1.1, 0.3, 0.2)},
+    "adaface": lambda: ({"margin": r.AdaFace()}, dense.DenseAdaFace()),
+    "sub-centres": lambda: ({"sub_centers": 3}, ARC),
+    "filtering": lambda: ({"filter_threshold": 0.4}, ARC, filtered),
+    "both": lambda: ({"sub_centers": 2, "filter_threshold": 0.4}, ARC, filtered),
+    "warm-up": lambda: ({"margin_warmup": 4}, warming_up()),
+}
+ON_THE_ANGLE = {
+    "arcface": lambda **how: ({"margin": r.ArcFace(0.4, **how)}, dense.combined(1, 0.4, 0)),
+    "sphereface": lambda **how: ({"margin": r.SphereFace(**how)}, dense.combined(1.35, 0, 0)),
+    "combined": lambda **how: (
+        {"margin": r.CombinedMargin(1.1, 0.3, 0.2, **how)},
         dense.combined(1.1, 0.3, 0.2),
     ),
-    "straight through": lambda: (
-        {"margin": r.ArcFace(straight_through=True)},
-        lambda c, norms: c - c.detach() + torch.cos(c.detach().acos() + 0.5),
+    "elastic arc": lambda **how: ({"margin": r.ElasticFace(**how)}, DenseElastic(True)),
+    "elastic cos": lambda **how: (
+        {"margin": r.ElasticFace(angular=False, **how)},
+        DenseElastic(False),
     ),
-    "adaface": lambda: ({"margin": r.AdaFace()}, dense.DenseAdaFace()),
-    "elastic arc": lambda: ({"margin": r.ElasticFace()}, DenseElastic(True)),
-    "elastic cos": lambda: ({"margin": r.ElasticFace(angular=False)}, DenseElastic(False)),
-    "magface": lambda: ({"margin": r.MagFace(), "penalty": dense.magface_penalty}, dense.magface),
-    "curricularface": lambda: (
-        {"margin": r.CurricularFace()},
+    "magface": lambda **how: (
+        {"margin": r.MagFace(**how), "penalty": dense.magface_penalty},
+        dense.magface,
+    ),
+    "curricularface": lambda **how: (
+        {"margin": r.CurricularFace(**how)},
         dense.arcface_with_fallback,
         dense.DenseCurriculum(),
     ),
-    "sub-centres": lambda: ({"sub_centers": 3}, dense.combined()),
-    "filtering": lambda: ({"filter_threshold": 0.4}, dense.combined(), filtered),
-    "both": lambda: ({"sub_centers": 2, "filter_threshold": 0.4}, dense.combined(), filtered),
-    "warm-up": lambda: ({"margin_warmup": 4}, warming_up()),
 }
+
+
+def by_default(variant):
+    options, formula, *negatives = variant()
+    return options, dense.shifting(formula), *negatives
+
+
+for name, variant in ON_THE_ANGLE.items():
+    VARIANTS[name] = partial(by_default, variant)
+    VARIANTS[f"exact {name}"] = partial(variant, straight_through=False)
 
 
 def follow_variant(name, **settings):

@@ -97,3 +97,19 @@ def test_unaligned_faces_are_noticed_at_any_size_once_a_detector_is_at_hand(
     for name, is_unaligned in (("packed", True), ("aligned", False)):
         succeed("evaluate", model, tmp_path / name, "--report", tmp_path / "report.html")
         assert ("not to be aligned" in (tmp_path / "report.html").read_text()) == is_unaligned
+
+
+def test_small_and_sideways_faces_are_found_beside_a_clear_one(shared, yunet):
+    photos = [Image.open(path) for path in sorted(shared.glob("faces/lfw_photos/*/*1.jpg"))[:8]]
+    scene = Image.new("RGB", (4000, 3000), "grey")
+    places = {
+        (1500, 1800): photos[0].resize((900, 900)),
+        (2900, 1900): photos[1].resize((700, 700)).rotate(90),
+    }
+    places |= {(300 + 530 * n, 500): photo.resize((100, 100)) for n, photo in enumerate(photos[2:])}
+    for corner, photo in places.items():
+        scene.paste(photo, corner)
+    noses = np.array([face.landmarks[2] for face in FaceDetector(yunet)(scene)])
+    for corner, photo in places.items():
+        distances = np.linalg.norm(noses - np.add(corner, photo.width / 2), axis=1)
+        assert distances.min() < photo.width / 6

@@ -146,7 +146,10 @@ def test_onnx_gets_another_opset_a_fixed_batch_and_fp16_and_loses_them_again(tin
     [
         ("import os; os.abort()", "Aborted"),
         ("raise ValueError('no such layer')", "no such layer"),
-        ("forward = lambda: np.ones((len(images[-1]), 48))", "its cosine to the model is only"),
+        (
+            "forward = lambda output: np.ones((len(images[-1]), 48))",
+            "its cosine to the model is only",
+        ),
     ],
 )
 def test_a_runtime_that_fails_is_a_fault(tiny, tmp_path, monkeypatch, code, message):

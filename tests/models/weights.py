@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from recognition.backbones import build_backbone
+from recognition.models.onnx.runtime import import_onnx
 
 ONLY_ONNXRUNTIME = ["--skip-runtime", "opencv", "--skip-runtime", "openvino"]
 
@@ -52,4 +53,25 @@ def exported(path, network, shape=(1, 3, 20, 20), dtype=torch.float32, **options
     with warnings.catch_warnings(action="ignore"):
         example = (torch.zeros(shape, dtype=dtype),)
         torch.onnx.export(network.eval(), example, path, **{"dynamo": False, **options})
+    return path
+
+
+def wanting(pixels, source, its_pixels, path):
+    """An ONNX file rewritten for other pixels, with the conversion hidden in a first layer."""
+    onnx = import_onnx()
+    model = onnx.load(source)
+    weights, biases = np.zeros((3, 3, 1, 1), np.float32), np.zeros(3, np.float32)
+    for colour in range(3):
+        given = colour if pixels.color_order == "RGB" else 2 - colour
+        weights[colour, given] = pixels.std[colour] / its_pixels.std[colour]
+        biases[colour] = (pixels.mean[colour] - its_pixels.mean[colour]) / its_pixels.std[colour]
+    port = model.graph.input[0].name
+    for node in model.graph.node:
+        node.input[:] = ["converted" if name == port else name for name in node.input]
+    model.graph.node.insert(0, onnx.helper.make_node("Conv", [port, "mix", "add"], ["converted"]))
+    model.graph.initializer.extend(
+        map(onnx.numpy_helper.from_array, (weights, biases), ("mix", "add"))
+    )
+    del model.metadata_props[:]
+    onnx.save(model, path)
     return path

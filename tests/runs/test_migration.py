@@ -102,3 +102,36 @@ def test_the_runs_of_3ec713f_end_as_they_would_have(
     assert "Resuming from step 3." in capsys.readouterr().out
     found, expected = dict(load_model(folder).state_dict()), load_file(stored / "final.safetensors")
     torch.testing.assert_close(found, expected, rtol=max(1e-3, tolerance), atol=tolerance)
+
+
+@pytest.mark.parametrize(
+    ("kind", "extra"),
+    [
+        ("averaged", "margin=sphereface train.average=0.9"),
+        ("continued", "continue_from=start optimizer.lr=0.001"),
+        ("onnx", "init_from=net.onnx margin=magface"),
+    ],
+)
+def test_the_runs_of_ee93380_end_with_the_gradient_that_they_began_with(
+    fixtures, tmp_path, monkeypatch, kind, extra
+):
+    monkeypatch.chdir(tmp_path)
+    write_bitmaps(tmp_path / "faces")
+    stored = fixtures / "run_ee93380" / kind
+    (folder,) = shutil.copytree(stored / "stopped", tmp_path / "runs").iterdir()
+    command = [key for key in COMMAND if kind != "onnx" or not key.startswith("backbone")]
+    assert main([*command, *extra.split(), "train.stop_after_steps=5"]) == 0
+    assert main([*command, *extra.split()]) == 0
+    assert list(folder.parent.iterdir()) == [folder]
+    found, expected = (
+        load_file(folder / "model/model.safetensors"),
+        load_file(stored / "final.safetensors"),
+    )
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-5)
+
+
+def test_a_new_run_with_the_exact_gradient_is_not_the_default_one(stopped):
+    shutil.rmtree(stopped)
+    assert main([*COMMAND, "margin.straight_through=false"]) == main(COMMAND) == 0
+    written = [(folder / "config.yaml").read_text() for folder in stopped.parent.iterdir()]
+    assert sorted("straight_through: true" in text for text in written) == [False, True]

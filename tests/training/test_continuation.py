@@ -3,16 +3,20 @@ import shutil
 from copy import deepcopy
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from torch.nn import functional
 
+from recognition import load_model
 from recognition.backbones import build_backbone
 from recognition.data import normalize_images
 from recognition.jobs.composition import compose_config
 from recognition.runs.results import read_run, training_curves
 from recognition.training.step.trainer import Trainer
-from tests.drawn_faces import write_people
+from tests.cli.commands import succeed
+from tests.drawn_faces import draw, naive_features, write_model, write_people
+from tests.head import dense
 from tests.training.runs import (
     assert_identical,
     checkpoint,
@@ -135,19 +139,18 @@ def test_what_cannot_be_kept_is_refused_on_every_rank(ranks, faces, parent, tmp_
 THEIRS = ["backbone.dropout=0", "train.stop_after_steps=11", "train.max_steps=20"]
 
 
-def dense_step(backbone, centers, optimizer, images, labels):
-    """Each rank's images go through BatchNorm apart."""
+def dense_step(backbone, centers, optimizer, images, labels, gradient_acc=1):
+    """Each rank's images go through BatchNorm apart. Micro-batches' gradients are summed."""
     embeddings = torch.cat([backbone(normalize_images(part)) for part in images])
     cosines = functional.normalize(embeddings) @ functional.normalize(centers).T
-    is_target = functional.one_hot(labels, len(centers)).bool()
-    logits = 64 * torch.where(is_target, (cosines.acos() + 0.5).cos(), cosines)
+    losses, _ = dense.dense_loss(cosines, labels, dense.shifting(dense.combined()))
     optimizer.zero_grad()
-    functional.cross_entropy(logits, labels).backward()
-    torch.nn.utils.clip_grad_norm_(backbone.parameters(), 5)
+    (gradient_acc * losses.mean()).backward()
+    torch.nn.utils.clip_grad_norm_(backbone.parameters(), 5 * gradient_acc)
     optimizer.step()
 
 
-def write_theirs(folder, spec, kind, classes):
+def write_theirs(folder, spec, kind, classes, gradient_acc=1):
     """Two ranks' files after a real step, and the dense objects in that state."""
     torch.manual_seed(0)
     backbone, centers = build_backbone(**spec), (0.1 * torch.randn(classes, 16)).requires_grad_()
@@ -158,7 +161,7 @@ def write_theirs(folder, spec, kind, classes):
         optimizer = torch.optim.AdamW(groups, 0.001, weight_decay=0.1)
     scheduler = torch.optim.lr_scheduler.PolynomialLR(optimizer, 3, power=2)
     images = torch.randint(256, (classes, 3, 32, 32), dtype=torch.uint8)
-    dense_step(backbone, centers, optimizer, [images], torch.arange(classes))
+    dense_step(backbone, centers, optimizer, [images], torch.arange(classes), gradient_acc)
     scheduler.step()
     folder.mkdir()
     for rank, rows in enumerate(torch.arange(classes).tensor_split(2)):
@@ -167,7 +170,7 @@ def write_theirs(folder, spec, kind, classes):
         last |= {key: value[rows] for key, value in last.items() if value.dim()}
         saved = {
             "epoch": 2,
-            "global_step": 10,
+            "global_step": 10 * gradient_acc,
             "state_dict_backbone": backbone.state_dict(),
             "state_dict_softmax_fc": {"weight": centers.detach()[rows]},
             "state_optimizer": state,
@@ -184,21 +187,34 @@ def batch_of_run(overrides):
     return batch.images, batch.labels
 
 
-@pytest.mark.parametrize(("size", "kind"), [(1, "sgd"), (3, "sgd"), (1, "adamw")])
-def test_arcface_torchs_next_step_is_a_dense_one(ranks, tmp_path, size, kind):
+@pytest.mark.parametrize(
+    ("size", "kind", "acc"),
+    [(1, "sgd", 1), (3, "sgd", 1), (1, "adamw", 1), (1, "sgd", 2), (1, "adamw", 2)],
+)
+def test_arcface_torchs_next_step_is_a_dense_one(ranks, tmp_path, size, kind, acc):
     people = write_people(tmp_path / "people", {str(n): n for n in range(23)}, range(4))
     command = settings(people, tmp_path / "run", *THEIRS, f"optimizer={kind}")
+    command.append(f"train.accumulate={acc}")
+    if kind == "sgd":
+        command.append(f"optimizer.weight_decay={5e-4 / acc}")
     spec = compose_config(command).backbone
-    backbone, centers, optimizer = write_theirs(tmp_path / "theirs", spec, kind, 23)
+    backbone, centers, optimizer = write_theirs(tmp_path / "theirs", spec, kind, 23, acc)
     command.append(f"continue_from={tmp_path}/theirs")
     images, labels = zip(*ranks(size, batch_of_run, command), strict=True)
     # They number folders as torchvision does, with "10" before "2".
     rows = torch.tensor([sorted(map(str, range(23))).index(str(n)) for n in range(23)])
-    dense_step(backbone, centers, optimizer, images, rows[torch.cat(labels)])
+    dense_step(
+        backbone,
+        centers,
+        optimizer,
+        torch.cat(images).chunk(acc) if acc > 1 else images,
+        rows[torch.cat(labels)],
+        acc,
+    )
     found = saved_tensors(checkpoint(tmp_path / "run", 11))
     expected = dict(backbone.named_parameters()) | {"rows/centers": centers[rows]}
     if kind == "sgd":
-        expected["rows/momentum_buffer"] = optimizer.state[centers]["momentum_buffer"][rows]
+        expected["rows/momentum_buffer"] = optimizer.state[centers]["momentum_buffer"][rows] / acc
     else:  # Adam magnifies the rounding in the gradient of a bias before a BatchNorm.
         expected = {key: tensor for key, tensor in expected.items() if tensor.dim() > 1}
     torch.testing.assert_close({key: found[key] for key in expected}, expected, rtol=0, atol=1e-5)
@@ -229,3 +245,59 @@ def test_arcface_torchs_rows_follow_the_labels_and_wrong_files_are_refused(fixtu
     assert not (tmp_path / "ran").exists()
     second.unlink()
     assert "Copy every rank's file" in refusal(command)
+
+
+def test_a_set_packed_since_arcface_torch_trained_on_it_gets_its_own_centres(tmp_path):
+    names = [str(number) for number in range(23)]
+    people = write_people(tmp_path / "people", {name: int(name) for name in names}, range(4))
+    succeed("data", "pack", people, tmp_path / "packed")
+    command = settings(tmp_path / "packed", tmp_path / "run", *THEIRS)
+    command += [f"continue_from={tmp_path}/theirs", "train.stop_after_steps=10"]
+    spec = compose_config(command).backbone
+    write_theirs(tmp_path / "theirs", spec, "sgd", 23)
+    assert "the faces do not show which" in refusal(command)
+
+    model = write_model(tmp_path / "model", spec)
+    faces = [naive_features(model, [draw(int(name), 0)])[0] for name in names]
+    true_centers = torch.tensor(np.array(faces)).float()
+
+    def write_trained(order):
+        for rank, rows in enumerate(true_centers[order].tensor_split(2)):
+            path = tmp_path / "theirs" / f"checkpoint_gpu_{rank}.pt"
+            trained = {"state_dict_backbone": load_model(model).state_dict()}
+            trained["state_dict_softmax_fc"] = {"weight": rows.clone()}
+            torch.save(torch.load(path) | trained, path)
+
+    for form, order in (("folders", list(map(int, sorted(names)))), ("packed", list(range(23)))):
+        write_trained(order)
+        run([*command, f"output_dir={tmp_path}/from-{form}"])
+        found = saved_tensors(checkpoint(tmp_path / f"from-{form}", 10))["rows/centers"]
+        assert_identical(found, true_centers)
+    write_trained(list(range(22, -1, -1)))
+    assert "numbered anew" in refusal([*command, f"data.root={people}"])
+
+
+def test_numbered_people_keep_their_centres_through_exclusions(tmp_path):
+    people = write_people(tmp_path / "people", {str(n): n for n in range(5)}, range(4))
+    (first := tmp_path / "first.txt").write_text("identity\t1\n")
+    (second := tmp_path / "second.txt").write_text("identity\t3\n")
+    run(settings(people, tmp_path / "old", "train.stop_after_steps=2", f"data.exclude={first}"))
+    going_on = [f"continue_from={tmp_path}/old", "train.stop_after_steps=2"]
+    run(settings(people, tmp_path / "new", *going_on, f"data.exclude={second}"))
+    old, new = (saved_tensors(checkpoint(tmp_path / name, 2)) for name in ("old", "new"))
+    assert_identical(new["rows/centers"][[0, 2, 3]], old["rows/centers"][[0, 1, 3]])
+
+    others = write_people(tmp_path / "others", {str(n): n + 9 for n in range(5)}, range(4))
+    named = write_people(tmp_path / "named", range(5), range(4))
+    for faces in (others, named):
+        assert "head.keep_centers=false" in refusal(settings(faces, tmp_path / "lost", *going_on))
+    run(settings(others, tmp_path / "lost", *going_on, "head.keep_centers=false"))
+
+
+def test_a_resume_with_other_settings_deletes_no_checkpoint_that_was_kept(faces, tmp_path):
+    command = settings(faces, tmp_path, "checkpoint.every_steps=1")
+    run([*command, "checkpoint.keep_every_steps=2", "train.stop_after_steps=4"])
+    (checkpoint(tmp_path, 3) / "notes.txt").write_text("mine")
+    run([*command, "train.stop_after_steps=6"])
+    run(command)
+    assert checkpoint_steps(tmp_path) == [2, 3, 4, 11, 12]

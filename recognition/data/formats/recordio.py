@@ -151,10 +151,15 @@ class RecordIODataset(RecordImages, FaceDataset):
     def num_classes(self) -> int:
         return len(self._raw_labels)
 
+    @property
+    def has_names(self) -> bool:
+        """Whether we packed it, and kept what its labels stand for."""
+        return self._rec.name == "train.rec" and self._rec.with_name(IDENTITIES_FILE).is_file()
+
     @cached_property
     def class_names(self) -> Sequence[str]:  # type: ignore[override]
         raw, file = self._raw_labels, self._rec.with_name(IDENTITIES_FILE)
-        if self._rec.name != "train.rec" or not file.is_file():
+        if not self.has_names:
             return LazyNames(len(raw), lambda label: str(int(raw[label])))
         try:
             content = json.loads(file.read_bytes())

@@ -31,6 +31,7 @@ class PairSet:
     groups: Sequence[str] | None = None  # a name for each pair
     people: Collection[str] = ()  # their names, where the set tells them
     labels: np.ndarray | None = None  # each image's person, if the pairs were drawn from labels
+    drawn_from: tuple[FaceDataset, np.ndarray] | None = None  # and the images' positions there
 
     def __len__(self) -> int:
         return len(self.same)
@@ -88,7 +89,14 @@ def drawn_pair_set(dataset: FaceDataset, count: int | None, seed: int) -> PairSe
     used, renumbered = np.unique(pairs, return_inverse=True)
     images, labels = ChosenImages(dataset, used.tolist()), dataset.labels[used]
     people = {dataset.class_names[label] for label in labels.tolist()}
-    return PairSet(images, renumbered.reshape(-1, 2), same, people=people, labels=labels)
+    return PairSet(
+        images,
+        renumbered.reshape(-1, 2),
+        same,
+        people=people,
+        labels=labels,
+        drawn_from=(dataset, used),
+    )
 
 
 def fold_order(same: np.ndarray) -> np.ndarray:

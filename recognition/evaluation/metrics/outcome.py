@@ -76,6 +76,7 @@ class Outcome:
     hits: dict[str, np.ndarray] = field(default_factory=dict)
     people: People | None = None
     samples: tuple[Sample, Sample] | None = None
+    over_all_pairs: "Outcome | None" = None  # of the set that these pairs were drawn from
 
     def add_pair_operating_points(self) -> None:
         for far in FARS:

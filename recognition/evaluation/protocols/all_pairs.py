@@ -1,6 +1,6 @@
 """Pair verification on every pair of a labelled set's images."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +16,14 @@ from recognition.evaluation.metrics.counting import count_pairs, score_all_pairs
 from recognition.evaluation.metrics.outcome import Outcome, People
 from recognition.evaluation.metrics.sample import MOST_KEPT
 from recognition.evaluation.protocols.ijb import is_ijb
-from recognition.evaluation.protocols.pair_verification import pair_cosines
+from recognition.evaluation.protocols.pair_verification import PairVerification, pair_cosines
 from recognition.inference.embedder import Embedder
 from recognition.inference.finder import FaceFinder
 from recognition.inference.neighbours import members_of
 
 # Their scores are held, at about 100 bytes each.
 MOST_GENUINE_PAIRS = 10_000_000
+MOST_IMAGES_UNASKED = 30_000
 _NEEDS = (
     "--all-pairs needs labelled images: folders of identities, RecordIO or a `path label` list."
 )
@@ -34,6 +35,19 @@ class AllPairs:
     labels: np.ndarray  # also of the photographs in which no face was found
 
     def run(self, embedder: Embedder, title: str, enroller: Embedder | None = None) -> Outcome:
+        embeddings, quality = embedder.graded_embeddings(self.images, title)
+        enrolled = enroller.unit_embeddings(self.images, title) if enroller else None
+        shown = f"{title}, pairs" if embedder.show_progress else None
+        return self.outcome(embedder, embeddings, enrolled, quality, shown)
+
+    def outcome(
+        self,
+        embedder: Embedder,
+        embeddings: Tensor,
+        enrolled: Tensor | None,
+        quality: Tensor | None = None,
+        shown: str | None = None,
+    ) -> Outcome:
         kept = self.images.kept if isinstance(self.images, FacesInPhotos) else slice(None)
 
         def of_all(found: Tensor) -> Tensor:
@@ -43,9 +57,6 @@ class AllPairs:
                 found = rows.index_copy_(0, torch.tensor(kept, dtype=torch.int64), found)
             return found.to(embedder.device)
 
-        embeddings, quality = embedder.graded_embeddings(self.images, title)
-        enrolled = enroller.unit_embeddings(self.images, title) if enroller else None
-        shown = f"{title}, pairs" if embedder.show_progress else None
         firsts = None if enrolled is None else of_all(enrolled)
         outcome = all_pairs_outcome(of_all(embeddings), self.labels, embedder.group, shown, firsts)
         if quality is not None and len(pairs := _some_genuine_pairs(self.labels[kept])):
@@ -62,6 +73,36 @@ class AllPairs:
 
     def unchecked_images(self) -> list[ImageSet]:
         return [self.images]
+
+
+@dataclass(frozen=True, kw_only=True)
+class _DrawnAndAllPairs(PairVerification):
+    labels: np.ndarray
+
+    def _outcome(
+        self,
+        embedder: Embedder,
+        embeddings: Tensor,
+        enrolled: Tensor | None,
+        quality: Tensor | None,
+    ) -> Outcome:
+        outcome = super()._outcome(embedder, embeddings, enrolled, quality)
+        everything = AllPairs(self.pair_set.images, self.labels)
+        outcome.over_all_pairs = everything.outcome(embedder, embeddings, enrolled)
+        return outcome
+
+
+def with_all_pairs(drawn: PairVerification) -> PairVerification:
+    """Drawn pairs hold too few look-alikes to tell good models apart. So all are scored too."""
+    if drawn.pair_set.drawn_from is None:
+        return drawn
+    dataset, positions = drawn.pair_set.drawn_from
+    labels = np.asarray(dataset.labels)
+    if len(labels) > MOST_IMAGES_UNASKED or count_pairs(labels)[0] > MOST_GENUINE_PAIRS:
+        return drawn
+    pairs = positions[drawn.pair_set.pairs]
+    whole = replace(drawn.pair_set, images=dataset, pairs=pairs, labels=labels)
+    return _DrawnAndAllPairs(whole, labels=labels)
 
 
 def _some_genuine_pairs(labels: np.ndarray) -> np.ndarray:

@@ -46,6 +46,15 @@ class PairVerification:
     def run(self, embedder: Embedder, title: str, enroller: Embedder | None = None) -> Outcome:
         embeddings, quality = embedder.graded_embeddings(self.pair_set.images, title)
         enrolled = enroller.unit_embeddings(self.pair_set.images, title) if enroller else None
+        return self._outcome(embedder, embeddings, enrolled, quality)
+
+    def _outcome(
+        self,
+        embedder: Embedder,
+        embeddings: Tensor,
+        enrolled: Tensor | None,
+        quality: Tensor | None,
+    ) -> Outcome:
         scores = pair_cosines(embeddings, self.pair_set, enrolled)
         metrics = verification_metrics(scores, self.pair_set.same)
         outcome = pair_outcome(metrics, self.pair_set.groups)
@@ -65,7 +74,7 @@ class PairVerification:
         places[faces.kept] = np.arange(len(faces))
         pairs = places[self.pair_set.pairs]
         aligned = replace(self.pair_set, images=faces, pairs=pairs, labels=None)
-        return PairVerification(aligned, people_in(self.pair_set))
+        return replace(self, pair_set=aligned, people=people_in(self.pair_set))
 
     def unchecked_images(self) -> list[ImageSet]:
         return [self.pair_set.images]

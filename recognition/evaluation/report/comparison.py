@@ -9,6 +9,7 @@ from recognition.runs.results import MARK, SEEN_KEY
 from recognition.terminal import ResultTable
 
 FORMAT_VERSION = 1
+ALL_PAIRS = "all_pairs"
 UNMEASURABLE = "set too small"
 _DECIDING = ("accuracy", "rank_1", "tar_at_far_1e-3", "tar_at_far_1e-2")
 _ALIKE = "not measurably different from"
@@ -49,12 +50,17 @@ def compare(outcomes: Mapping[str, Outcome]) -> dict[str, Any]:
                 and value is not None
                 and (baseline := first.figures[key]) is not None
             }
-    return {
+    comparison = {
         "format_version": FORMAT_VERSION,
         **next(iter(models.values())),
         "figures": list(first.figures),
         "models": models,
     }
+    if wholes := {name: own.over_all_pairs for name, own in outcomes.items() if own.over_all_pairs}:
+        for name, whole in wholes.items():
+            whole.details[SEEN_KEY] = outcomes[name].details.get(SEEN_KEY, False)
+        comparison[ALL_PAIRS] = compare(wholes)
+    return comparison
 
 
 def tables(comparison: Mapping[str, Any]) -> list[ResultTable]:
@@ -76,6 +82,9 @@ def tables(comparison: Mapping[str, Any]) -> list[ResultTable]:
         ),
         _group_table(models),
     ]
+    if whole := comparison.get(ALL_PAIRS):
+        table = tables(whole)[0]
+        found.insert(1, table._replace(title=f"All {whole['pairs']:,} pairs. {table.title}"))
     return [table for table in found if table.rows]
 
 
@@ -156,7 +165,23 @@ def _gain_text(gain: list[float] | None) -> str:
 
 
 def verdicts(set_name: str, comparison: Mapping[str, Any]) -> Iterator[str]:
-    """A plain sentence on the first model, or one for each model that it is set against."""
+    """A plain sentence on the first model, or one for each model that it is set against.
+
+    All pairs decide between two models, unless only the drawn ones show a difference.
+    """
+    drawn = list(_verdicts(set_name, comparison))
+    if ALL_PAIRS not in comparison:
+        yield from drawn
+        return
+    whole = list(_verdicts(f"all pairs of {set_name}", comparison[ALL_PAIRS]))
+    if len(comparison["models"]) == 1 or len(whole) != len(drawn):
+        yield from drawn + whole
+        return
+    for of_drawn, of_whole in zip(drawn, whole, strict=True):
+        yield of_drawn if _ALIKE in of_whole else of_whole
+
+
+def _verdicts(set_name: str, comparison: Mapping[str, Any]) -> Iterator[str]:
     (first, model), *others = comparison["models"].items()
     keys = [key for key in (*_DECIDING, *comparison["figures"]) if key in model["intervals"]]
     is_seen = any(found.get(SEEN_KEY) for found in comparison["models"].values())

@@ -82,7 +82,12 @@ class _Problem:
         shards = self._normal(3, 3, size).double().tanh()
         shards[0, 0] = shards[2, 0] = 0
         shards[:, 2] += 2
-        margins = [ArcFace(), ArcFace(1, fallback=True), ArcFace(straight_through=True), CosFace()]
+        margins = [
+            ArcFace(straight_through=False),
+            ArcFace(1, fallback=True, straight_through=False),
+            ArcFace(),
+            CosFace(),
+        ]
         for number, margin in enumerate(margins):
             rule = LossRule(margin, 32.0, 1 - number / 8, 1, torch.float32)
             own, norms = shards[1].clone().requires_grad_(), self._normal(size).double().abs()

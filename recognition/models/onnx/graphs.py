@@ -11,7 +11,7 @@ import torch
 from recognition.backbones import Backbone
 from recognition.errors import InputError, import_extra
 from recognition.models.description import METADATA_KEY, Description
-from recognition.models.onnx.model import OnnxModel
+from recognition.models.onnx.model import OWN_FACTS_KEY, OWN_PIXELS_KEY, OnnxModel
 from recognition.models.onnx.plain import Editor, fold_constants, rewrite_nodes, standard_opset
 from recognition.models.onnx.runtime import import_onnx, load_graph
 
@@ -64,7 +64,8 @@ def write_graph(path: Path, model: Any, description: Description) -> None:
     graph = model.graph
     for part in (graph, *graph.node, *graph.input, *graph.output, *graph.initializer):
         del part.metadata_props[:]  # Stack traces, with paths of the exporting machine.
-    others = {entry.key: entry.value for entry in model.metadata_props}
+    outdated = (OWN_PIXELS_KEY, OWN_FACTS_KEY)
+    others = {entry.key: entry.value for entry in model.metadata_props if entry.key not in outdated}
     helper.set_model_props(model, others | {METADATA_KEY: description.as_json()})
     path.write_bytes(model.SerializeToString())
 

@@ -1,5 +1,6 @@
 """An ONNX file behind the interface of a backbone. Its ports are found from the graph itself."""
 
+import json
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -14,10 +15,11 @@ from recognition.backbones import Backbone, Pixels
 from recognition.errors import InputError
 from recognition.models.description import METADATA_KEY, Facts, parse_description
 from recognition.models.onnx.runtime import import_onnx, inner_values, load_graph, open_session
+from recognition.models.pixels import LEVELS, SHARES
 
+# A file that we trained keeps its original's input. These hold its pixels, and its description.
+OWN_PIXELS_KEY, OWN_FACTS_KEY = "recognition.pixels", "recognition.facts"
 _DTYPES = {"float": "float32", "float16": "float16", "double": "float64", "uint8": "uint8"}
-_LEVELS = Pixels(mean=(0,) * 3, std=(1,) * 3)
-_SHARES = Pixels(mean=(0,) * 3, std=(255,) * 3)
 _SHORTEST_EMBEDDING = 16
 # 68, 98 and 106 points in a plane, MediaPipe's meshes, and InsightFace's 1k3d68.
 _LANDMARK_LENGTHS = (136, 196, 212, 1404, 1434, 3309)
@@ -113,7 +115,7 @@ def are_parallel(first: np.ndarray, second: np.ndarray) -> bool:
 def guess_pixels(path: Path, port: Input, size: int) -> Pixels:
     """From what the graph does to 0 and 1 before its first layer. Nodes' names mean nothing."""
     if port.dtype == "uint8":
-        return _LEVELS
+        return LEVELS
     onnx = import_onnx()
     prepared = _prepared_images(onnx.load(path, load_external_data=False).graph, port.name)
     if prepared == port.name:
@@ -126,8 +128,17 @@ def guess_pixels(path: Path, port: Input, size: int) -> Pixels:
         return Pixels()
     slope, centre = np.median(np.abs(slopes[moved])), np.median(-of_zero[moved] / slopes[moved])
     if centre > 10 or slope < 0.05:
-        return _LEVELS
-    return _SHARES if 0.35 < centre < 0.65 else Pixels()
+        return LEVELS
+    return SHARES if 0.35 < centre < 0.65 else Pixels()
+
+
+def _recorded_pixels(path: Path, text: str) -> Pixels:
+    with suppress(ValueError, TypeError):
+        order, mean, std = json.loads(text)
+        pixels = Pixels(order, tuple(map(float, mean)), tuple(map(float, std)))
+        if order in ("RGB", "BGR") and len(mean) == len(std) == 3 and min(pixels.std) > 0:
+            return pixels
+    raise InputError(f"{path}: its metadata {OWN_PIXELS_KEY} is damaged. Export it again.")
 
 
 def _prepared_images(graph: Any, images: str) -> str:
@@ -150,10 +161,13 @@ class OnnxModel(Backbone):
     `pixels` has those fields of `Pixels` that are not to be guessed.
     """
 
+    has_guessed_pixels = False
+
     def __init__(self, path: Path, pixels: Mapping[str, Any] | None = None) -> None:
         session = open_session(path)
         port = find_input(path, session.get_inputs())
-        text = session.get_modelmeta().custom_metadata_map.get(METADATA_KEY)
+        metadata = session.get_modelmeta().custom_metadata_map
+        text = metadata.get(METADATA_KEY)
         description = None if text is None else parse_description(text, path)
         super().__init__(0, port.size or (description.image_size if description else 112))
         self.path, self.input, self.description = path, port, description
@@ -175,9 +189,14 @@ class OnnxModel(Backbone):
             check_embedding(path, outputs[self.output][0])
             if not (port.batch or self._takes_batches(trial, outputs[self.output])):
                 self.input = replace(port, batch=1)
-            self.pixels = replace(guess_pixels(path, port, self.image_size), **(pixels or {}))
+            if OWN_PIXELS_KEY in metadata and not pixels:
+                self.pixels = _recorded_pixels(path, metadata[OWN_PIXELS_KEY])
+                self.facts = parse_description(metadata.get(OWN_FACTS_KEY, ""), path).facts
+            else:
+                self.pixels = replace(guess_pixels(path, port, self.image_size), **(pixels or {}))
+                self.has_guessed_pixels = not pixels
         elif description.is_bundled:
-            self.pixels = _LEVELS
+            self.pixels = LEVELS
 
     def _takes_batches(self, image: np.ndarray, expected: np.ndarray) -> bool:
         """A graph that was traced on one image may claim any batch, and hold a 1 inside."""

@@ -67,7 +67,9 @@ def prove(
     )
     for runtime in (name for name in RUNTIMES if name not in skipped and find_spec(RUNTIMES[name])):
         program = [sys.executable, "-P", str(Path(__file__).with_name("trial.py")), runtime]
-        ended = subprocess.run([*program, written.path, given, answer], capture_output=True)
+        ended = subprocess.run(
+            [*program, written.path, written.output, given, answer], capture_output=True
+        )
         if status := ended.returncode:
             said = " ".join(ended.stderr.decode(errors="replace").split())[-300:]
             raise _fault(runtime, weights, signal.strsignal(-status) if status < 0 else said)

@@ -6,7 +6,7 @@ Its state dict holds the graph beside the weights, so a checkpoint needs no othe
 import json
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, astuple
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ from recognition.backbones import PIXEL_KEYS, Backbone, Pixels
 from recognition.data import normalize_images
 from recognition.errors import InputError, import_extra
 from recognition.models.description import METADATA_KEY, Description, Facts
-from recognition.models.onnx.model import Input, OnnxModel
+from recognition.models.onnx.model import OWN_FACTS_KEY, OWN_PIXELS_KEY, Input, OnnxModel
 from recognition.models.onnx.operators import OPERATORS
 from recognition.models.onnx.plain import attributes_of
 from recognition.models.onnx.proof import drawn_faces
@@ -139,8 +139,11 @@ class OnnxNetwork(Backbone):
         graph, description = self.as_graph(), Description(None, self.image_size, facts)
         if self.can_be_described:
             graph.metadata_props.add(key=METADATA_KEY, value=description.as_json())
-        elif facts.licence:
-            graph.doc_string += f"\nLicence: {facts.licence}"
+        else:
+            graph.metadata_props.add(key=OWN_PIXELS_KEY, value=json.dumps(astuple(self.pixels)))
+            graph.metadata_props.add(key=OWN_FACTS_KEY, value=description.as_json())
+            if facts.licence:
+                graph.doc_string += f"\nLicence: {facts.licence}"
         path.write_bytes(graph.SerializeToString())
 
     def as_graph(self) -> Any:
@@ -161,7 +164,8 @@ def trainable_form(model: OnnxModel) -> OnnxNetwork:
     onnx, graph = import_onnx(), load_graph(model.path)
     if graph.functions:
         graph = import_extra("onnx.inliner", "onnx").inline_local_functions(graph)
-    kept = {entry.key: entry.value for entry in graph.metadata_props if entry.key != METADATA_KEY}
+    ours = (METADATA_KEY, OWN_PIXELS_KEY, OWN_FACTS_KEY)
+    kept = {entry.key: entry.value for entry in graph.metadata_props if entry.key not in ours}
     ports = json.dumps({**asdict(model.input), "output": model.output})
     onnx.helper.set_model_props(graph, kept | {_PORTS_KEY: ports})
     is_half = any(tensor.data_type == 10 for _, tensor in _stored_tensors(graph))

@@ -37,6 +37,11 @@ class Baseline:
         """From unit embeddings by set."""
         self._rows = {name: rows.half() for name, rows in state.items()}
 
+    def add_missing(self, embeddings: Mapping[str, Tensor]) -> None:
+        """For sets that the starting model has not seen."""
+        known = {name for name, *_ in self._comparable(embeddings)}
+        self._rows |= {name: rows.half() for name, rows in embeddings.items() if name not in known}
+
     def gains(self, embeddings: Mapping[str, Tensor]) -> dict[str, float]:
         """By set: the gain in accuracy, in deviations that it would have by luck.
 
@@ -63,7 +68,11 @@ class Baseline:
                 (before, after), _ = bootstrap([over_all_pairs(rows, pairs) for rows in (old, new)])
                 if (after["tar_at_far_1e-3"] - before["tar_at_far_1e-3"]).interval()[0] <= 0:
                     return False
-        return all(gain > LIKELY_LOSS for gain in gains.values())
+        return self.is_matched(embeddings)
+
+    def is_matched(self, embeddings: Mapping[str, Tensor]) -> bool:
+        """Whether they lose beyond luck on no set."""
+        return all(gain > LIKELY_LOSS for gain in self.gains(embeddings).values())
 
     def verdicts(self, embeddings: Mapping[str, Tensor]) -> Iterator[tuple[bool, str]]:
         """Whether the starting model's galleries and thresholds still hold, and that in words."""

@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from recognition.backbones import Backbone
 from recognition.data import FaceDataset, normalize_images
-from recognition.distributed import all_reduce, failing_together
+from recognition.distributed import all_reduce, failing_together, gather_json
 from recognition.errors import InputError
 from recognition.head import PartialFC
 from recognition.runs.checkpoint_files import CheckpointReader
@@ -34,12 +34,14 @@ def start_centers(
     from_embeddings: bool,
     familiar: FaceDataset | None = None,
     moments: Mapping[str, Tensor] | None = None,
+    must_keep: bool = False,
 ) -> None:
     """Identities that the model at `source` knows keep their centres. All ranks call it.
 
     `familiar` has faces of a kind that the backbone knows. An identity that is there too takes its
     mean embedding from them, which gives training a better aim than its own faces would.
-    `moments` is the optimizer's state, if that is to be kept too.
+    `moments` is the optimizer's state, if that is to be kept too. With `must_keep`, it is an
+    error if nobody is recognised, or if numbered people may have been missed.
     """
     kept, checkpoint = (
         torch.zeros(len(head.shard), dtype=torch.bool),
@@ -48,10 +50,10 @@ def start_centers(
     if checkpoint:
         try:
             targets = {"centers": head.centers, **(moments or {})}
-            kept = _copy_known(head, backbone, dataset, checkpoint, targets)
+            kept = _copy_known(head, backbone, dataset, checkpoint, targets, must_keep)
         except InputError as error:
             raise InputError(
-                f"The earlier centres cannot be kept: {error}. Name another checkpoint, or set "
+                f"The earlier centres cannot be kept: {error}. To start with new centres, set "
                 "head.keep_centers=false."
             ) from error
     norms = head.centers.norm(dim=1).view(len(kept), -1).mean(1).cpu().double()
@@ -72,7 +74,7 @@ def _first_directions(
     backbone: Backbone, dataset: FaceDataset, is_wanted: np.ndarray, familiar: FaceDataset | None
 ) -> Iterator[tuple[Tensor, Tensor]]:
     if familiar is not None:
-        theirs = same_people(dataset, familiar, partial(_embeddings_of, backbone))
+        theirs = same_people(dataset, familiar, partial(embeddings_by_label, backbone))
         if count := np.count_nonzero(theirs >= 0):
             logger.info(f"{count:,} identities are in teacher.data too, which gives their centres.")
         (shared,) = np.nonzero(is_wanted & (theirs >= 0))
@@ -86,7 +88,7 @@ def _first_directions(
     yield from _mean_embeddings(backbone, dataset, is_wanted)
 
 
-def _embeddings_of(backbone: Backbone, dataset: FaceDataset, labels: Sequence[int]) -> Tensor:
+def embeddings_by_label(backbone: Backbone, dataset: FaceDataset, labels: Sequence[int]) -> Tensor:
     """A row for each label, which is 0 if none of its images is readable."""
     means: dict[int, Tensor] = {}
     chosen = np.isin(np.arange(dataset.num_classes), labels)
@@ -101,12 +103,21 @@ def _copy_known(
     dataset: FaceDataset,
     folder: Path,
     targets: Mapping[str, Tensor],
+    must_keep: bool,
 ) -> Tensor:
     """Returns which of this rank's classes were found."""
-    embeddings_of = partial(_embeddings_of, backbone, dataset)
+    embeddings_of = partial(embeddings_by_label, backbone, dataset)
     with failing_together():
         reader = CheckpointReader(folder)
     known, numbers_refused = find_known(dataset, head.shard, reader, embeddings_of)
+    if must_keep and numbers_refused:
+        raise InputError(
+            f"the labels of {dataset.source} are only numbers, and its faces do not show that "
+            "they stand for the same people as before. Name the earlier set, and leave images out "
+            "with data.exclude or add others as a further set"
+        )
+    if must_keep and not any(gather_json(bool(known))):
+        raise InputError(f"no identity of {dataset.source} has the name of one in {folder}")
     if numbers_refused:
         logger.info(
             "Labels that are only numbers do not keep their centres, as nothing shows that "

@@ -19,7 +19,7 @@ from torch.nn import functional
 
 from recognition.data import FaceDataset
 from recognition.data.text.tables import whole_number
-from recognition.data.views import MixedDataset
+from recognition.data.views import FilteredDataset, MixedDataset, Relabelled
 from recognition.distributed import Shard, failing_together, gather_json, rank
 from recognition.runs.checkpoint_files import CheckpointReader
 
@@ -27,6 +27,7 @@ PROBED_CLASSES = 64
 # By chance, one class is nearest to its own match, and this many less than once in 1,000 times.
 FEWEST_HITS = 6
 DATA_FINGERPRINT = "data (fingerprint of names, labels and content)"
+WHOLE_SETS = "whole_sets"  # in a manifest: each set's fingerprint before any exclusion
 # A mix puts each set's number before its names.
 _SET_AND_NAME = re.compile(r"(?:([0-9]+):)?(.*)", re.DOTALL)
 _NUMBER = re.compile(r"-?[0-9]+")
@@ -121,11 +122,25 @@ def _matches(
     return matches
 
 
+def whole_fingerprints(dataset: FaceDataset) -> list[str]:
+    """Of each set, as it is stored. Leaving images out does not change whom a number means."""
+    if isinstance(dataset, FilteredDataset | Relabelled):
+        return whole_fingerprints(dataset.whole)
+    if isinstance(dataset, MixedDataset):
+        return [found for part in dataset.parts for found in whole_fingerprints(part)]
+    return [dataset.fingerprint]
+
+
 def _is_unchanged(dataset: FaceDataset, reader: CheckpointReader, new: int, old: int) -> bool:
+    wholes = whole_fingerprints(dataset)
+    if earlier := reader.manifest.get(WHOLE_SETS):
+        # A name such as "7:ann" in a single set looks like one of a seventh set.
+        return wholes[min(new, len(wholes)) - 1] == earlier[min(old, len(earlier)) - 1]
     saved = reader.manifest["settings"].get(DATA_FINGERPRINT)
-    if dataset.fingerprint == saved:
+    unfiltered = dataset.whole if isinstance(dataset, FilteredDataset) else dataset
+    if saved in (dataset.fingerprint, unfiltered.fingerprint):
         return new == old
-    return isinstance(dataset, MixedDataset) and dataset.parts[new - 1].fingerprint == saved
+    return saved in wholes[new - 1 : new]
 
 
 def _lie_at_centers(

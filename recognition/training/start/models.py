@@ -11,29 +11,40 @@ from typing import Any
 
 from recognition.backbones import ONNX, PIXEL_KEYS, Backbone, check_allowed, complete_spec
 from recognition.config import Config, TeacherConfig, section_of
-from recognition.data import FaceDataset, open_dataset
+from recognition.data import FaceDataset, ImageSet, open_dataset
 from recognition.errors import InputError, about
 from recognition.models import OpenedModel, as_trainable, open_model
 from recognition.models.load import empty_backbone, weights_difference
 
+TEACHER_DIGEST = "teacher.model (checksum and pixels)"
 
-def open_start(config: Config, teaching: "Teaching | None" = None) -> OpenedModel:
+
+def open_start(
+    config: Config, teaching: "Teaching | None" = None, faces: ImageSet | None = None
+) -> OpenedModel:
     assert config.init_from
     with about("init_from"):
         if teaching and config.teacher.model == config.init_from:
             return as_trainable(teaching.model)
-        return as_trainable(_open(config.init_from, config))
+        return as_trainable(_open(config.init_from, config, faces))
 
 
-def _open(path: str, config: Config) -> OpenedModel:
+def _open(path: str, config: Config, faces: ImageSet | None) -> OpenedModel:
     """An ONNX file that is to be trained may not say which pixels it takes. The backbone can."""
     pixels = {key: config.backbone[key] for key in PIXEL_KEYS if key in config.backbone}
     is_trained_graph = path == config.init_from and path.lower().endswith(".onnx")
-    return open_model(path, pixels if is_trained_graph else None)
+    model = open_model(path, pixels if is_trained_graph else None)
+    model = model.tried_on(faces) if faces else model
+    model.check_usable()
+    return model
 
 
 def with_start(
-    config: Config, teaching: "Teaching | None", settings: Mapping[str, Any], saved: Iterable[Path]
+    config: Config,
+    teaching: "Teaching | None",
+    settings: Mapping[str, Any],
+    saved: Iterable[Path],
+    faces: ImageSet,
 ) -> tuple[Config, OpenedModel | None]:
     """The config with the backbone that its models ask for, and the model to build that from.
 
@@ -49,7 +60,7 @@ def with_start(
             }
         return chosen, None
     if not stored:
-        start = open_start(config, teaching)
+        start = open_start(config, teaching, faces)
         chosen.backbone = _spec_for_start(config.backbone, config.typed_keys, start)
         return chosen, start
     chosen.backbone = with_typed_keys(stored, config.backbone, config.typed_keys)
@@ -115,18 +126,18 @@ class Teaching:
     @cached_property
     def fingerprints(self) -> dict[str, str]:
         """What a resumed run must match. Like the training set, both may move."""
-        found = {"teacher.model (checksum and pixels)": self.model.digest()}
+        found = {TEACHER_DIGEST: self.model.digest()}
         if self.images is not None:
             found["teacher.data (fingerprint of names and content)"] = self.images.fingerprint
         return found
 
 
-def open_teaching(config: Config) -> Teaching | None:
+def open_teaching(config: Config, faces: ImageSet | None = None) -> Teaching | None:
     teacher = config.teacher
     if teacher.model is None or not teacher.is_used:
         return None
     with about("teacher.model"):
-        model = _open(teacher.model, config)
+        model = _open(teacher.model, config, faces)
     with about("teacher.data"):
         images = None if teacher.data is None else open_dataset(teacher.data, labelled=False)
     return Teaching(model, images)

@@ -76,7 +76,8 @@ def test_any_ranks_take_the_step_of_the_dense_formula(
     if head_weight:
         embeddings = functional.normalize(student(normalize_images(images).double()))
         angles = (embeddings @ functional.normalize(centers.double()).T).acos()
-        logits = 64 * torch.cos(angles + 0.5 * functional.one_hot(labels, 23))
+        shifts = torch.cos(angles + 0.5 * functional.one_hot(labels, 23)) - angles.cos()
+        logits = 64 * (angles.cos() + shifts.detach())
         loss = loss + head_weight * functional.cross_entropy(logits, labels)
     loss.backward()
     assert result.values["loss"] == pytest.approx(loss.item(), rel=1e-4)

@@ -74,6 +74,7 @@ def test_uneven_ranks_and_micro_batches_take_the_dense_step(
         embeddings = backbone(normalize_images(images).double())
         cosines = functional.normalize(embeddings) @ functional.normalize(centers).T
         with_margin = torch.cos(cosines.acos() + 0.5 * functional.one_hot(labels, 23))
+        with_margin = cosines + (with_margin - cosines).detach()
         strength = (
             ((step + micro_batch[:, None] / accumulate) / warmup).clamp(max=1) if warmup else 1
         )

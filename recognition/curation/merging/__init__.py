@@ -1,0 +1,1 @@
+"""`data merge`: a fresh judgement of the sources, with the user's edits laid over it."""

@@ -1,0 +1,83 @@
+"""Which run a command means. A stored one goes on as it began, whatever a new one would do."""
+
+import copy
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from recognition.backbones import Pixels
+from recognition.config import Config
+from recognition.data import FaceDataset
+from recognition.runs.checkpoints import newest_manifest
+from recognition.runs.folder import RunFolder
+from recognition.runs.migration import (
+    as_first_listed,
+    began_with_exact_gradient,
+    default_output_dir,
+)
+from recognition.training.build import build_dataset, build_margin, has_gradient_choice
+from recognition.training.inputs import Inputs, agreed_settings
+from recognition.training.start.known_people import DATA_FINGERPRINT
+from recognition.training.start.models import TEACHER_DIGEST, Teaching
+
+
+def as_begun_with(config: Config, inputs: Inputs) -> Inputs:
+    """With the files and the teacher's pixels that the stored run had, if there is one."""
+
+    def has_run(dataset: FaceDataset) -> bool:
+        stored = _stored_settings(config, replace(inputs, dataset=dataset))
+        return stored.get(DATA_FINGERPRINT) == dataset.fingerprint
+
+    earlier = partial(build_dataset, config.data, config.backbone["image_size"], later_types=False)
+    listed = replace(inputs, dataset=as_first_listed(inputs.dataset, earlier, has_run))
+    return _with_teachers_pixels(config, listed)
+
+
+def _with_teachers_pixels(config: Config, inputs: Inputs) -> Inputs:
+    if inputs.teaching is None or inputs.teaching.model.first_guess is None:
+        return inputs
+    model, images = inputs.teaching.model, inputs.teaching.images
+    found = model.network.pixels
+    # Earlier releases took the first guess.
+    candidates: list[Pixels] = [found, inputs.teaching.model.first_guess]
+    for pixels in candidates:
+        model = model.assuming(pixels)
+        stored = _stored_settings(config, replace(inputs, teaching=Teaching(model, images)))
+        if TEACHER_DIGEST in stored:
+            return replace(inputs, teaching=Teaching(model.as_in(stored[TEACHER_DIGEST]), images))
+    return replace(inputs, teaching=Teaching(model.assuming(found), images))
+
+
+def _stored_settings(config: Config, inputs: Inputs) -> dict[str, Any]:
+    settled, _ = with_gradient(config, inputs)
+    return newest_manifest(folder_for(settled, inputs)).get("settings", {})
+
+
+def with_gradient(config: Config, inputs: Inputs) -> tuple[Config, bool]:
+    """With the margin's gradient settled, and whether that is an earlier release's default."""
+    if config.margin.get("straight_through") is not None or not has_gradient_choice(config.margin):
+        return config, False
+
+    def chosen(straight_through: bool) -> Config:
+        settled = copy.copy(config)
+        settled.margin = config.margin | {"straight_through": straight_through}
+        return settled
+
+    # A margin's file of the user's own may have had no such key, which gave another folder.
+    keyless = copy.copy(config)
+    keyless.margin = {key: value for key, value in config.margin.items() if value is not None}
+    for earlier in (chosen(False), keyless):
+        folder = folder_for(earlier, inputs)
+        if began_with_exact_gradient(newest_manifest(folder)):
+            settled = chosen(False)
+            if folder_for(settled, inputs).path != folder.path:
+                settled.output_dir = str(folder.path)
+            return settled, True
+    margin: Any = build_margin(config.margin)
+    return chosen(margin.straight_through), False
+
+
+def folder_for(config: Config, inputs: Inputs) -> RunFolder:
+    default = default_output_dir(config.name, agreed_settings(config, inputs))
+    return RunFolder(Path(config.output_dir or default))
