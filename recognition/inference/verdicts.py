@@ -132,9 +132,12 @@ def _by_spread(gallery: Gallery, stored: Thresholds, people: int) -> Limit:
     mean = total / count
     variance = squares / count - mean**2
     blended = (people * variance + FEWEST_PEOPLE * _USUAL_DEVIATION**2) / (people + FEWEST_PEOPLE)
+    deviation = max(variance, blended) ** 0.5
+    # Relatives score far above that spread. The gallery's closest pairs show roughly how far.
+    lookalike = min(0.999, np.quantile(nearest, 1 - STRANGER_RATE / 2, method="higher"))
     cosine = max(
-        math.tanh(max(0, mean) + _DEVIATIONS * max(variance, blended) ** 0.5),
-        float(np.quantile(nearest, 1 - STRANGER_RATE / 2, method="higher")),
+        math.tanh(max(0, mean) + _DEVIATIONS * deviation),
+        math.tanh(math.atanh(lookalike) + deviation),
         stored[min(stored)].cosine if stored else -1,
     )
     if nearest[closest := int(np.argmax(nearest))] > _ONE_PERSON:
@@ -154,6 +157,6 @@ def _by_spread(gallery: Gallery, stored: Thresholds, people: int) -> Limit:
     return Limit(
         cosine,
         f"The threshold is {cosine:.4f}, well above how alike different people are, as measured on "
-        f"the gallery ({people:,} people). In trials on public sets this rule named under 1% of "
-        f"strangers, but that is not proven for your faces. {advice}",
+        f"the gallery ({people:,} people). In trials on public sets this rule named about 1% of "
+        f"strangers or fewer, but that is not proven for your faces. {advice}",
     )
