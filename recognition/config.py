@@ -29,6 +29,7 @@ class DataConfig:
     images: Any = None  # the folder that a list's paths start in, or one for each set
     path_column: str | None = None  # a list's column of paths, by its header or its number from 1
     label_column: str | None = None  # likewise, its column of identities
+    labels_from: Any = None  # where a folder or an archive has its people, or one for each set
     same_names: str | None = None  # join or apart, for a name that stands in several sets
     weights: list[float] | None = None  # how often each set of a mix is drawn, against its size
     balance: float = 0.0  # 0 draws every image equally often, and 1 every identity

@@ -25,7 +25,8 @@ _BUILDERS: dict[str, Callable[..., Backbone]] = {
     "shallow": partial(ShallowNet, dropout=0.1, blocks=(1, 1)),
     "timm": TimmBackbone,
     "edgeface": EdgeFace,
-    "ir": IRNet,
+    "ir": partial(IRNet, False),
+    "ir_original": partial(IRNet, True),
 }
 BACKBONE_NAMES = tuple(_BUILDERS)
 ONNX = "onnx"  # the name in the spec of a network that is built from its stored graph

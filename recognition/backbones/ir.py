@@ -2,9 +2,13 @@
 
 Unlike IResNet, a block that keeps its width has no weights in its shortcut. Modules nest as AdaFace
 and CVLface name their parameters.
+
+Their parent, in face.evoLVe, FaceX-Zoo and InsightFace_Pytorch, is the *original*. It has no
+BatchNorm after a block's first convolution, and its last BatchNorm has weights.
 """
 
 from collections.abc import Sequence
+from functools import partial
 
 from torch import Tensor, nn
 
@@ -30,7 +34,14 @@ class _SqueezeExcite(nn.Module):
 
 class _Block(nn.Module):
     def __init__(
-        self, inputs: int, outputs: int, stride: int, bottleneck: bool, squeeze_excite: bool
+        self,
+        inputs: int,
+        outputs: int,
+        stride: int,
+        *,
+        bottleneck: bool,
+        squeeze_excite: bool,
+        is_original: bool,
     ) -> None:
         super().__init__()
         self.shortcut_layer = (
@@ -41,10 +52,13 @@ class _Block(nn.Module):
         hidden, kernels = (outputs // 4, (1, 3, 1)) if bottleneck else (outputs, (3, 3))
         layers: list[nn.Module] = [nn.BatchNorm2d(inputs)]
         for number, kernel in enumerate(kernels[:-1]):
-            layers += [*_conv_norm(hidden if number else inputs, hidden, kernel), nn.PReLU(hidden)]
+            conv, norm = _conv_norm(hidden if number else inputs, hidden, kernel)
+            layers += [conv] if is_original else [conv, norm]
+            layers.append(nn.PReLU(hidden))
         self.res_layer = nn.Sequential(*layers, *_conv_norm(hidden, outputs, kernels[-1], stride))
         if squeeze_excite:
-            self.res_layer.add_module("se_block", _SqueezeExcite(outputs))
+            name = str(len(self.res_layer)) if is_original else "se_block"
+            self.res_layer.add_module(name, _SqueezeExcite(outputs))
 
     def forward(self, features: Tensor) -> Tensor:
         return self.res_layer(features) + self.shortcut_layer(features)
@@ -55,6 +69,8 @@ class IRNet(Backbone):
 
     def __init__(
         self,
+        is_original: bool,
+        /,
         *,
         embedding_dim: int = 512,
         image_size: int = 112,
@@ -69,17 +85,20 @@ class IRNet(Backbone):
             raise InputError(f"backbone.blocks is {list(blocks)}; ir needs 4 numbers.")
         self.input_layer = nn.Sequential(*_conv_norm(3, 64, 3), nn.PReLU(64))
         self.body, width = nn.ModuleList(), 64
+        block = partial(
+            _Block, bottleneck=bottleneck, squeeze_excite=squeeze_excite, is_original=is_original
+        )
         for stage, count in enumerate(blocks):
             outputs = (256 if bottleneck else 64) * 2**stage
             for stride in [2] + [1] * (count - 1):
-                self.body.append(_Block(width, outputs, stride, bottleneck, squeeze_excite))
+                self.body.append(block(width, outputs, stride))
                 width = outputs
         self.output_layer = nn.Sequential(
             nn.BatchNorm2d(width),
             nn.Dropout(dropout),
             nn.Flatten(),
             nn.Linear(width * halved(image_size, 4) ** 2, embedding_dim),
-            nn.BatchNorm1d(embedding_dim, affine=False),
+            nn.BatchNorm1d(embedding_dim, affine=is_original),
         )
 
     def extract(self, images: Tensor) -> Tensor:

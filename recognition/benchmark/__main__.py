@@ -14,7 +14,13 @@ from recognition.terminal import ResultTable, print_table
 
 _MODULES = {
     **{"head": "head.timing", "growth": "head.timing", "launches": "head.launches"},
-    **{"step": "training", "checkpoint": "training", "loader": "reading", "index": "reading"},
+    **{
+        "step": "training",
+        "checkpoint": "training",
+        "loader": "reading",
+        "index": "reading",
+        "archives": "reading",
+    },
     **{"pairs": "embeddings", "search": "embeddings"},
 }
 _CONTENDERS = {
@@ -128,6 +134,9 @@ def _parser() -> argparse.ArgumentParser:
 
     add = command("index", "opening RecordIO of WebFace42M's length, and of a tenth", repeats=3)
     add("--records", type=int, default=42_474_557, help="each takes about 80 bytes in TMPDIR")
+
+    add = command("archives", "opening zips and tars, at first and afterwards", repeats=0)
+    add("--members", type=int, default=1_000_000, dest="count", help="default: %(default)s")
 
     add = command("templates", "scoring a made-up set of IJB-C's size", repeats=0)
     add("--fraction", type=float, default=1.0, help="of IJB-C's images and pairs")

@@ -1,16 +1,19 @@
 """One loader process against torchvision's ImageFolder, and opening a long RecordIO file."""
 
+import io
 import itertools
 import os
 import shutil
 import statistics
+import tarfile
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from functools import partial
 from pathlib import Path
 from unittest import mock
+from zipfile import ZIP_DEFLATED, ZIP_STORED, ZipFile
 
 import numpy as np
 import psutil
@@ -44,8 +47,9 @@ from recognition.training.build import build_batches
 _BATCH, _BATCHES_A_ROUND = 128, 10
 _CPU = torch.device("cpu")
 _BASELINE = "ImageFolder with flip, ToTensor and Normalize"
-_DECODING = "decoding alone"
+_DECODING, _RECORDIO = "decoding alone", "RecordIO, flip"
 _IMAGES_PER_IDENTITY = 20
+_TARS = 8
 # The steps, of 1,024 samples each, after which a worker's private memory is read.
 _STEPS = {40: "worker_mib_early", 400: "worker_mib_late"}
 _RECORD = np.dtype("<u4, <u4, <u4, <f4, <u8, <u8, <u8")
@@ -64,6 +68,7 @@ def measure_loader(folder: Path | None, repeats: int) -> Iterator[list[Row]]:
             "loader": name,
             "images_per_second": _BATCHES_A_ROUND * _BATCH / statistics.median(seconds),
             "speed_ratio": median_ratio(times[_BASELINE], seconds),
+            "share_of_recordio": median_ratio(times[_RECORDIO], seconds),
             "share_of_decoding": median_ratio(times[_DECODING], seconds),
         }
         for name, seconds in times.items()
@@ -98,13 +103,47 @@ def _draw_folder(root: Path, count: int) -> Path:
     return root
 
 
+def _write_archives(place: Path, members: Sequence[tuple[str, bytes]]) -> dict[str, Path]:
+    archives = {"zip, stored": place / "stored.zip", "zip, deflated": place / "deflated.zip"}
+    for path, method in zip(archives.values(), (ZIP_STORED, ZIP_DEFLATED), strict=True):
+        with ZipFile(path, "w", method) as archive:
+            for name, content in members:
+                archive.writestr(name, content)
+    (place / "tars").mkdir()
+    for number in range(_TARS):
+        with tarfile.open(place / "tars" / f"{number}.tar", "w") as tar:
+            for name, content in members[number::_TARS]:
+                member = tarfile.TarInfo(name)
+                member.size = len(content)
+                tar.addfile(member, io.BytesIO(content))
+    return archives | {"tars": place / "tars"}
+
+
+def measure_archives(count: int) -> Iterator[list[Row]]:
+    """How long archives of that many members take to open, at first and afterwards."""
+    check_range("--members", count, at_least=2 * _IMAGES_PER_IDENTITY)
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["XDG_CACHE_HOME"] = scratch
+        members = [(f"set/{n // _IMAGES_PER_IDENTITY:07}/{n}.jpg", b"x") for n in range(count)]
+        for kind, path in _write_archives(Path(scratch), members).items():
+            (first, peak), (second, _) = (in_new_process(_open, path) for _ in range(2))
+            row = {"archive": kind, "first_open_seconds": first, "first_open_peak_gib": peak}
+            yield [row | {"cached_open_seconds": second}]
+
+
+def _open(source: Path) -> tuple[float, float]:
+    return timed(lambda: open_dataset(source).fingerprint)[1], process_peak_bytes() / 2**30
+
+
 def _contenders(folder: Path, packed: Path) -> dict[str, Iterator[object]]:
     """Each yields batches without end."""
     flip, normalize = transforms.RandomHorizontalFlip(), transforms.Normalize([0.5] * 3, [0.5] * 3)
     steps = transforms.Compose([flip, transforms.ToTensor(), normalize])
     image_folder = datasets.ImageFolder(folder, steps)
     stock = torch.utils.data.DataLoader(image_folder, _BATCH, shuffle=True, drop_last=True)
-    records = open_dataset(packed)
+    records, loose = open_dataset(packed), open_dataset(folder)
+    members = [(loose.image_name(index), loose.encoded(index)) for index in range(len(loose))]
+    archives = _write_archives(packed.parent, members)
     payloads = itertools.cycle([records.encoded(index) for index in range(len(records))])
 
     def loader(source: Path, preset: str) -> TrainingBatches:
@@ -127,7 +166,7 @@ def _contenders(folder: Path, packed: Path) -> dict[str, Iterator[object]]:
 
     return {
         _BASELINE: itertools.chain.from_iterable(itertools.repeat(stock)),
-        "RecordIO, flip": ours(packed, "flip"),
+        _RECORDIO: ours(packed, "flip"),
         "RecordIO, flip, also normalised": map(normalize_images, ours(packed, "flip")),
         "RecordIO, adaface": ours(packed, "adaface"),
         "RecordIO, jitter": ours(packed, "jitter"),
@@ -135,6 +174,7 @@ def _contenders(folder: Path, packed: Path) -> dict[str, Iterator[object]]:
         "RecordIO, jitter, a worker's part": worker("jitter"),
         "RecordIO, flip, 1 ms a read": _on_slow_storage(ours(packed, "flip")),
         "folders, flip": ours(folder, "flip"),
+        **{f"{kind}, flip": ours(path, "flip") for kind, path in archives.items()},
         _DECODING: decoding(),
     }
 

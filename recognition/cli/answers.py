@@ -162,13 +162,16 @@ def embed(arguments: argparse.Namespace) -> None:
 
 
 def _listed_people(images: ImageSet, arguments: argparse.Namespace) -> dict[str, str] | None:
-    """By image, its label in a list or a packed set. In folders, the paths say who is who."""
+    """By image, its label, if the set has labels."""
     source, *others = arguments.sets
-    if others or (images.format == "image files" and Path(source).expanduser().is_dir()):
+    if others:
         return None
     try:
-        dataset = open_dataset(source, **list_options(arguments))
+        dataset = open_dataset(source, sequential=True, **list_options(arguments))
     except InputError:  # It has no labels.
         return None
+    if len(dataset) < len(images):  # Some lie in nobody's folder, so the paths must speak.
+        return None
     names = (dataset.class_names[label] for label in dataset.labels.tolist())
-    return dict(zip(map(dataset.image_name, range(len(dataset))), names, strict=True))
+    paths = (dataset.wrappers + dataset.image_name(index) for index in range(len(dataset)))
+    return dict(zip(paths, names, strict=True))

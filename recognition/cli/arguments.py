@@ -8,8 +8,12 @@ from typing import Any, NamedTuple
 # The kinds of output, for the rule in outputs.py: these two, or a `Folder`.
 FILE, REPORT = "file", "report"
 _MODEL = "a run's folder, a checkpoint, published weights, an .onnx file or hf:OWNER/REPO"
-_SET = "folders of identities, a list file or RecordIO"
-_ANY_SET = "RecordIO, folders of identities, a list file, or tar or Parquet shards"
+_SET = "folders of identities, zips or tars of them, a list file or RecordIO"
+_LABELS_FROM = (
+    "where a folder or an archive has its people: a depth of folders from 1, 'parent' for each "
+    "image's own folder, 'files' for KEY.cls or KEY.json, or the path of a table in it"
+)
+_ANY_SET = f"{_SET}; also compressed tars or Parquet"
 _CALIBRATE = "store the thresholds that the written model has on this verification set"
 _DEFAULT = "default: %(default)s"
 
@@ -82,6 +86,7 @@ class _Command:
         self.add("--path-column", "COLUMN", "a list's paths, by header or by number from 1")
         if labels:
             self.add("--label-column", "COLUMN", "likewise, its identities")
+            self.add("--labels-from", "CHOICE", _LABELS_FROM)
 
     def takes_aligned(self) -> None:
         self.flag("--aligned", "the images are aligned faces, whatever their size")

@@ -34,10 +34,11 @@ from recognition.curation.merging.merge import CACHE, PAGE_FILE, TABLE_FILE, Mer
 from recognition.curation.review import MOST_ENTRIES, Entry, Section, Shown, review_page
 from recognition.curation.store import FOUND, Store
 from recognition.data import ImageSet, open_dataset, open_images
+from recognition.data.files import ImageFiles
 from recognition.data.formats.built_in import is_demo
-from recognition.data.formats.files import ALIGN_PAGE, ALIGN_REVIEW, ImageFiles
 from recognition.data.sources import resolve_source
 from recognition.data.text.paths import format_rows, listed_path
+from recognition.data.trees.folders import ALIGN_PAGE, ALIGN_REVIEW
 from recognition.data.views import ChosenImages, FacesInPhotos, MixedDataset
 from recognition.distributed import choose_device, failing_together, rank
 from recognition.errors import InputError

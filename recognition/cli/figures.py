@@ -166,6 +166,8 @@ def _open_sets(arguments: argparse.Namespace) -> dict[str, EvaluationSet]:
         raise InputError(
             "Columns are named for --gallery and --probes, which are not given, or for --all-pairs."
         )
+    if not has_lists and arguments.labels_from:
+        raise InputError("--labels-from is for --gallery and --probes. For a SET, add --all-pairs.")
     # Beside other sets, --images is the folder of their pair lists.
     lists = list_options(arguments) | ({"images": None} if arguments.sets else {})
     paths = name_sets([*arguments.sets, *filter(None, [arguments.probes])])

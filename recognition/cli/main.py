@@ -32,6 +32,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run_and_explain(arguments: argparse.Namespace) -> int:
     if logging.lastResort is not None:
         logging.lastResort.setFormatter(PrintableFormatter())
+        if os.environ.get("RANK", "0") == "0":  # It says where each set's labels came from.
+            logging.lastResort.setLevel(logging.INFO)
+            logging.getLogger("recognition.data").setLevel(logging.INFO)
     try:
         with _exiting_on_signals():
             return _run(arguments) or 0

@@ -19,8 +19,8 @@ from recognition.models import OpenedModel, open_model
 
 def list_options(arguments: argparse.Namespace) -> dict[str, Any]:
     """As `open_dataset` and `open_images` take them."""
-    columns = {name: value for name, value in vars(arguments).items() if name.endswith("_column")}
-    return {"images": arguments.folder, **columns}
+    names = vars(arguments).keys() & {"path_column", "label_column", "labels_from"}
+    return {"images": arguments.folder, **{name: getattr(arguments, name) for name in names}}
 
 
 def if_larger(arguments: argparse.Namespace) -> str | None:

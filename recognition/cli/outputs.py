@@ -12,9 +12,11 @@ from pathlib import Path
 
 from recognition.cli.arguments import FILE, REPORT, Folder
 from recognition.data import ImageSet
+from recognition.data.formats.parquet import find_parquet
 from recognition.data.formats.recordio import find_rec
-from recognition.data.formats.shards import find_shards
 from recognition.data.images import is_image_name, starts_like_image
+from recognition.data.trees.paths import HUB_TABLES, is_archive_name
+from recognition.data.trees.tree import archive_around
 from recognition.errors import InputError
 from recognition.models.folder import DESCRIPTION_FILE, THRESHOLDS_FILE, WEIGHTS_FILE
 from recognition.outputs import OutputFolder, is_our_report
@@ -119,7 +121,8 @@ def _inputs(arguments: argparse.Namespace, but: str = "") -> Iterator[Path]:
         for text in (str(item) for item in values if isinstance(item, str | Path)):
             for spelling in filter(None, {text, text.partition("=")[2]}):
                 with suppress(OSError, ValueError, RuntimeError):
-                    yield Path(spelling).expanduser().resolve(strict=True)
+                    path = Path(spelling).expanduser()
+                    yield (archive_around(path) or path).resolve(strict=True)
 
 
 def _is_read_with(source: Path, file: Path) -> bool:
@@ -130,7 +133,8 @@ def _is_read_with(source: Path, file: Path) -> bool:
         return False
     if rec := find_rec(source):
         return file in (rec, rec.with_suffix(".idx"), *map(rec.with_name, PACKED))
-    return source.is_dir() and (is_image_name(file.name) or file in find_shards(source))
+    is_of_a_tree = is_image_name(file.name) or is_archive_name(file.name) or file.name in HUB_TABLES
+    return source.is_dir() and (is_of_a_tree or file in find_parquet(source))
 
 
 def _is_run(run: RunLayout) -> bool:

@@ -31,7 +31,7 @@ def check_set(arguments: argparse.Namespace) -> int:
     check_outputs(arguments)
     data: Any
     detector = open_detector(arguments) if arguments.detector else None
-    has_columns = arguments.path_column or arguments.label_column
+    has_columns = arguments.path_column or arguments.label_column or arguments.labels_from
     kind = arguments.kind or (
         "training" if has_columns else kind_of(arguments.path, arguments.folder)
     )

@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TextIO
 
@@ -21,20 +21,21 @@ from PIL import Image, ImageOps
 from recognition.curation.journal import Journal, Recorded, open_journal
 from recognition.curation.review import MOST_ENTRIES, Entry, Section, Shown, review_page
 from recognition.data import ImageSet
-from recognition.data.formats.files import (
+from recognition.data.files import ImageFiles
+from recognition.data.images import ALIGNED_SIZE, HEIF_SUFFIXES, encode_image
+from recognition.data.index.cache import uncached
+from recognition.data.photo import open_photo
+from recognition.data.text.paths import format_rows, listed_path, spreadsheet_text
+from recognition.data.trees.folders import (
     ALIGN_JOURNAL,
     ALIGN_LANDMARKS,
     ALIGN_PAGE,
     ALIGN_REVIEW,
     ALIGN_SHEET,
     ALIGN_UNFINISHED,
-    ImageFiles,
-    open_image_folder,
 )
-from recognition.data.images import ALIGNED_SIZE, encode_image
-from recognition.data.index.cache import uncached
-from recognition.data.photo import open_photo
-from recognition.data.text.paths import format_rows, listed_path, spreadsheet_text
+from recognition.data.trees.layout import Layout
+from recognition.data.trees.sets import open_image_folder
 from recognition.errors import InputError
 from recognition.files import (
     stamp_of,
@@ -45,7 +46,6 @@ from recognition.inference.subjects import Sighting, choose_subjects, survey
 from recognition.inference.yunet import Face
 from recognition.outputs import OutputFolder, check_loss
 
-_HEIF_SUFFIXES = (".heic", ".heif")
 _OTHER_FACES = 6
 _HAS_RECORD = "has a record"
 _LISTS = (ALIGN_LANDMARKS, ALIGN_REVIEW, ALIGN_PAGE)
@@ -71,12 +71,12 @@ class AlignedTree:
         self._photos, self.output, self.folder = photos, output, output.path
         self.spared: set[str] = set()
         names = partial(map, photos.image_name, range(len(photos)))
-        heif = {_stem(name) for name in names() if name.lower().endswith(_HEIF_SUFFIXES)}
+        heif = {_stem(name) for name in names() if name.lower().endswith(HEIF_SUFFIXES)}
         self._uses = Counter(stem for stem in map(_stem, names()) if stem in heif)
 
     def name(self, index: int) -> str:
         name = self._photos.image_name(index)
-        if name.lower().endswith(_HEIF_SUFFIXES):
+        if name.lower().endswith(HEIF_SUFFIXES):
             name = (name if self._uses[_stem(name)] > 1 else name.rpartition(".")[0]) + ".jpg"
         return f"{name}.png" if name == ALIGN_SHEET else name
 
@@ -100,7 +100,7 @@ class AlignedTree:
 
 def _face_names(photo: str) -> list[str]:
     """Those that a photograph's face may have, whichever others the album holds."""
-    if photo.lower().endswith(_HEIF_SUFFIXES):
+    if photo.lower().endswith(HEIF_SUFFIXES):
         return [f"{photo}.jpg", f"{photo.rpartition('.')[0]}.jpg"]
     return [f"{photo}.png" if photo == ALIGN_SHEET else photo]
 
@@ -227,7 +227,7 @@ def align_album(
     workers: int | None = None,
     overwrite: bool = False,
 ) -> Aligned:
-    """With `embedder`, each folder directly in `source` is taken to be one person's.
+    """With `embedder`, each top folder of `source`, below any wrappers, is one person's.
 
     Without `detector`, the images are aligned already, and are only resized and judged.
     """
@@ -319,8 +319,12 @@ class _Job:
 
     def person_of(self, index: int) -> str | int:
         """Without a model or a folder, each photograph stands alone."""
-        person, has_folder, _ = self.photos.image_name(index).partition("/")
-        return person if has_folder and self.embedder else index
+        folders = self._layout.folders_of(self.photos.image_name(index))
+        return folders[0] if folders and self.embedder else index
+
+    @cached_property
+    def _layout(self) -> Layout:
+        return Layout(map(self.photos.image_name, range(len(self.photos))))
 
     def is_pending(self, index: int) -> bool:
         entry = self.journal.get(self.photos.image_name(index))

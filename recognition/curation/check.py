@@ -10,12 +10,10 @@ import numpy as np
 
 from recognition.data.dataset import FaceDataset, ImageSet
 from recognition.data.formats.built_in import is_demo
-from recognition.data.formats.recordio import find_rec
-from recognition.data.formats.shards import find_shards
 from recognition.data.loading.workers import scan
 from recognition.data.pairs.drawing import FOLDS
 from recognition.data.pairs.pair_set import PairSet
-from recognition.data.sources import Source, resolve_source
+from recognition.data.sources import Source, is_list_file, resolve_source
 from recognition.data.text.pair_lists import is_cfp_split, looks_like_pair_list
 from recognition.errors import InputError
 
@@ -26,7 +24,7 @@ def kind_of(source: Source, images: Source | None = None) -> Literal["training",
     path = resolve_source(source)
     if path.is_dir():
         return "pairs" if is_cfp_split(path) else "training"
-    if find_rec(path) or find_shards(path):
+    if not is_list_file(path):
         return "training"
     folder = resolve_source(images) if images else None
     is_pairs = path.suffix.lower() == ".bin" or looks_like_pair_list(path, folder)

@@ -14,8 +14,8 @@ import numpy as np
 from PIL import Image
 
 from recognition.data.dataset import FaceDataset
+from recognition.data.files import ImageFiles
 from recognition.data.formats.built_in import is_demo
-from recognition.data.formats.files import ImageFiles
 from recognition.data.formats.recordio import IDENTITIES_FILE, IDENTITIES_VERSION, write_origins
 from recognition.data.formats.records import MAX_EXACT_LABEL, RECORD_HEADER, format_record
 from recognition.data.images import (

@@ -23,7 +23,6 @@ class ImageSet(ABC):
     source: str  # where the images come from, for messages
     format: str
     applies_exif = False
-    has_later_types = False  # files in a folder that end in one of LATER_SUFFIXES
     reading: dict[str, Any] | None = None  # how its list was read
 
     @abstractmethod
@@ -72,6 +71,9 @@ class FaceDataset(ImageSet):
 
     labels: np.ndarray  # the class of each image
     class_names: Sequence[str]  # each class's name or raw label
+    label_origin = "its records"  # where the labels came from, in words
+    wrappers = ""  # the folders of a tree that the images' names leave out
+    is_by_folder = False  # whether the labels are the names of folders
     _fingerprinted_images = 256  # 0 where the layout's digest already stands for the pixels
 
     def __len__(self) -> int:
@@ -83,6 +85,17 @@ class FaceDataset(ImageSet):
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
         return self.image(index), int(self.labels[index])
+
+    def wholes(self) -> list["FaceDataset"]:
+        """The stored sets that this one is made of, before any mixing or exclusion."""
+        return [self]
+
+    def labels_line(self) -> str:
+        examples = ", ".join(map(repr, self.class_names[:3]))
+        return (
+            f"{self.source}: {self.num_classes:,} people, such as {examples}. The labels come "
+            f"from {self.label_origin}."
+        )
 
     @abstractmethod
     def _layout_digest(self) -> str:

@@ -20,10 +20,11 @@ MAX_PHOTO_PIXELS = 2**28
 MAX_SIDE = 2**16  # Pillow spends memory on each row, however short
 MAX_IMAGE_BYTES = 2**26
 ALIGNED_SIZE = 112
-FIRST_SUFFIXES = (".jpg", ".png", ".jpeg", ".pgm", ".ppm", ".bmp", ".webp", ".jfif", ".jpe")
-# The first release passed over these in a folder, so the runs that it began go on without them.
-LATER_SUFFIXES = (".heic", ".heif", ".tif", ".tiff")
-IMAGE_SUFFIXES = FIRST_SUFFIXES + LATER_SUFFIXES
+HEIF_SUFFIXES = (".heic", ".heif", ".hif")
+IMAGE_SUFFIXES = (
+    *(".jpg", ".png", ".jpeg", ".pgm", ".ppm", ".bmp", ".webp", ".jfif", ".jpe"),
+    *(".tif", ".tiff", *HEIF_SUFFIXES),
+)
 UNSUPPORTED_SUFFIXES = (
     *(".avif", ".gif", ".jp2", ".jxl", ".mpo", ".pbm", ".pnm", ".tga", ".psd"),
     *(".dng", ".cr2", ".cr3", ".nef", ".arw", ".orf", ".raf", ".rw2"),

@@ -5,8 +5,7 @@ import hashlib
 import itertools
 import json
 from abc import abstractmethod
-from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 from PIL import Image
@@ -14,7 +13,8 @@ from torch import Tensor
 
 from recognition.data.dataset import FaceDataset, ImageSet
 from recognition.data.images import ALIGNED_SIZE, to_tensor
-from recognition.data.index.names import LazyNames, composed
+from recognition.data.index.names import LazyNames
+from recognition.data.people import Person, in_mix, out_of_mix, same_in_mix
 from recognition.data.photo import Photo, align_picture, as_written, check_within
 from recognition.errors import InputError
 
@@ -127,6 +127,7 @@ class UnlabelledDataset(ChosenImages, FaceDataset):
 
     def __init__(self, images: ImageSet) -> None:
         super().__init__(images, range(len(images)))
+        self.images = images
         self.labels, self.class_names = np.broadcast_to(np.int32(0), len(images)), [""]
 
     def find_images(self, names: Collection[str]) -> dict[str, list[int]]:
@@ -145,10 +146,9 @@ class MixedDataset(JoinedImages, FaceDataset):
     _fingerprinted_images = 0
 
     def __init__(self, parts: Sequence[FaceDataset]) -> None:
-        super().__init__(parts, [f"{number + 1}:" for number in range(len(parts))])
+        super().__init__(parts, [in_mix(number + 1, "") for number in range(len(parts))])
         self.source = " + ".join(part.source for part in parts)
         self.format = " + ".join(part.format for part in parts)
-        self.has_later_types = any(part.has_later_types for part in parts)
         self._class_starts = [0, *itertools.accumulate(part.num_classes for part in parts)]
         self.labels = np.concatenate([part.labels for part in parts], dtype=np.int32)
         for number in range(1, len(parts)):
@@ -158,12 +158,16 @@ class MixedDataset(JoinedImages, FaceDataset):
 
     def _class_name(self, label: int) -> str:
         number = bisect.bisect_right(self._class_starts, label) - 1
-        return f"{number + 1}:{self.parts[number].class_names[label - self._class_starts[number]]}"
+        name = self.parts[number].class_names[label - self._class_starts[number]]
+        return in_mix(number + 1, name)
+
+    def wholes(self) -> list[FaceDataset]:
+        return [whole for part in self.parts for whole in part.wholes()]
 
     def find_images(self, names: Collection[str]) -> dict[str, list[int]]:
         found = {}
         for number, part in enumerate(self.parts):
-            prefix = f"{number + 1}:"
+            prefix = self._prefixes[number]
             unprefixed = {name.removeprefix(prefix) for name in names if name.startswith(prefix)}
             for name, positions in part.find_images(unprefixed).items():
                 found[prefix + name] = [self._starts[number] + i for i in positions]
@@ -179,7 +183,7 @@ class FilteredDataset(_View, FaceDataset):
     _fingerprinted_images = 0
 
     def __init__(self, whole: FaceDataset, keep: np.ndarray) -> None:
-        self.whole, self.has_later_types = whole, whole.has_later_types
+        self.whole, self.is_by_folder = whole, whole.is_by_folder
         self.source, self.format, self.applies_exif = whole.source, whole.format, whole.applies_exif
         dropped = np.flatnonzero(~keep)
         self._kept_before_dropped = dropped - np.arange(len(dropped))
@@ -196,6 +200,9 @@ class FilteredDataset(_View, FaceDataset):
     def _class_name(self, label: int) -> str:
         return self.whole.class_names[int(self._classes[label])]
 
+    def wholes(self) -> list[FaceDataset]:
+        return self.whole.wholes()
+
     def _layout_digest(self) -> str:
         dropped = hashlib.sha256(self._kept_before_dropped.tobytes()).hexdigest()
         return f"{self.whole.fingerprint}-{dropped}"
@@ -208,32 +215,32 @@ class Relabelled(ChosenImages, FaceDataset):
         self, whole: FaceDataset, labels: np.ndarray, names: Sequence[str], how: str
     ) -> None:
         super().__init__(whole, range(len(whole)))
-        self.labels, self.class_names, self.has_later_types = labels, names, whole.has_later_types
+        self.labels, self.class_names = labels, names
         self.whole, self._how = whole, how
+
+    def wholes(self) -> list[FaceDataset]:
+        return self.whole.wholes()
 
     def _layout_digest(self) -> str:
         return f"{self.whole.fingerprint}, {self._how}"
 
 
-def with_names_joined(mix: FaceDataset, names: Collection[str]) -> FaceDataset:
-    """Each of `names` is one class, that of the first set which has it."""
-    firsts: dict[str, int] = {}
-    owners = [
-        firsts.setdefault(name, label) if name in names else label
-        for label, name in enumerate(map(_name_in_its_set, mix.class_names))
-    ]
+def with_groups_joined(mix: FaceDataset, groups: Iterable[Collection[int]]) -> FaceDataset:
+    """Each group of classes becomes one, under the name of its first."""
+    owners = np.arange(mix.num_classes)
+    for group in groups:
+        owners[list(group)] = min(group)
     kept, classes = np.unique(owners, return_inverse=True)
     joined = LazyNames(len(kept), lambda label: mix.class_names[int(kept[label])])
     return Relabelled(mix, classes.astype(np.int32)[mix.labels], joined, "with equal names joined")
 
 
-def shared_names(dataset: FaceDataset, numbers: bool = False) -> set[str]:
-    """Those in several sets of a mix. A number usually means a person only within its own set."""
-    mix = dataset.whole if isinstance(dataset, FilteredDataset) else dataset
-    names = map(_name_in_its_set, dataset.class_names if isinstance(mix, MixedDataset) else ())
-    counts = Counter(name for name in names if name and name.lstrip("-").isdecimal() == numbers)
-    return {name for name, count in counts.items() if count > 1}
+def shared_people(dataset: FaceDataset, numbers: bool = False) -> list[dict[int, Person]]:
+    """The classes of those who stand in several sets of a mix, by name or else by number."""
+    groups = same_in_mix(dataset.class_names) if len(dataset.wholes()) > 1 else []
+    return [group for group in groups if group[min(group)].is_number == numbers]
 
 
-def _name_in_its_set(name_in_mix: str) -> str:
-    return composed(name_in_mix.partition(":")[2])
+def set_of(mix: FaceDataset, index: int) -> int:
+    """The number, from 1, of the set that an image of a mix comes from."""
+    return out_of_mix(mix.image_name(index))[0]

@@ -11,7 +11,12 @@ from recognition.backbones import Backbone, Pixels
 from recognition.data import PairSet
 from recognition.data.views import ChosenImages
 from recognition.errors import InputError
-from recognition.evaluation.protocols.pair_verification import pair_cosines, people_in, score_pairs
+from recognition.evaluation.protocols.pair_verification import (
+    check_not_swapped,
+    pair_cosines,
+    people_in,
+    score_pairs,
+)
 from recognition.inference.embedder import Embedder
 from recognition.inference.thresholds import (
     check_tells_apart,
@@ -43,6 +48,7 @@ def calibrate(name: str, pairs: PairSet, model: Backbone, if_larger: str | None)
     )
     plain, mirrored = both.unit_embeddings(pairs.images, "Calibrating").chunk(2, dim=1)
     check_tells_apart(functional.normalize(plain), name)
+    check_not_swapped(pair_cosines(functional.normalize(plain), pairs), pairs)
     thresholds = [
         *thresholds_of(functional.normalize(plain + mirrored), pairs, name, mirror=True),
         *thresholds_of(functional.normalize(plain), pairs, name, mirror=False),

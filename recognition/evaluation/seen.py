@@ -1,7 +1,6 @@
 """Whether a set would test a model on people whom it was trained on."""
 
 import json
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from recognition.data import ImageSet, open_dataset
-from recognition.data.index.names import composed
+from recognition.data.people import Key, is_number, people_named, same_in_both
 from recognition.data.views import ChosenImages
 from recognition.errors import InputError
 from recognition.inference.copies import copy_groups, thumbnails
@@ -32,12 +31,11 @@ class TrainingPeople:
 
     def found_in(self, name: str, people: Iterable[str], sets: Iterable[ImageSet]) -> str | None:
         """How the set called `name` is known to hold some of them, if it is."""
-        # A number means a person only within its own set.
-        named = {_plain(person): person for person in people if any(map(str.isalpha, person))}
-        if named and (shared := named.keys() & map(_plain, self.names)):
+        named = [person for person in people if person and not is_number(person)]
+        if shared := {named[match.ours] for match in same_in_both(named, self.names)}:
             return (
                 f"{len(shared):,} of the {len(named):,} people in {name}, such as "
-                f"{named[min(shared)]!r}, have the name of a training identity."
+                f"{min(shared)!r}, have the name of a training identity."
             )
         for images in map(sample_of, sets if self.images else ()):
             groups = copy_groups(np.concatenate([self._thumbnails, thumbnails(images)]))
@@ -85,9 +83,10 @@ def _ancestors(model: str, visited: set[Path]) -> Iterator[TrainingPeople]:
         settings = run.stored_settings()
         data, labelled = settings["data"], names != [""]
         if data["root"] and len(names) <= _MOST_REOPENED_PEOPLE:
-            keys = ("exclude", "images", "path_column", "label_column")
-            found = open_dataset(data["root"], labelled=labelled, **{k: data.get(k) for k in keys})
-            if set(map(_plain, found.class_names)) == set(map(_plain, names)):
+            keys = ("exclude", "images", "path_column", "label_column", "labels_from")
+            options = {key: data.get(key) for key in keys}
+            found = open_dataset(data["root"], labelled=labelled, announce=False, **options)
+            if _keys_of(found.class_names) == _keys_of(names):
                 images = found
     yield TrainingPeople(names, images)
     for key in ("init_from", "continue_from"):
@@ -98,6 +97,5 @@ def sample_of(images: ImageSet) -> ImageSet:
     return ChosenImages(images, range(0, len(images), -(-len(images) // MOST_COMPARED_IMAGES)))
 
 
-def _plain(name: str) -> str:
-    """Without a mix's prefix, and whatever the case and the marks between words."""
-    return re.sub(r"^[0-9]+:|[ _-]", "", composed(name).casefold())
+def _keys_of(class_names: Iterable[str]) -> set[Key]:
+    return {person.key for person in people_named(class_names)}

@@ -18,8 +18,8 @@ import torch
 from torch import Tensor
 
 from recognition.data import FaceDataset
+from recognition.data.files import ImageFiles
 from recognition.data.formats.built_in import is_demo
-from recognition.data.formats.files import ImageFiles
 from recognition.data.photo import AnyPhoto, open_photo
 from recognition.errors import InputError
 from recognition.files import atomic_path, stamp_of

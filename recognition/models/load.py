@@ -263,8 +263,9 @@ def _build(path: Path, spec: Mapping[str, Any], weights: Mapping[str, Tensor]) -
         backbone = OnnxNetwork.restored(spec, weights) if is_graph else empty_backbone(spec)
     if difference := weights_difference(backbone, weights):
         raise InputError(
-            f"{path} is not a whole {spec['name']}: {difference}. Copy it again. If it is a "
-            "variant of that network, export it to ONNX with the code that trained it."
+            f"{path} differs from the {spec['name']} that it resembles: {difference}. If it is a "
+            "variant of that network, export it to ONNX with the code that trained it. If those "
+            "are training state, save the network's own state_dict() alone."
         )
     if next(backbone.parameters()).is_meta:
         backbone.to_empty(device="cpu")

@@ -44,9 +44,10 @@ class _RankFile:
                 self.rows["step"] = torch.as_tensor(self.rows["step"]).expand(len(centers))
         except Exception as error:  # A damaged pickle can raise nearly anything.
             raise InputError(
-                f"{path} is not a whole checkpoint of arcface_torch ({type(error).__name__}). It "
-                "is missing, damaged, or holds Python objects, which are never unpickled. Copy "
-                "every rank's file again, or give model.pt as init_from."
+                f"{path} cannot be read as a checkpoint of arcface_torch ({type(error).__name__})."
+                " It may be missing or cut short, come from a changed trainer, or hold Python "
+                "objects, which are never unpickled. Check that every rank's file has arrived "
+                "whole, or give model.pt as init_from."
             ) from error
 
 
@@ -121,8 +122,7 @@ class ArcfaceCheckpoint:
         as_text = torch.tensor(sorted(range(len(names)), key=names.__getitem__)).argsort()
         found = []
         if len(names) == count:
-            has_folders = dataset.format == "folders of identities"
-            found = [as_text, as_stored] if has_folders else [as_stored, as_text]
+            found = [as_text, as_stored] if dataset.is_by_folder else [as_stored, as_text]
         if all(name.isdecimal() and int(name) < count for name in names):
             found.append(torch.tensor([int(name) for name in names]))
         if not found:

@@ -2,14 +2,29 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from recognition.data import FaceDataset
-from recognition.distributed import gather_json
-from recognition.errors import InputError
+import numpy as np
+
+from recognition.data import FaceDataset, ImageSet
+from recognition.data.files import ImageFiles, LabelledFiles
+from recognition.data.index.cache import Index, digest_of
+from recognition.data.index.names import LabelCollector, NamePacker, composed, in_class_order
+from recognition.data.people import is_number
+from recognition.data.sources import TreeReader, read_tree
+from recognition.data.text.columns import ListOptions
+from recognition.data.trees.folders import entries_of
+from recognition.data.trees.labels import UnclearLabels
+from recognition.data.trees.sets import FolderImages, LabelledFolder
+from recognition.data.trees.tree import Tree
+from recognition.data.views import Relabelled, UnlabelledDataset, shared_people
+from recognition.distributed import failing_together, gather_json
+from recognition.errors import InputError, about
 
 # Keys that a resumed run must match, each with the value that runs from before it in effect had.
 KEYS_ADDED_LATER: dict[str, Any] = {
@@ -59,15 +74,112 @@ def began_with_exact_gradient(manifest: Mapping[str, Any]) -> bool:
     return is_exact and manifest.get(EARLIER_DEFAULTS, True)
 
 
-def as_first_listed(
+class DataRules(NamedTuple):
+    """How a release reads a folder, and whom it joins in a mix."""
+
+    read_tree: TreeReader
+    shared_people: Callable[[FaceDataset, bool], Sequence[Collection[int]]]
+
+
+TODAYS_RULES = DataRules(read_tree, shared_people)
+# The first release passed over all these in a folder, and the next two over the last.
+_LATER_TYPES = (".heic", ".heif", ".tif", ".tiff", ".hif")
+
+
+class _TopFolders(LabelledFiles):
+    """Up to ee93380, each folder directly in a set was a person, whatever else the set held."""
+
+    is_by_folder = True
+    refusal: UnclearLabels | None = None  # what a new run is told
+
+    def __init__(self, tree: Tree, passed_over: tuple[str, ...]) -> None:
+        by_folder: dict[str, NamePacker] = defaultdict(NamePacker)
+        for path in tree.images:
+            if "/" in path and not path.lower().endswith(passed_over):
+                by_folder[path.partition("/")[0]].append(path)
+        names, labels, later_types = NamePacker(), LabelCollector(), 0
+        for folder in in_class_order(entries_of(str(tree.source))[1]):
+            for path in by_folder[folder].names():
+                names.append(path)
+                labels.append(folder)
+                later_types += path.lower().endswith(_LATER_TYPES)
+        arrays = names.arrays("images") | labels.arrays()
+        if later_types:  # Their number was a part of the fingerprint.
+            arrays["later_types"] = np.array([later_types])
+        facts = {"origin": "its top folders, as when the run began"}
+        super().__init__(tree.source, Index(arrays, [], digest_of(arrays), facts), tree.source)
+
+
+def _read_as_before(
+    passed_over: tuple[str, ...], tree: Tree, options: ListOptions | None
+) -> ImageSet:
+    if tree.archives is not None:
+        return read_tree(tree, options)
+    if options is not None:
+        return _TopFolders(tree, passed_over)
+    kept = NamePacker(path for path in tree.images if not path.lower().endswith(passed_over))
+    return ImageFiles(tree.source, kept.names())
+
+
+def _exactly_shared(dataset: FaceDataset, numbers: bool) -> list[list[int]]:
+    """Up to ee93380, only names that were spelt alike were joined."""
+    groups = defaultdict(list)
+    for group in shared_people(dataset, numbers):
+        for label, person in group.items():
+            groups[composed(person.name)].append(label)
+    return [labels for labels in groups.values() if len(labels) > 1]
+
+
+def _read_or_put_off_refusal(tree: Tree, options: ListOptions | None) -> ImageSet:
+    try:
+        return read_tree(tree, options)
+    except UnclearLabels as refusal:
+        if tree.archives is not None:
+            raise
+        earlier = _TopFolders(tree, _LATER_TYPES[-1:])
+        if earlier.num_classes < 2:
+            raise
+        earlier.refusal = refusal
+        return earlier
+
+
+# A folder whose labels are unclear may have a stored run. `as_first_read` refuses it otherwise.
+UNTIL_A_RUN_IS_FOUND = DataRules(_read_or_put_off_refusal, shared_people)
+_EARLIER_RULES = [
+    DataRules(partial(_read_as_before, passed_over), _exactly_shared)
+    for passed_over in (_LATER_TYPES[-1:], _LATER_TYPES)
+]
+
+
+def _may_have_changed(whole: FaceDataset) -> bool:
+    if isinstance(whole, UnlabelledDataset):
+        return isinstance(whole.images, FolderImages) and ".hif" in whole.images.tree.suffixes
+    if not isinstance(whole, LabelledFolder):
+        return isinstance(whole, _TopFolders)
+    if not whole.is_by_top_folder or whole.tree.suffixes & {*_LATER_TYPES}:
+        return True
+    # A folder without images could keep numbered people from being listed by their numbers.
+    return is_number(whole.class_names[0]) and not all(map(is_number, entries_of(whole.source)[1]))
+
+
+def as_first_read(
     dataset: FaceDataset,
-    without_later_types: Callable[[], FaceDataset],
+    reopen: Callable[[DataRules], FaceDataset],
     has_run: Callable[[FaceDataset], bool],
 ) -> FaceDataset:
-    """A run that began when TIFF and HEIC files were passed over goes on without them."""
-    if not any(gather_json(dataset.has_later_types)):
+    """A stored run goes on with the images and the people that it began with. All ranks call it."""
+    wholes = dataset.wholes()
+    may_differ = isinstance(dataset, Relabelled) or any(map(_may_have_changed, wholes))
+    if not any(gather_json(may_differ)) or has_run(dataset):
         return dataset
-    earlier = dataset
-    with suppress(InputError):  # Without them, there may be no set at all.
-        earlier = without_later_types()
-    return earlier if has_run(earlier) else dataset
+    for rules in _EARLIER_RULES:
+        earlier = dataset
+        with suppress(InputError):  # By those rules, there may be no set at all.
+            earlier = reopen(rules)
+        if has_run(earlier):
+            return earlier
+    with failing_together(), about("data.root"):
+        for whole in wholes:
+            if isinstance(whole, _TopFolders) and whole.refusal:
+                raise whole.refusal
+    return dataset

@@ -35,7 +35,7 @@ from recognition.data import FaceDataset, SyntheticDataset, TrainingBatches, ope
 from recognition.data.loading.augmentation import UserAugmentation
 from recognition.data.loading.sampler import chances_of
 from recognition.data.loading.workers import available_cores
-from recognition.data.views import shared_names, with_names_joined
+from recognition.data.views import with_groups_joined
 from recognition.distributed import derive_seed, failing_together, rank, world_size
 from recognition.errors import InputError, about
 from recognition.head import CenterAdamW, CenterLamb, CenterOptimizer, CenterSGD, Margin, PartialFC
@@ -43,6 +43,7 @@ from recognition.models import OpenedModel
 from recognition.models.onnx.trainable import OnnxNetwork
 from recognition.optim import Lamb, Muon, Schedule, Sgd
 from recognition.runs.folder import NO_PARENT, Parent
+from recognition.runs.migration import TODAYS_RULES, DataRules
 from recognition.training import memory
 from recognition.training.start.centers import start_centers
 from recognition.training.start.models import (
@@ -246,7 +247,7 @@ def _build_head(
 
 
 def build_dataset(
-    data: DataConfig, image_size: int, labelled: bool = True, later_types: bool = True
+    data: DataConfig, image_size: int, labelled: bool = True, rules: DataRules = TODAYS_RULES
 ) -> FaceDataset:
     if data.root is None and data.synthetic_classes is not None:
         return SyntheticDataset(data.synthetic_images, data.synthetic_classes, image_size)
@@ -255,15 +256,17 @@ def build_dataset(
             data.root,
             exclude=data.exclude,
             labelled=labelled,
-            later_types=later_types,
             images=data.images,
             path_column=data.path_column,
             label_column=data.label_column,
+            labels_from=data.labels_from,
+            announce=False,
+            tree_reader=rules.read_tree,
         )
     if data.same_names == "join":
         # Numbers are meant only where there is nothing else to join.
-        names = shared_names(dataset) or shared_names(dataset, numbers=True)
-        dataset = with_names_joined(dataset, names) if names else dataset
+        shared = rules.shared_people(dataset, False) or rules.shared_people(dataset, True)
+        dataset = with_groups_joined(dataset, shared) if shared else dataset
     if labelled and dataset.num_classes < 2:
         raise InputError(
             f"data.root: {dataset.source} has one identity, and training needs at least two. "

@@ -1,6 +1,7 @@
 """Which run a command means. A stored one goes on as it began, whatever a new one would do."""
 
 import copy
+import logging
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,7 +13,7 @@ from recognition.data import FaceDataset
 from recognition.runs.checkpoints import newest_manifest
 from recognition.runs.folder import RunFolder
 from recognition.runs.migration import (
-    as_first_listed,
+    as_first_read,
     began_with_exact_gradient,
     default_output_dir,
 )
@@ -21,17 +22,24 @@ from recognition.training.inputs import Inputs, agreed_settings
 from recognition.training.start.known_people import DATA_FINGERPRINT
 from recognition.training.start.models import TEACHER_DIGEST, Teaching
 
+logger = logging.getLogger(__name__)
+
 
 def as_begun_with(config: Config, inputs: Inputs) -> Inputs:
     """With the files and the teacher's pixels that the stored run had, if there is one."""
 
     def has_run(dataset: FaceDataset) -> bool:
         stored = _stored_settings(config, replace(inputs, dataset=dataset))
-        return stored.get(DATA_FINGERPRINT) == dataset.fingerprint
+        has_its_people = stored.get("data (identities)") == dataset.num_classes
+        return has_its_people and stored.get(DATA_FINGERPRINT) == dataset.fingerprint
 
-    earlier = partial(build_dataset, config.data, config.backbone["image_size"], later_types=False)
-    listed = replace(inputs, dataset=as_first_listed(inputs.dataset, earlier, has_run))
-    return _with_teachers_pixels(config, listed)
+    size, labelled = config.backbone["image_size"], config.head.weight > 0
+    reopen = partial(build_dataset, config.data, size, labelled)
+    dataset = as_first_read(inputs.dataset, reopen, has_run)
+    if labelled and config.data.root is not None:
+        for whole in dataset.wholes():
+            logger.info(whole.labels_line())
+    return _with_teachers_pixels(config, replace(inputs, dataset=dataset))
 
 
 def _with_teachers_pixels(config: Config, inputs: Inputs) -> Inputs:

@@ -18,7 +18,7 @@ from recognition.data import FaceDataset, ImageSet, PairSet
 from recognition.data.formats.built_in import is_demo
 from recognition.data.images import may_be_photograph
 from recognition.data.loading.workers import map_overlapping, scan
-from recognition.data.views import shared_names
+from recognition.data.views import shared_people
 from recognition.distributed import failing_together, gather_json, rank
 from recognition.errors import InputError, about
 from recognition.evaluation.protocols.pair_verification import PairVerification
@@ -27,6 +27,7 @@ from recognition.evaluation.seen import ADVICE, Lineage, TrainingPeople, sample_
 from recognition.inference.finder import warn_if_unaligned
 from recognition.optim import Schedule
 from recognition.runs.arcface_torch import rank_files_in
+from recognition.runs.migration import UNTIL_A_RUN_IS_FOUND
 from recognition.training.build import build_dataset
 from recognition.training.start.known_people import DATA_FINGERPRINT
 from recognition.training.start.models import Teaching, open_teaching
@@ -50,7 +51,7 @@ def open_inputs(config: Config) -> Inputs:
         with failing_together():
             if is_first == turn:
                 size, labelled = config.backbone["image_size"], config.head.weight > 0
-                dataset = build_dataset(config.data, size, labelled)
+                dataset = build_dataset(config.data, size, labelled, UNTIL_A_RUN_IS_FOUND)
                 teaching = open_teaching(config, dataset)
     sets = config.eval.sets
     if sets is None:
@@ -187,9 +188,10 @@ def warn_about_settings(config: Config) -> None:
 def check_data(config: Config, inputs: Inputs) -> None:
     with failing_together():
         if rank() == 0 and config.data.root is not None:
-            if config.data.same_names is None and (names := shared_names(inputs.dataset)):
+            if config.data.same_names is None and (shared := shared_people(inputs.dataset)):
+                names = [person.name for group in shared for person in group.values()]
                 raise InputError(
-                    f"data.root: {len(names):,} name(s), such as {min(names)!r}, stand in several "
+                    f"data.root: {len(shared):,} name(s), such as {min(names)!r}, stand in several "
                     "sets. If each is one person, set data.same_names=join. If they are different "
                     "people, set data.same_names=apart."
                 )

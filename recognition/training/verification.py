@@ -1,5 +1,6 @@
 """Judging the model during training: on the verification sets, and for collapse."""
 
+import logging
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from statistics import fmean
@@ -21,7 +22,7 @@ from recognition.evaluation import (
 )
 from recognition.evaluation.calibration import thresholds_of
 from recognition.evaluation.metrics.roc import FARS, rate_label
-from recognition.evaluation.protocols.pair_verification import pair_cosines
+from recognition.evaluation.protocols.pair_verification import check_not_swapped, pair_cosines
 from recognition.evaluation.protocols.sets import EvaluationSet
 from recognition.inference.embedder import Embedder
 from recognition.models import Threshold
@@ -29,6 +30,7 @@ from recognition.runs.results import ALL_PAIRS_KEY, SEEN_KEY
 from recognition.training.start.baseline import is_crowd, over_all_pairs
 from recognition.training.step.trainer import Trainer
 
+logger = logging.getLogger(__name__)
 _COLLAPSED_COSINE = 0.99
 # Until BatchNorm's statistics have forgotten their first values, any new model may look collapsed.
 SETTLING_STEPS = 50
@@ -82,7 +84,12 @@ class Verification:
         embedder = Embedder(backbone, device, self._batch_size)
         for name, pairs in self.sets.items():
             rows = self.embeddings[name] = embedder.unit_embeddings(pairs.images)
-            self._latest[name] = verification_metrics(pair_cosines(rows, pairs), pairs.same)
+            scores = pair_cosines(rows, pairs)
+            self._latest[name] = verification_metrics(scores, pairs.same)
+            try:
+                check_not_swapped(scores, pairs)
+            except InputError as error:  # It is not worth the run.
+                logger.warning(error)
         values = _values(self._latest) | {f"eval/{name}/{SEEN_KEY}": 1 for name in self._seen}
         for name in self._crowds:
             outcome = over_all_pairs(self.embeddings[name], self.sets[name])

@@ -26,10 +26,11 @@ import atheris
 with atheris.instrument_imports(include=["recognition", "PIL"]):
     from PIL import Image
 
+    from recognition.data import files as folders
     from recognition.data import images, open_dataset
     from recognition.data import photo as alignment
-    from recognition.data.formats import files as folders
-    from recognition.data.formats import record_index, records, shards, tar
+    from recognition.data.formats import record_index, records
+    from recognition.data.index.cache import uncached
     from recognition.data.pairs import bins as pair_bins
     from recognition.data.text import exclusions, image_lists, landmarks, pair_lists
     from recognition.data.text.columns import ListOptions
@@ -135,8 +136,8 @@ def fuzz_tar(data: bytes, folder: Path) -> None:
         if block[257:262] == b"ustar":
             block[148:156] = b"%06o\0 " % (sum(block[:148]) + 256 + sum(block[156:]))
     (folder / "shard.tar").write_bytes(b"".join(blocks))
-    for name, label, _ in tar.tar_samples(folder / "shard.tar"):
-        shards.label_of(label, name)
+    with uncached():
+        open_dataset(folder / "shard.tar").encoded(0)
 
 
 def fuzz_ijb(data: bytes, folder: Path) -> None:

@@ -48,7 +48,7 @@ def files(folder):
 def test_the_tree_is_kept_and_what_is_left_out_is_listed(tmp_path):
     album, out = write_album(tmp_path / "album", ALBUM), tmp_path / "out"
     (album / "ann" / "broken.jpg").write_bytes(b"\xff\xd8")
-    for name in ("phone.HEIC", "0.heic"):
+    for name in ("phone.HIF", "0.heic"):
         (album / "ann" / name).write_bytes(heic(photograph((0, 9)).resize((800, 320)), None))
     assert "48 faces" in align(tmp_path, "out")
     listed = open_images(out)

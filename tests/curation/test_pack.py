@@ -239,7 +239,7 @@ def test_faulty_shards(tmp_path):
     two = {"a.jpg": IMAGE, "b.jpg": IMAGE}
     write_parquet(tmp_path / "splits/train-0.parquet", two, [0, 1])
     cases = {
-        write_tar(tmp_path / "a.tar", two | {"a.cls": b"1"}): "b.jpg at offset .* has no label",
+        write_tar(tmp_path / "a.tar", two | {"a.cls": b"1"}): "b.jpg has no label",
         write_tar(tmp_path / "b.tar", {"a.jpg": IMAGE, "a.json": b"{"}): "a.json cannot be read",
         write_tar(tmp_path / "c.tar", {"a/0/1.jpg": IMAGE, "b/0/1.jpg": IMAGE}): "a/0 and b/0",
         write_parquet(tmp_path / "a.parquet", two, [0, None]): "b.jpg: the label is missing",

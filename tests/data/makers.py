@@ -4,6 +4,7 @@ import io
 import json
 import struct
 import tarfile
+import zipfile
 
 import numpy as np
 from PIL import Image
@@ -61,9 +62,18 @@ def write_tar(path, members):
     path.parent.mkdir(parents=True, exist_ok=True)
     with tarfile.open(path, "w:gz" if path.suffix == ".gz" else "w") as archive:
         for name, content in members.items():
+            stored = content.encode() if isinstance(content, str) else content
             member = tarfile.TarInfo(name)
-            member.size = len(content)
-            archive.addfile(member, io.BytesIO(content))
+            member.size = len(stored)
+            archive.addfile(member, io.BytesIO(stored))
+    return path
+
+
+def write_zip(path, members, method=zipfile.ZIP_DEFLATED):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with zipfile.ZipFile(path, "w", method) as archive:
+        for name, content in members.items():
+            archive.writestr(name, content)
     return path
 
 

@@ -13,6 +13,7 @@ from recognition.data import (
     SyntheticDataset,
     open_dataset,
     open_images,
+    open_pair_set,
     read_exclusions,
     write_exclusions,
 )
@@ -47,9 +48,22 @@ def test_images_of_other_types_are_not_dropped_silently(folder, opener, caplog):
     assert "5 image(s), such as" in caplog.text
 
 
-def test_a_zip_file_must_be_unpacked(tmp_path):
-    with pytest.raises(InputError, match="Unpack it"):
-        open_dataset(write_files(tmp_path, {"set.zip": b"PK\0"}) / "set.zip")
+@pytest.mark.parametrize(
+    ("name", "format"),
+    [
+        ("data.mdb", "LMDB"),
+        ("train.tfrecord-00000-of-00004", "TFRecord"),
+        ("data-00000-of-00001.arrow", "Arrow"),
+        ("faces.npz", "NumPy"),
+        ("faces.7z", "archive"),
+    ],
+)
+@pytest.mark.parametrize("opener", [open_dataset, open_images, open_pair_set])
+def test_a_format_that_is_not_read_is_named(tmp_path, name, format, opener):
+    folder = write_files(tmp_path / "set", {name: b"\0\1", "dataset_info.json": "{}"})
+    for source in (folder, folder / name):
+        with pytest.raises(InputError, match=f"{name} is in .*{format}.*(folder|Parquet)"):
+            opener(source)
 
 
 def test_numbered_folders_are_in_numeric_order(tmp_path):
@@ -62,13 +76,12 @@ def test_numbered_folders_are_in_numeric_order(tmp_path):
     [
         (["notes.txt"], "holds no images"),
         (["1.jpg"], "no folders of identities"),
-        (["images/ann/1.jpg", "images/bob/1.jpg"], "one level above .*images"),
-        (["train/ann/1.jpg", "test/bob/1.jpg"], "one level above"),
-        (["images/1.jpg", "label.txt"], "not people. Name the list file"),
-        (["train/1.jpg", "test/1.jpg"], "not people"),
+        (["train/ann/1.jpg", "test/bob/1.jpg"], "splits test and train"),
+        (["images/1.jpg", "label.txt"], "not people.* name a list file"),
+        (["train/1.jpg", "test/1.jpg"], "should not be mixed"),
         (["ann/1.GIF"], "1.GIF, are passed over"),
         (["a.rec", "b.rec"], "several .rec files"),
-        (["0.tar"], "recognition data pack"),
+        (["0.tar"], "0.tar is truncated or damaged"),
     ],
 )
 def test_folders_that_are_not_sets(tmp_path, files, message):

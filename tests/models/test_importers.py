@@ -3,10 +3,13 @@
 import argparse
 import json
 import os
+import re
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
+from torch import nn
 
 from recognition import InputError, load_model
 from recognition.backbones import build_backbone
@@ -186,3 +189,95 @@ def test_published_models_reach_their_figures(shared, tmp_path):
     for model in (shared / "models" / "edgeface_xxs.pt", mobile):
         succeed("evaluate", model, tmp_path / "few.bin", "--no-flip", "--json", tmp_path / "r.json")
         assert json.loads((tmp_path / "r.json").read_text())["few"]["accuracy"] > 0.98
+
+
+class OriginalBlock(nn.Module):
+    """As face.evoLVe lays a block out."""
+
+    def __init__(self, inputs, width, has_gate):
+        super().__init__()
+        self.shortcut_layer = nn.MaxPool2d(1, 2)
+        if inputs != width:
+            narrow = nn.Conv2d(inputs, width, 1, 2, bias=False)
+            self.shortcut_layer = nn.Sequential(narrow, nn.BatchNorm2d(width))
+        first = [nn.BatchNorm2d(inputs), nn.Conv2d(inputs, width, 3, 1, 1, bias=False)]
+        second = [nn.PReLU(width), nn.Conv2d(width, width, 3, 2, 1, bias=False)]
+        self.res_layer = nn.Sequential(*first, *second, nn.BatchNorm2d(width))
+        if has_gate:
+            squeeze, excite = (
+                nn.Conv2d(*n, 1, bias=False) for n in [(width, width // 16), (width // 16, width)]
+            )
+            self.res_layer.append(nn.ModuleDict({"fc1": squeeze, "fc2": excite}))
+
+    def forward(self, features):
+        found = nn.Sequential(*list(self.res_layer)[:5])(features)
+        for gate in list(self.res_layer)[5:]:
+            found = found * gate.fc2(gate.fc1(found.mean((2, 3), keepdim=True)).relu()).sigmoid()
+        return found + self.shortcut_layer(features)
+
+
+@pytest.mark.parametrize("has_gate", [False, True])
+@pytest.mark.parametrize(("prefix", "centers"), [("backbone.", "head.weight"), ("", "fc.weight")])
+@torch.no_grad()
+def test_the_original_ir_networks_give_their_embeddings(tmp_path, has_gate, prefix, centers):
+    stem = nn.Conv2d(3, 64, 3, 1, 1, bias=False), nn.BatchNorm2d(64), nn.PReLU(64)
+    blocks = [OriginalBlock(max(64, width // 2), width, has_gate) for width in (64, 128, 256, 512)]
+    end = (
+        nn.BatchNorm2d(512),
+        nn.Dropout(),
+        nn.Flatten(),
+        nn.Linear(512 * 49, 16),
+        nn.BatchNorm1d(16),
+    )
+    network = nn.Sequential()
+    for name, layers in {"input_layer": stem, "body": blocks, "output_layer": end}.items():
+        network.add_module(name, nn.Sequential(*layers))
+    network.eval().load_state_dict(weights := weights_from_names(network.state_dict()))
+    torch.save(prefixed(prefix, weights) | {centers: torch.ones(16, 30)}, path := tmp_path / "a.pt")
+    assert import_weights(path).facts.pixels_are_assumed
+    found = _as_stored(path)
+    torch.testing.assert_close(found(ramp_image()), network(ramp_image()), rtol=1e-4, atol=1e-4)
+
+
+def _as_stored(path):
+    stored = import_weights(path)
+    backbone = build_backbone(**stored.spec).eval()
+    backbone.load_state_dict(stored.weights)
+    return backbone
+
+
+@pytest.mark.parametrize("centers", ["fc.weight", "parallel_fc.weight"])
+@torch.no_grad()
+def test_magface_gets_bgr_from_0_to_1(tmp_path, centers):
+    plain = build_backbone("iresnet18", image_size=16, embedding_dim=8).eval()
+    plain.load_state_dict(weights_from_names(plain.state_dict()))
+    weights = prefixed("features.module.", plain.state_dict()) | {centers: torch.ones(8, 30)}
+    torch.save({"epoch": 25, "arch": "iresnet18", "state_dict": weights}, tmp_path / "a.pth")
+    images = torch.rand(2, 3, 16, 16) * 2 - 1
+    expected = plain((images.flip(1) + 1) / 2)
+    torch.testing.assert_close(
+        load_model(tmp_path / "a.pth")(images), expected, rtol=1e-4, atol=1e-4
+    )
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+@pytest.mark.parametrize("centers", ["weight", "partial_fc.weight", "ArcFace.W", "class_centers"])
+def test_numpy_values_and_centres_may_lie_beside_the_network(tmp_path, is_zip, centers):
+    weights = build_backbone(**TINY_IR).state_dict()
+    content = {"state_dict": weights | {centers: torch.ones(30, 8)}, "accuracy": np.float64(0.99)}
+    content |= {"losses": np.arange(3.0), "seen": {1, 2}, "arguments": argparse.Namespace(a=1)}
+    torch.save(content, tmp_path / "a.pth.tar", _use_new_zipfile_serialization=is_zip)
+    torch.testing.assert_close(import_weights(tmp_path / "a.pth.tar").weights, dict(weights))
+
+
+def test_only_a_file_that_is_cut_short_is_called_damaged(tmp_path):
+    weights = build_backbone(**TINY_IR).state_dict()
+    torch.save(weights | {"body.0.extra.weight": torch.ones(3)}, tmp_path / "variant.pt")
+    torch.save(weights, tmp_path / "protocol.pt", pickle_protocol=5)
+    for name in ("variant.pt", "protocol.pt"):
+        with pytest.raises(InputError, match="export it to ONNX") as error:
+            load_model(tmp_path / name)
+        assert not re.search("damaged|whole|Copy it", str(error.value).replace(str(tmp_path), ""))
+    (tmp_path / "cut.pt").write_bytes((tmp_path / "variant.pt").read_bytes()[:5000])
+    with pytest.raises(InputError, match="cut short or damaged"):
+        load_model(tmp_path / "cut.pt")

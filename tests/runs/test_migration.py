@@ -2,14 +2,18 @@
 
 import shutil
 from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from recognition import config, load_model
-from recognition.runs.migration import KEYS_ADDED_LATER
+from recognition.runs.migration import KEYS_ADDED_LATER, UNTIL_A_RUN_IS_FOUND, as_first_read
 from recognition.train import main
+from recognition.training.build import build_dataset
+from tests.data.makers import write_files
 from tests.drawn_faces import draw, write_bitmaps
 from tests.training.runs import TINY_NET, checkpoint_steps, metrics, refusal
 
@@ -135,3 +139,46 @@ def test_a_new_run_with_the_exact_gradient_is_not_the_default_one(stopped):
     assert main([*COMMAND, "margin.straight_through=false"]) == main(COMMAND) == 0
     written = [(folder / "config.yaml").read_text() for folder in stopped.parent.iterdir()]
     assert sorted("straight_through: true" in text for text in written) == [False, True]
+
+
+def test_it_goes_on_by_its_folders_though_a_table_now_makes_them_unclear(stopped, capsys):
+    rows = [f"{path.parent.name}/{path.name} {path.stem}\n" for path in Path("faces").glob("*/*")]
+    Path("faces/labels.txt").write_text("".join(rows))
+    assert main(COMMAND) == 0
+    assert "Resuming from step 3." in capsys.readouterr().out
+    assert "--labels-from labels.txt" in refusal([*COMMAND, "seed=1"])
+    assert main([*COMMAND, "seed=1", "data.labels_from=1"]) == 0
+    assert "The labels come from its folders." in capsys.readouterr().out
+
+
+# The fingerprints are those that ee93380 gave. Each file holds its own path.
+EARLIER_SETS = [
+    (["a/1.jpg", "a/2.TIF", "b/1.heic", "b/2.HIF"], True, "564ee021ad60c554c53e05b57f9d8ddb"),
+    (["10/1.jpg", "9/1.jpg", "docs/notes.md"], True, "54fae024ecf32655bf94d77da4799edd"),
+    (
+        ["a/x/1.jpg", "a/y/1.jpg", "b/v/1.jpg", "b/w/1.jpg"],
+        True,
+        "2cc2cd1217e2ad40a4d5a09efeae319a",
+    ),
+    (["a/1.jpg", "b/1.jpg", "b/2.hif"], False, "520638f2a6c5d9e96a7935fc18892afb"),
+]
+
+
+@pytest.mark.parametrize(("paths", "labelled", "fingerprint"), EARLIER_SETS)
+def test_a_stored_run_gets_the_set_that_it_began_with(tmp_path, paths, labelled, fingerprint):
+    data = config.DataConfig(root=str(write_files(tmp_path, {path: path for path in paths})))
+    reopen = partial(build_dataset, data, 16, labelled)
+    found = as_first_read(
+        reopen(UNTIL_A_RUN_IS_FOUND), reopen, lambda dataset: dataset.fingerprint == fingerprint
+    )
+    assert found.fingerprint == fingerprint
+
+
+def test_a_stored_mix_keeps_apart_the_spellings_that_are_now_joined(tmp_path):
+    write_files(
+        tmp_path, dict.fromkeys(["a/Ann/1.jpg", "a/cy/1.jpg", "b/ann/1.jpg", "b/cy/1.jpg"], "")
+    )
+    data = config.DataConfig(root=[str(tmp_path / name) for name in "ab"], same_names="join")
+    reopen = partial(build_dataset, data, 16, True)
+    assert (today := reopen(UNTIL_A_RUN_IS_FOUND)).num_classes == 2
+    assert as_first_read(today, reopen, lambda dataset: dataset.num_classes == 3).num_classes == 3

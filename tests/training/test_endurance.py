@@ -15,7 +15,7 @@ import pytest
 
 from recognition import InputError, load_model
 from recognition.data import open_dataset
-from recognition.data.formats.files import ImageFiles
+from recognition.data.files import ImageFiles
 from recognition.distributed import rank, world_size
 from recognition.jobs.composition import compose_config
 from recognition.jobs.endings import FILE_VARIABLE, Ending, latest_ending

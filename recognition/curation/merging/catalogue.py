@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from recognition.data.index.names import composed
+from recognition.data.people import out_of_mix
 from recognition.data.views import MixedDataset
 
 
@@ -35,7 +36,7 @@ class Sources:
         return self.mix.parts[number].image_name(index - int(self.starts[number]))
 
     def label(self, index: int) -> str:
-        return self.mix.class_names[int(self.mix.labels[index])].partition(":")[2]
+        return out_of_mix(self.mix.class_names[int(self.mix.labels[index])])[1]
 
 
 class Catalogue:

@@ -13,7 +13,7 @@ import numpy as np
 from PIL import Image
 
 from recognition.data.dataset import FaceDataset
-from recognition.data.formats.files import ImageFiles
+from recognition.data.files import ImageFiles
 from recognition.data.images import encode_image
 from recognition.data.index.names import LazyNames
 from recognition.distributed import derive_seed

@@ -36,8 +36,8 @@ _keeps = ContextVar("keeps", default=True)
 class Index:
     arrays: dict[str, np.ndarray]
     warnings: list[str] = field(default_factory=list)  # given again at every open
-    digest: str = ""  # of the arrays
-    reading: dict[str, Any] | None = None  # how a text file was read
+    digest: str = ""  # of the arrays, unless the builder gives one
+    facts: dict[str, Any] = field(default_factory=dict)  # anything else that JSON can hold
 
 
 class Watch:
@@ -77,23 +77,28 @@ def uncached(*sources: Path) -> Iterator[None]:
 
 
 def cached_index(
-    kind: str, source: Path, build: Callable[[Watch], Index], method: str = ""
+    kind: str,
+    source: Path,
+    build: Callable[[Watch], Index],
+    method: str = "",
+    expected: dict[str, Any] | None = None,
 ) -> Index:
     """The stored index of `source` if it is up to date, else the one that `build` makes.
 
     Only one that was built by the same `method` counts: change it when a reader is corrected.
+    It must also have the `expected` facts.
     """
     # Stored file names hold only for the locale that decoded them.
     key = f"{sys.getfilesystemencoding()}:{source}" + (f"\0{method!a}" if method else "")
     # Hosts that share the cache may each have a copy of their own at this path.
     entry = cache_folder() / f"{kind}-{_digest(key)}-{_version_of(source)}"
     _remove_outdated()
-    index = _load_if_fresh(entry) if _keeps.get() else _with_digest(build(Watch()))
+    index = _load_if_fresh(entry, expected or {}) if _keeps.get() else _with_digest(build(Watch()))
     if index is None:
         with ExitStack() as stack:
             with suppress(OSError):  # Without locks the work is merely done twice.
                 stack.enter_context(FileLock(entry.with_suffix(".lock"), fallback_to_soft=False))
-            index = _load_if_fresh(entry) or _build_and_store(entry, source, build)
+            index = _load_if_fresh(entry, expected or {}) or _build_and_store(entry, source, build)
     for warning in index.warnings:
         logger.warning(warning)
     return index
@@ -107,11 +112,15 @@ def _version_of(source: Path) -> str:
     return _digest(str(stamp_of(source)))
 
 
-def _with_digest(index: Index) -> Index:
+def digest_of(arrays: dict[str, np.ndarray]) -> str:
     digest = hashlib.sha256()
-    for _, values in sorted(index.arrays.items()):
-        digest.update(np.ascontiguousarray(values).data)
-    index.digest = digest.hexdigest()
+    for _, values in sorted(arrays.items()):
+        digest.update(np.ascontiguousarray(values).reshape(-1).data)
+    return digest.hexdigest()
+
+
+def _with_digest(index: Index) -> Index:
+    index.digest = index.digest or digest_of(index.arrays)
     return index
 
 
@@ -124,7 +133,7 @@ def _build_and_store(entry: Path, source: Path, build: Callable[[Watch], Index])
         "arrays": list(arrays),
         "warnings": index.warnings,
         "digest": index.digest,
-        "reading": index.reading,
+        "facts": index.facts,
         "host": socket.gethostname(),
         "inode": source.stat().st_ino,
     }
@@ -173,14 +182,14 @@ def load_entry(entry: Path) -> Index | None:
             name: np.asarray(np.load(entry / f"{name}.npy", mmap_mode="r"))
             for name in manifest["arrays"]
         }
-        return Index(arrays, manifest["warnings"], manifest["digest"], manifest.get("reading"))
+        return Index(arrays, manifest["warnings"], manifest["digest"], manifest["facts"])
     except (OSError, EOFError, ValueError, KeyError, TypeError, TokenError):
         return None
 
 
-def _load_if_fresh(entry: Path) -> Index | None:
+def _load_if_fresh(entry: Path, expected: dict[str, Any]) -> Index | None:
     index = load_entry(entry)
-    if index is None:
+    if index is None or any(index.facts.get(key) != value for key, value in expected.items()):
         return None
     watched = zip(PackedNames(index.arrays, "watched"), index.arrays["watched_stamps"], strict=True)
     return index if all(stamp_of(path) == stamp.tolist() for path, stamp in watched) else None

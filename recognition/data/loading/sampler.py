@@ -7,11 +7,13 @@ the set has, so a small set can show a student how the teacher treats far more i
 import math
 from bisect import bisect
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 from PIL import Image
 
 from recognition.data.dataset import FaceDataset
+from recognition.data.views import set_of
 from recognition.distributed import derive_seed
 
 _ROUNDS = 8
@@ -67,11 +69,8 @@ def chances_of(dataset: FaceDataset, weights: Sequence[float] | None, balance: f
     """The running sum of the images' shares of an epoch. `weights` are those of a mix's sets."""
     shares = (np.bincount(dataset.labels).clip(min=1) ** -float(balance))[dataset.labels]
     if weights is not None and len(weights) > 1:
-        # In a mix, an image's name starts with its set's number.
-        def set_of(index: int) -> int:
-            return int(dataset.image_name(index).partition(":")[0])
-
-        ends = [bisect(range(len(dataset)), n + 1, key=set_of) for n in range(len(weights))]
+        images, key = range(len(dataset)), partial(set_of, dataset)
+        ends = [bisect(images, number + 1, key=key) for number in range(len(weights))]
         shares *= np.repeat(weights, np.diff(ends, prepend=0))
     return np.divide(shares.cumsum(out=shares), shares[-1], out=shares)
 

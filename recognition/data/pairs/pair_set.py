@@ -1,5 +1,6 @@
 """Verification sets: pairs of images, in an order whose ten contiguous folds are right."""
 
+import logging
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -7,19 +8,19 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 
 from recognition.data.dataset import FaceDataset, ImageSet
+from recognition.data.files import ImageFiles
 from recognition.data.formats.built_in import is_demo
-from recognition.data.formats.files import ImageFiles
-from recognition.data.formats.recordio import find_rec
 from recognition.data.images import find_file
 from recognition.data.pairs.bins import read_bin
 from recognition.data.pairs.drawing import FOLDS, draw_pairs
-from recognition.data.sources import Source, open_dataset, resolve_source
+from recognition.data.sources import Source, is_list_file, open_dataset, resolve_source
 from recognition.data.text.pair_lists import is_cfp_split, read_pair_list
 from recognition.data.text.paths import Places
 from recognition.data.views import ChosenImages
 from recognition.distributed import balanced_shard
 from recognition.errors import InputError
 
+logger = logging.getLogger(__name__)
 _OTHER_SUFFIXES = (".jpg", ".png", ".jpeg", ".JPG", ".PNG", ".JPEG", ".bmp", ".webp")
 
 
@@ -76,7 +77,7 @@ def open_pair_set(
             encoded, pairs, same = read_bin(path)
             order = fold_order(same)
             return PairSet(_BinImages(path, encoded, pairs), pairs[order], same[order])
-        if is_cfp_split(path) or (path.is_file() and not find_rec(path)):
+        if is_cfp_split(path) or is_list_file(path):
             return _open_list(path, resolve_source(images) if images else None, allow_missing)
         for split in (path / "Split" / "FP", path / "Protocol" / "Split" / "FP", path / "FP"):
             if is_cfp_split(split):
@@ -135,6 +136,7 @@ def _open_list(path: Path, folder: Path | None, allow_missing: bool) -> PairSet:
             f"{len(missing):,} of the list's {len(names):,} images are missing. Put the list in "
             "or beside the folder of its images, or name that folder."
         )
+    logger.info(f"{path}: {len(listed):,} pairs, of the images in {root}.")
     files = ImageFiles(root, [file or name for name, file in zip(names, found, strict=True)], path)
     files.format, files.reading = "pair list", reading
     number = {name: index for index, name in enumerate(names)}

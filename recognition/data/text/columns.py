@@ -14,15 +14,20 @@ _CLEAR = (
     *("subject", "subject_id", "cls"),
 )
 _LIKELY = re.compile(r"(identity|person|celeb|celebrity|subject|class|label)_?(id|name)?")
+_NO_IDENTITY = re.compile(
+    r"age|gender|sex|race|ethnicity|group|emotion|expression|pose|quality|score|split|partition|"
+    r"fold|text|caption|prompt|description|(video|clip|track|frame|camera|session)(_?id)?|date|year"
+)
 
 
 @dataclass(frozen=True)
 class ListOptions:
-    """What the user says of a list. A column is a header, or a number from 1."""
+    """What the user says of a set's labels. A column is a header, or a number from 1."""
 
     images: Path | None = None
     path_column: str | None = None
     label_column: str | None = None
+    labels_from: str | None = None  # in a tree: a depth of folders, "parent", "files" or a table
 
 
 def plain_header(name: str) -> str:
@@ -81,6 +86,39 @@ def identity_column(
         f"{source}: it is unclear which column is the identity, as {doubt}. The columns are "
         f"{', '.join(header)}. {NAME_THE_LABEL}"
     )
+
+
+def check_identity(
+    label: int,
+    columns: Sequence[int],
+    header: Sequence[str],
+    values: Callable[[int], Sequence[object]],
+    folders: Sequence[str],
+    source: Path,
+) -> None:
+    """Refuse a guess that its header gainsays, or where another column follows the folders."""
+    name = plain_header(header[label]) if header else ""
+    if _NO_IDENTITY.fullmatch(name):
+        raise InputError(
+            f"{source} has no column of identities: {header[label]!r} says something else about "
+            f"an image. Add one. {NAME_THE_LABEL}"
+        )
+    if len(columns) < 2 or name.startswith("identity") or not 1 < len(set(folders)) < len(folders):
+        return
+    by_folder = _grouping(folders)
+    if _grouping(values(label)) == by_folder:
+        return
+    for rival in identity_candidates(header) if header else columns:
+        if rival in columns and _grouping(values(rival)) == by_folder:
+            readings = (
+                f"{len(set(values(column))):,} people by {column_name(header, column)}"
+                for column in (rival, label)
+            )
+            raise InputError(
+                f"{source}: it is unclear which column is the identity. It has {next(readings)}, "
+                f"which agrees with the folders, and {next(readings)}, which does not. Give "
+                f"--label-column {rival + 1} or {label + 1} (in training, data.label_column)."
+            )
 
 
 def _repeats(values: Sequence[object]) -> bool:

@@ -12,6 +12,7 @@ from recognition.data.text.columns import (
     COMPARED_ROWS,
     NAME_THE_LABEL,
     ListOptions,
+    check_identity,
     chosen_column,
     column_name,
     find_column,
@@ -41,9 +42,12 @@ _TWO_CELLS = re.compile(r"[,;]\S")
 class ImageList:
     """The table's report and warnings are complete once `paths` or `entries` has run to its end."""
 
-    def __init__(self, path: Path, options: ListOptions, warns: bool = True) -> None:
+    def __init__(
+        self, path: Path, options: ListOptions, warns: bool = True, content: bytes | None = None
+    ) -> None:
+        self._content = content
         self._options, self._path, self.places = options, path, Places(path, options.images)
-        self.table = table = Table(path, _is_entry, self._names_image, warns)
+        self.table = table = Table(path, _is_entry, self._names_image, warns, content)
         if not table.sample:
             raise InputError(f"{path} names no images. Each line should hold a path and a label.")
         typical = (row for row in table.sample if any(map(has_image_suffix, row.fields)))
@@ -104,7 +108,8 @@ class ImageList:
 
     @cached_property
     def _is_numbered(self) -> bool:
-        return any(is_number(row.fields[0]) for row in Table(self._path, _is_entry).sample)
+        rows = Table(self._path, _is_entry, content=self._content).sample
+        return any(is_number(row.fields[0]) for row in rows)
 
     def _images(self, fields: Sequence[str]) -> list[str]:
         return list(filter(has_image_suffix, fields)) or list(filter(self.places.holds, fields))
@@ -138,21 +143,29 @@ class ImageList:
 
     def _label_column(self, path: int) -> int | None:
         """None where the list has only paths."""
-        table, width = self.table, self._width
-
-        def values(column: int) -> list[str]:
-            rows = map(self._fields, islice(table, COMPARED_ROWS))
-            return ["".join(fields[column : column + 1]) for fields in rows]
-
         label = self._chosen(self._options.label_column)
         if label == path:
-            raise InputError(f"Column {path + 1} of {table.path} holds paths. Name the labels'.")
+            raise InputError(f"Column {path + 1} of {self._path} holds paths. Name the labels'.")
         if label is None:
-            label = identity_column(self._header, path, values, table.path)
-        if label is not None or width == 1:
-            return label
-        if width == 2:
-            return 1 - path
+            label = identity_column(self._header, path, self._values, self._path)
+            label = self._label_by_layout(path) if label is None else label
+            if label is not None:
+                folders = [portable_path(name).rpartition("/")[0] for name in self._values(path)]
+                columns = [column for column in range(self._width) if column != path]
+                check_identity(label, columns, self._header, self._values, folders, self._path)
+        return label
+
+    @cached_property
+    def _compared_rows(self) -> list[list[str]]:
+        return list(map(self._fields, islice(self.table, COMPARED_ROWS)))
+
+    def _values(self, column: int) -> list[str]:
+        return ["".join(fields[column : column + 1]) for fields in self._compared_rows]
+
+    def _label_by_layout(self, path: int) -> int | None:
+        table, width = self.table, self._width
+        if width <= 2:
+            return None if width == 1 else 1 - path
         if len(table.header) != width and is_number(self._first.fields[0]):
             if path == width - 1:  # im2rec: index, label, more labels, path
                 return 1
@@ -163,6 +176,20 @@ class ImageList:
         raise table.error(
             self._first, f"it is unclear which column is the identity. {NAME_THE_LABEL}"
         )
+
+
+def label_of(value: object, where: object) -> str:
+    """`label_text` for a value from JSON or Parquet."""
+    try:
+        if value is None:
+            raise ValueError("the label is missing")
+        if isinstance(value, float) and abs(value) > 2**24:
+            raise ValueError(f"the label {value} is a float so large that it may have been rounded")
+        if not isinstance(value, int | float | str):
+            raise ValueError("the label is not a number or a name")
+        return label_text(str(value).strip())
+    except ValueError as error:
+        raise InputError(f"{where}: {error}.") from None
 
 
 def label_text(label: str) -> str:

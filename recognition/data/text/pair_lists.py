@@ -21,7 +21,7 @@ _WORDS = {
 }
 _LABEL_COLUMNS = ("same", "issame", "is_same", "same_person", "label", "match", "genuine")
 _GROUP_COLUMNS = ("group", "race", "ethnicity", "gender", "subset")
-_LAYOUTS = "`name i j`, `name1 i name2 j` (both with no more columns), or `path1 path2 label`."
+_LAYOUTS = "`name i j`, `name1 i name2 j`, or `path1 path2 label`."
 _MOST_TWO_LINE_PAIRS = 100_000  # A longer list of that layout is taken for a training list.
 
 
@@ -84,7 +84,15 @@ def _is_entry(fields: Sequence[str]) -> bool:
     if any(map(has_image_suffix, fields)):
         return True
     shape = "".join("9" if is_number(field) else "a" for field in fields)
-    return shape in ("9", "99", "a99", "999", "a9a9", "9999", "a9a", "a999", "99a9")
+    if len(fields) <= 2:
+        return shape in ("9", "99")
+    # Columns may be in any order, or have remarks after them. A title is mostly words.
+    has_few_words = len(fields) <= 6 and not any(" " in field for field in fields[:1])
+    return (
+        shape == "a9a"
+        or shape.startswith(("a99", "a9a9"))
+        or (has_few_words and shape.count("9") > 1)
+    )
 
 
 def looks_like_pair_list(path: Path, images: Path | None = None) -> bool:
@@ -156,8 +164,14 @@ def _lfw_pairs(table: Table) -> Iterator[ListedPair]:
                 "again, or delete the header.",
             )
 
+    columns = _kaggle_columns(table.header)
     for row in _rows(table):
         fields = row.fields
+        if columns:
+            fields = [fields[i] for i in columns if i < len(fields) and fields[i]]
+            is_genuine = len(fields) == 4 and is_number(fields[2]) and not is_number(fields[0])
+            fields = fields[:3] if is_genuine else fields  # The unnamed column numbers the rows.
+        fields = _without_remark(fields)
         numbers = [whole_number(field) for field in fields]
         if len(fields) <= 2 and None not in numbers:
             check_count()
@@ -175,6 +189,30 @@ def _lfw_pairs(table: Table) -> Iterator[ListedPair]:
         count += 1
         yield ListedPair(first, second, len(fields) == 3, None, row.line)
     check_count()
+
+
+def _kaggle_columns(header: Sequence[str]) -> list[int]:
+    """In the order of LFW's rows, if the header names them. Kaggle leaves the fourth unnamed."""
+    names = [re.sub(r"[ _.]", "", name) for name in header]
+    if not {"imagenum1", "imagenum2"} <= set(names):
+        return []
+    first, second = names.index("imagenum1"), names.index("imagenum2")
+    people = [i for i, name in enumerate(names) if re.fullmatch("name[0-9]?", name)]
+    if len({names[i] for i in people}) > 1:
+        people.sort(key=names.__getitem__)
+    elif second < first:
+        people.reverse()
+    unnamed = [i for i, name in enumerate([*names, ""]) if not name or name.startswith("unnamed")]
+    if len(people) == 1:  # An impostor's row then has its second name under imagenum2.
+        return [people[0], first, second, unnamed[-2 if len(unnamed) > 1 else 0]]
+    return [people[0], first, people[1], second] if people else []
+
+
+def _without_remark(fields: list[str]) -> list[str]:
+    shape = "".join("9" if is_number(field) else "a" for field in fields)
+    if shape.startswith("a99a"):
+        return fields[:3]
+    return fields[:4] if shape.startswith("a9a9") else fields
 
 
 def _two_line_pairs(table: Table, largest_label: float = float("inf")) -> Iterator[ListedPair]:
@@ -213,7 +251,10 @@ def _one_line_pairs(table: Table) -> Iterator[ListedPair]:
     images = [i for i, field in enumerate(first_row.fields) if has_image_suffix(field)]
     others = [i for i in range(width) if i not in images]
     has_header = len(table.header) >= width
-    label = find_column(table.header, *_LABEL_COLUMNS) if has_header else None
+    has_remarks = _ends_in_remarks(table)
+    if has_remarks:
+        width, others = 3, [i for i in others if i < 3]
+    label = find_column(table.header, *_LABEL_COLUMNS) if has_header and not has_remarks else None
     if label is not None:
         group = find_column(table.header, *_GROUP_COLUMNS)
         width = len(table.header)
@@ -235,7 +276,7 @@ def _one_line_pairs(table: Table) -> Iterator[ListedPair]:
     columns = {"first": images[0], "second": images[1], "label": label, "group": group}
     table.columns = {k: column_name(header, i) for k, i in columns.items() if i is not None}
     for row in _rows(table, label):
-        fields = row.fields
+        fields = row.fields[:3] if has_remarks else row.fields
         if (has_header or group == width - 1) and label < len(fields):
             fields = fields + [""] * (width - len(fields))  # groups and remarks may be empty
         if len(fields) != width or not all(has_image_suffix(fields[i]) for i in images):
@@ -243,6 +284,19 @@ def _one_line_pairs(table: Table) -> Iterator[ListedPair]:
         first, second = (portable_path(fields[i]) for i in images)
         name = None if group is None else composed(fields[group])
         yield ListedPair(first, second, _same(table, row, fields[label]), name, row.line)
+
+
+def _ends_in_remarks(table: Table) -> bool:
+    """Whether two images and a label are followed by free text, which a group's name is not."""
+    rows = table.sample
+    if find_column(table.header, *_GROUP_COLUMNS) is not None:
+        return False
+    if any(sum(map(has_image_suffix, row.fields[:3])) != 2 for row in rows):
+        return False
+    endings = [row.fields[3:] for row in rows if len(row.fields) > 3]
+    has_words = any(len(end) > 1 and not is_number(end[0]) for end in endings)
+    has_label = any(_holds_labels(rows, column) for column in range(3))
+    return has_label and has_words and (table.separator == " " or not table.header)
 
 
 def _holds_labels(rows: list[Row], column: int) -> bool:

@@ -5,7 +5,7 @@ import io
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 
 from recognition.data.images import find_file, has_image_suffix, starts_like_image
@@ -17,7 +17,7 @@ _UNSAFE = _NEVER_PLAIN + r"|\A\s|\s\Z|%(?=\{)"
 _HAS_CODE = re.compile(_NEVER_PLAIN + r"|[\s%;]")
 _ESCAPE = re.compile(r"%\{([0-9a-f]{2,4})\}")
 _FORMULA = re.compile(r"'*(?:\s*[=+\-@]|[\t\r])")
-_SEARCHED_FOLDERS = 64
+_SEARCHED_FOLDERS, _WRAPPED_FOLDERS = 64, 4
 _REMEMBERED_MISSES = 256
 NAME_THE_FOLDER = (
     "Put the list in their folder. Or name that with --images (in training, data.images)."
@@ -91,16 +91,27 @@ class Places:
     ) -> Path | None:
         """The likeliest folder in which `find` finds any of a sample of the names."""
         sample = names[:: max(1, len(names) // 16)]
+
+        def has_images(root: Path) -> bool:
+            return any(find(root, name) for name in sample)
+
+        found: list[Path] = []
         for roots in self._groups():
-            found = [root for root in roots if any(find(root, name) for name in sample)]
-            if len(found) > 1:
-                raise InputError(
-                    f"The images of {self._path} could be those in {found[0]} or in {found[1]}. "
-                    + NAME_THE_FOLDER
-                )
-            if found:
-                return found[0]
-        return None
+            if found := list(filter(has_images, roots)):
+                break
+        if self._images is None and not {self._path.parent, self._path.with_suffix("")} & {*found}:
+            # A download often unpacks a level deeper, and may be a copy with the same names.
+            found += _wrapped_in(self._beside, has_images)
+        if len(found) > 1:
+            raise InputError(
+                f"The images of {self._path} could be those in {found[0]} or in {found[1]}. "
+                + NAME_THE_FOLDER
+            )
+        return next(iter(found), None)
+
+    @cached_property
+    def _beside(self) -> list[Path]:
+        return _folders_in(self._path.parent, _SEARCHED_FOLDERS)
 
     @cached_property
     def _roots(self) -> list[Path]:
@@ -114,11 +125,27 @@ class Places:
         folder = self._path.parent
         yield [folder]
         yield [self._path.with_suffix("")]
-        beside = sorted(entry for entry in folder.glob("[!.]*") if entry.is_dir())
-        yield beside if len(beside) <= _SEARCHED_FOLDERS else []
+        yield self._beside
         yield [folder.parent]
         # RFW keeps txts/African/African_pairs.txt for data/African.
         yield [folder.parent.parent / "data" / folder.name]
+
+
+def _folders_in(folder: Path, most: int) -> list[Path]:
+    """None, if there are more than `most`."""
+    folders = list(islice((entry for entry in folder.glob("[!.]*") if entry.is_dir()), most + 1))
+    return sorted(folders) if len(folders) <= most else []
+
+
+def _wrapped_in(
+    folders: Iterable[Path], has_images: Callable[[Path], bool], depth: int = 2
+) -> Iterator[Path]:
+    """The folders with the images that lie up to `depth` levels inside those without."""
+    for folder in folders:
+        if depth and not has_images(folder):
+            inner = _folders_in(folder, _WRAPPED_FOLDERS)
+            yield from filter(has_images, inner)
+            yield from _wrapped_in(inner, has_images, depth - 1)
 
 
 def with_whole_path(fields: Sequence[str], start: int = 0) -> list[str]:

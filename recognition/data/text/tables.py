@@ -1,6 +1,7 @@
 """One reader for every text table, as editors and spreadsheets really save them."""
 
 import csv
+import io
 import logging
 import math
 import re
@@ -10,10 +11,10 @@ from collections.abc import Callable, Iterator, Sequence
 from decimal import Decimal
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, BinaryIO, NamedTuple, TypeAlias
 
 import numpy as np
-from charset_normalizer import from_path
+from charset_normalizer import from_fp
 
 from recognition.data.images import has_image_suffix
 from recognition.errors import InputError
@@ -28,8 +29,6 @@ _WHOLE_NUMBER = re.compile(r"([+-]?[0-9]{1,30})(?:[.,]0*)?")
 _SCIENTIFIC = re.compile(r"[+-]?[0-9](?:\.[0-9]{1,20})?[eE][+-]?[0-9]{1,2}")
 # Excel's "sep=;" line and a Markdown fence count as comments; a failed formula does not.
 _COMMENT = re.compile(r"\s*(?:#(?!N/A|[A-Z/0]{3,6}[!?])|```|(?i:sep=).?$)")
-# No Western name has four accents in a row, or what UTF-8's accents look like in Windows-1252.
-_GARBLED = re.compile(r"[^\0-\x7f]{4}|[Â-Å][^\0-\x7fÀ-ÿ]")
 _SAVE = "Save it as text in UTF-8; a spreadsheet, as CSV UTF-8."
 _TOO_LONG = f"a line may have at most {MAX_LINE_CHARACTERS:,} characters. Give each entry its own."
 RowTest: TypeAlias = Callable[[Sequence[str]], bool]
@@ -62,6 +61,7 @@ class Table:
 
     `is_data` tells them from the titles above, the last of which is the `header`. A row that
     `names_image` is never a title or a comment. If it `warns`, it does so once, at the last row.
+    `content` is that of a file which is not on disk.
     """
 
     def __init__(
@@ -70,9 +70,12 @@ class Table:
         is_data: RowTest = has_number_or_image,
         names_image: RowTest = lambda fields: False,
         warns: bool = True,
+        content: bytes | None = None,
     ) -> None:
         self.path, self._is_data, self._names_image = Path(path), is_data, names_image
-        self.encoding = _encoding_of(self.path)
+        self._content = content
+        with self._open() as file:
+            self.encoding = _encoding_of(file, self.path)
         self.separator = self._find_separator()
         self.columns: dict[str, str] = {}  # what the caller has read, and from where
         self.skipped: Counter[str] = Counter()  # rows, by what they were taken for
@@ -107,11 +110,6 @@ class Table:
             elif fields in titles:
                 is_header = fields == titles[-1] and not re.search(r"[/\\]|\.\w", text)
                 self._skip("header" if is_header else "title", line, not is_header)
-            elif self.encoding == "cp1252" and _seems_foreign(text, fields):
-                raise InputError(
-                    f"{self.path}, line {line}: the file is not UTF-8 throughout, and may not be "
-                    f"Windows-1252 either, so names could be garbled or become one. {_SAVE}"
-                )
             else:
                 yield Row(line, fields)
         if self._warns:
@@ -163,9 +161,15 @@ class Table:
         whole = (text for text in map(str.strip, texts) if best in text and has_image_suffix(text))
         return "\t" if any(self._names_image([text]) for text in whole) else best
 
+    def _open(self) -> BinaryIO:
+        try:
+            return self.path.open("rb") if self._content is None else io.BytesIO(self._content)
+        except OSError as error:
+            raise InputError(f"{self.path} cannot be read: {error.strerror}.") from error
+
     def _lines(self) -> Iterator[tuple[int, str]]:
         try:
-            with self.path.open(encoding=self.encoding) as file:
+            with io.TextIOWrapper(self._open(), self.encoding) as file:
                 lines = iter(lambda: file.readline(MAX_LINE_CHARACTERS + 1), "")
                 for line, text in enumerate(lines, 1):
                     if "\0" in text:
@@ -177,20 +181,9 @@ class Table:
             raise InputError(f"{self.path} is not in one encoding throughout. {_SAVE}") from error
 
 
-def _seems_foreign(text: str, fields: list[str]) -> bool:
-    """Byte A0, trimmed as a space, may be a letter."""
-    is_trimmed = text.count("\xa0") > "".join(fields).count("\xa0")
-    return is_trimmed or bool(_GARBLED.search(text))
-
-
-def _encoding_of(path: Path) -> str:
-    try:
-        # Lists are not prose: none is too odd to be text, and what can be UTF-8 is.
-        found = from_path(
-            path, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
-        )
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}.") from error
+def _encoding_of(file: BinaryIO, path: Path) -> str:
+    # Lists are not prose: none is too odd to be text, and what can be UTF-8 is.
+    found = from_fp(file, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
     if not found:
         raise InputError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. {_SAVE}")
     return min(found, key=lambda match: match.encoding != "utf_8").encoding

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from recognition.data.formats.files import ImageFiles
+from recognition.data.files import ImageFiles
 from recognition.data.images import find_file
 from recognition.data.text.paths import portable_path
 from recognition.data.text.tables import Row, Table, is_number, read_plain_integers, whole_number

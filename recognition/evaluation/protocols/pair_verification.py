@@ -24,6 +24,7 @@ from recognition.inference.finder import FaceFinder
 
 _PAIRS_AT_ONCE = 4096
 _LEAST_AGREEMENT = 0.98  # Published lists have a few wrong labels.
+_SWAPPED_AUC, _FEWEST_TO_TELL = 0.15, 10  # with that many pairs of each kind
 
 
 def open_checked_pairs(path: str, images: str | None = None) -> PairSet:
@@ -56,6 +57,7 @@ class PairVerification:
         quality: Tensor | None,
     ) -> Outcome:
         scores = pair_cosines(embeddings, self.pair_set, enrolled)
+        check_not_swapped(scores, self.pair_set)
         metrics = verification_metrics(scores, self.pair_set.same)
         outcome = pair_outcome(metrics, self.pair_set.groups)
         outcome.people = self.people or people_in(self.pair_set)
@@ -78,6 +80,21 @@ class PairVerification:
 
     def unchecked_images(self) -> list[ImageSet]:
         return [self.pair_set.images]
+
+
+def check_not_swapped(scores: np.ndarray, pair_set: PairSet) -> None:
+    """No model, however poor, ranks nearly all impostors above the genuine pairs."""
+    is_found, same = (pair_set.pairs >= 0).all(axis=1), np.asarray(pair_set.same, dtype=bool)
+    genuine, impostor = scores[is_found & same], np.sort(scores[is_found & ~same])
+    if pair_set.labels is not None or min(len(genuine), len(impostor)) < _FEWEST_TO_TELL:
+        return
+    auc = impostor.searchsorted(genuine, "right").mean() / len(impostor)
+    if auc < _SWAPPED_AUC:
+        raise InputError(
+            f"The labels of {pair_set.images.source} seem to be swapped: its AUC is {auc:.3f}, so "
+            "the pairs that it calls different are the more alike. Write 1 for the same person, "
+            "and 0 for different people."
+        )
 
 
 def people_in(pair_set: PairSet) -> People:

@@ -5,7 +5,8 @@ from pathlib import Path
 import numpy as np
 from scipy.io import loadmat
 
-from recognition.data.formats.files import ImageFiles, open_image_folder
+from recognition.data.files import ImageFiles
+from recognition.data.trees.sets import open_image_folder
 from recognition.data.views import JoinedImages
 from recognition.errors import InputError
 from recognition.evaluation.protocols.identification import Identification

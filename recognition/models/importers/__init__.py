@@ -18,7 +18,9 @@ _USUAL_PLACES = ("state_dict_backbone.", "state_dict.")
 _AVERAGED_COPY = re.compile(r"(?<![a-z])(ema|swa)(?![a-z])")
 # What a loop saves beside the network, at the same level. EdgeFace's own head is no such thing.
 _TRAINING_PART = re.compile(
-    r"(head(?!\.(norm|fc)\.)|classifier|criterion|kernel|loss|margin|metric|opt|sched|scaler)"
+    r"(?i)head(?!\.(norm|fc)\.)|class|criterion|kernel|loss|margin|metric|opt|sched|lr_sched|"
+    r"scaler|grad_scaler|amp\b|logit|cent(er|re)|protot|softmax|(partial|parallel|p)_?fc|"
+    r"(arc|cos|ada|mag|sphere)_?(face|margin)|(weight|w)$|.*(rng|random)_state"
 )
 
 
@@ -47,6 +49,8 @@ def import_weights(path: Path) -> StoredModel:
         if not _TRAINING_PART.match(name) and not (prefix + name).startswith(others)
         if tensor.dim() or "." in name  # A loop's counters, such as the epoch.
     }
+    if "output_layer.3.weight" in weights:  # An IR network has no `fc`, so that holds centres.
+        weights = {name: tensor for name, tensor in weights.items() if not name.startswith("fc.")}
     if "pos_embed" in weights:  # CVLface leaves this out if it masks no patches.
         weights.setdefault("mask_token", torch.zeros(1, 1, *weights["pos_embed"].shape[2:]))
     try:

@@ -13,6 +13,7 @@ from recognition.backbones.vit import SHAPES
 
 NETWORKS = (*BLOCKS_PER_STAGE, "mobilefacenet", "vit_t", "vit_s", "vit_b", "vit_l")
 _FIRST, _SECOND = ".linear1.weight", ".linear2.weight"
+_MAGFACE_PIXELS = {"color_order": "BGR", "mean": [0.0] * 3, "std": [255.0] * 3}
 
 
 def count_children(weights: Mapping[str, Tensor], prefix: str) -> int:
@@ -27,27 +28,31 @@ def image_size_of(projection: Tensor, channels: int) -> int:
 
 def _ir(weights: Mapping[str, Tensor], prefix: str) -> tuple[dict[str, Any], bool]:
     """The IR network, which AdaFace trains on BGR and CVLface on RGB. Only its key prefix tells."""
+    is_original = "body.0.res_layer.2.running_mean" not in weights
     bottleneck = "body.0.res_layer.7.weight" in weights
     widths = [
         len(weights[f"body.{block}.res_layer.{7 if bottleneck else 4}.weight"])
         for block in range(count_children(weights, "body."))
     ]
+    gate = "5" if is_original else "se_block"
     last = weights["output_layer.3.weight"]
     spec = {
-        "name": "ir",
+        "name": "ir_original" if is_original else "ir",
         "embedding_dim": last.shape[0],
         "image_size": image_size_of(last, widths[-1]),
         "blocks": list(Counter(widths).values()),
         "bottleneck": bottleneck,
-        "squeeze_excite": "body.0.res_layer.se_block.fc1.weight" in weights,
+        "squeeze_excite": f"body.0.res_layer.{gate}.fc1.weight" in weights,
     }
+    if is_original:  # Its pixels vary from one release to the next.
+        return spec, False
     if prefix.split(".")[-2:] == ["net", ""]:
         return spec, prefix in ("net.", "model.net.")
     return spec | {"color_order": "BGR"}, prefix == "state_dict.model."
 
 
 def _arcface_torch(weights: Mapping[str, Tensor], prefix: str) -> tuple[dict[str, Any], bool]:
-    """Our backbones share their names and shapes. CVLface has them too."""
+    """Our backbones share their names and shapes, as do CVLface's and MagFace's."""
     if "pos_embed" in weights:
         return _transformer(weights), True
     if "conv_sep.layers.0.weight" in weights:
@@ -56,6 +61,8 @@ def _arcface_torch(weights: Mapping[str, Tensor], prefix: str) -> tuple[dict[str
     blocks = tuple(count_children(weights, f"layer{stage}.") for stage in (1, 2, 3, 4))
     last = weights["fc.weight"]
     sizes = {"embedding_dim": last.shape[0], "image_size": image_size_of(last, 512)}
+    if prefix.split(".")[-2:] == ["features", ""]:
+        return {"name": names[blocks], **sizes, **_MAGFACE_PIXELS}, True
     return {"name": names[blocks], **sizes}, True
 
 
@@ -123,9 +130,13 @@ FAMILIES = (
         ("stages.1.blocks.1.xca.temperature", "stages.1.blocks.2.xca.temperature"),
         _edgeface,
     ),
-    Family("the IR and IR-SE networks of AdaFace and CVLface", ("input_layer.0.weight",), _ir),
     Family(
-        f"arcface_torch's {', '.join(NETWORKS)}, and CVLface's plain ViTs",
+        "the IR and IR-SE networks of AdaFace, CVLface, face.evoLVe and FaceX-Zoo",
+        ("input_layer.0.weight",),
+        _ir,
+    ),
+    Family(
+        f"arcface_torch's {', '.join(NETWORKS)}, MagFace's IResNets, and CVLface's plain ViTs",
         ("pos_embed", "conv_sep.layers.0.weight", "layer1.0.prelu.weight"),
         _arcface_torch,
     ),

@@ -6,7 +6,6 @@ their numbers, as they still do when the set has been moved, packed or added to.
 """
 
 import heapq
-import re
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -18,8 +17,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from recognition.data import FaceDataset
-from recognition.data.text.tables import whole_number
-from recognition.data.views import FilteredDataset, MixedDataset, Relabelled
+from recognition.data.people import same_in_both
+from recognition.data.views import FilteredDataset
 from recognition.distributed import Shard, failing_together, gather_json, rank
 from recognition.runs.checkpoint_files import CheckpointReader
 
@@ -28,9 +27,6 @@ PROBED_CLASSES = 64
 FEWEST_HITS = 6
 DATA_FINGERPRINT = "data (fingerprint of names, labels and content)"
 WHOLE_SETS = "whole_sets"  # in a manifest: each set's fingerprint before any exclusion
-# A mix puts each set's number before its names.
-_SET_AND_NAME = re.compile(r"(?:([0-9]+):)?(.*)", re.DOTALL)
-_NUMBER = re.compile(r"-?[0-9]+")
 
 
 def faces_agree(nearest: Tensor, share: float) -> bool:
@@ -98,37 +94,23 @@ def saved_rows(reader: CheckpointReader, rows: Tensor, targets: Mapping[str, Ten
                 target[wanted] = saved[key][rows[wanted] - block.start].to(target)
 
 
-def _split(name: str) -> tuple[int, str]:
-    match = _SET_AND_NAME.fullmatch(name)
-    assert match is not None
-    return int(match[1] or 1), match[2]
-
-
 def _matches(
     dataset: FaceDataset, shard: Shard, reader: CheckpointReader
 ) -> dict[tuple[int, int], list[_Match]]:
     """The classes of equal name, by the numbers of their new and their old set."""
-    by_name = defaultdict(list)
-    for label in range(shard.start, shard.stop):
-        number, name = _split(dataset.class_names[label])
-        by_name[name].append((number, label))
     matches = defaultdict(list)
-    for old, (old_number, name) in enumerate(map(_split, reader.class_names())):
-        for number, new in by_name.get(name, ()):
-            order = zlib.crc32(new.to_bytes(8))
-            matches[number, old_number].append(
-                _Match(order, new, old, bool(_NUMBER.fullmatch(name)))
-            )
+    own = range(shard.start, shard.stop)
+    for match in same_in_both(dataset.class_names, reader.class_names(), own):
+        order = zlib.crc32(match.ours.to_bytes(8))
+        matches[match.person.set, match.their_set].append(
+            _Match(order, match.ours, match.theirs, match.person.is_number)
+        )
     return matches
 
 
 def whole_fingerprints(dataset: FaceDataset) -> list[str]:
     """Of each set, as it is stored. Leaving images out does not change whom a number means."""
-    if isinstance(dataset, FilteredDataset | Relabelled):
-        return whole_fingerprints(dataset.whole)
-    if isinstance(dataset, MixedDataset):
-        return [found for part in dataset.parts for found in whole_fingerprints(part)]
-    return [dataset.fingerprint]
+    return [whole.fingerprint for whole in dataset.wholes()]
 
 
 def _is_unchanged(dataset: FaceDataset, reader: CheckpointReader, new: int, old: int) -> bool:
@@ -171,10 +153,11 @@ def same_people(
     A name stands for one person. Equal numbers, or equal places in sets with as many identities,
     do so only if the faces bear that out.
     """
-    places = {_plain(name): label for label, name in enumerate(other.class_names)}
-    labels = list(map(_plain, dataset.class_names))
-    by_label = np.array([places.get(label, -1) for label in labels])
-    by_name = np.where([isinstance(label, str) for label in labels], by_label, -1)
+    by_label, by_name = np.full((2, dataset.num_classes), -1)
+    for match in same_in_both(dataset.class_names, other.class_names):
+        by_label[match.ours] = match.theirs
+        if not match.person.is_number:
+            by_name[match.ours] = match.theirs
     guesses = [by_label] if (by_label != by_name).any() else []
     if by_name.max() < 0 and dataset.num_classes == other.num_classes:
         guesses.append(np.arange(dataset.num_classes))
@@ -187,7 +170,3 @@ def same_people(
         if faces_agree(nearest, share=1 / 4):
             return guess
     return by_name
-
-
-def _plain(name: str) -> str | int:
-    return name if (number := whole_number(name)) is None else number

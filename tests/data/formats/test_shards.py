@@ -60,3 +60,14 @@ def test_splits_are_never_merged(tmp_path, first, second, is_mixed):
             open_dataset(tmp_path, sequential=True)
     else:
         assert len(open_dataset(tmp_path, sequential=True)) == 8
+
+
+@pytest.mark.parametrize("labels", [OWNERS, ["7"] * 4])
+def test_an_exclusion_drops_one_image_though_all_have_its_file_name(tmp_path, labels):
+    images = [{"bytes": content, "path": name[4:]} for name, content in FILES.items()]
+    pq.write_table(pa.table({"image": images, "label": labels}), path := tmp_path / "a.parquet")
+    (tmp_path / "drop.txt").write_text(
+        f"image\t{open_dataset(path, sequential=True).image_name(1)}"
+    )
+    kept = open_dataset(path, sequential=True, exclude=tmp_path / "drop.txt")
+    assert list(map(kept.encoded, range(len(kept)))) == [images[n]["bytes"] for n in (0, 2, 3)]

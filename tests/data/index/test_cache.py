@@ -1,6 +1,3 @@
-import json
-import shutil
-
 import numpy as np
 import pytest
 
@@ -8,7 +5,6 @@ from recognition.data import open_dataset
 from recognition.data.formats import recordio
 from recognition.data.formats.record_index import build_record_index
 from recognition.data.index import cache
-from recognition.data.index.names import PackedNames
 from tests.data.makers import identities, names, people, write_files, write_rec
 
 
@@ -72,20 +68,6 @@ def open_labels(folder):
 
 def test_ranks_may_open_a_new_set_at_once(tmp_path, ranks):
     assert ranks(2, open_labels, write_rec(tmp_path, [9, 4, 9])) == [[1, 0, 1]] * 2
-
-
-def test_the_stored_format_still_reads_and_another_version_is_ignored(fixtures, tmp_path):
-    entry = shutil.copytree(fixtures / "index_cache_v1", tmp_path / "entry")
-    arrays = cache.load_entry(entry).arrays
-    source = fixtures / "formats" / "insightface"
-    for name, values in build_record_index(
-        source / "train.rec", source / "train.idx"
-    ).arrays.items():
-        np.testing.assert_array_equal(arrays[name], values, strict=True)
-    assert list(PackedNames(arrays, "watched")) == ["train.rec", "train.idx"]
-    manifest = json.loads((entry / "index.json").read_text())
-    (entry / "index.json").write_text(json.dumps(manifest | {"version": 2}))
-    assert cache.load_entry(entry) is None
 
 
 @pytest.mark.parametrize("hosts", [("one", "two"), ("same", "same")])

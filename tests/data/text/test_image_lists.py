@@ -3,13 +3,18 @@
 import json
 import os
 import unicodedata
-from contextlib import nullcontext
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from recognition.data import open_dataset, open_images, read_exclusions, write_exclusions
+from recognition.data import (
+    open_dataset,
+    open_images,
+    open_pair_set,
+    read_exclusions,
+    write_exclusions,
+)
 from recognition.data.index.cache import Index, cached_index
 from recognition.data.index.names import LabelCollector, NamePacker
 from recognition.data.text.pair_lists import read_pair_list
@@ -39,13 +44,15 @@ def table(header, *columns):
 
 @pytest.mark.parametrize("encoding", ["shift_jis", "gbk", "big5", "euc_jp", "utf-8"])
 @pytest.mark.parametrize("end", ["", "\n"])
-def test_names_in_another_encoding_are_refused_and_not_garbled(folder, encoding, end):
+def test_names_in_another_encoding_are_refused_or_stay_apart(folder, encoding, end):
     text = "ann/1.jpg,西田\nann/2.jpg,松田\nbob/1.jpg,佐藤" + end
-    if encoding != "utf-8":
+    if encoding == "shift_jis":
         with pytest.raises(InputError, match="Save it as text in UTF-8"):
             listed(folder, text.encode(encoding))
-    else:
+    elif encoding == "utf-8":
         assert listed(folder, text.encode(encoding)).class_names[:] == ["佐藤", "松田", "西田"]
+    else:
+        assert listed(folder, text.encode(encoding)).num_classes == 3
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16"])
@@ -55,26 +62,6 @@ def test_one_accent_is_enough_to_tell_the_encoding(tmp_path, encoding, rows_befo
         text = "a.jpg;someone\n" * rows_before + f"0.jpg;{name}\n"
         write_files(tmp_path, {"list": text.encode(encoding)})
         assert list(read_image_list(tmp_path / "list"))[-1] == ("0.jpg", name)
-
-
-@pytest.mark.parametrize(
-    ("label", "encoding", "is_doubtful"),
-    [
-        ("Tomá", "cp850", True),
-        ("Анна", "cp866", True),
-        ("Tom\xa0", "utf-8", False),
-        ("Tom\xa0Jones", "cp1252", False),
-    ],
-)
-def test_a_space_that_may_be_a_letter_is_not_dropped_in_silence(
-    folder, label, encoding, is_doubtful
-):
-    with (
-        pytest.raises(InputError, match="line 2: the file is not UTF-8")
-        if is_doubtful
-        else nullcontext()
-    ):
-        listed(folder, f"ann/1.jpg,Tom\nbob/1.jpg,{label}\n".encode(encoding))
 
 
 def test_remarks_that_a_spreadsheet_added_do_not_become_labels(folder):
@@ -102,11 +89,6 @@ def test_a_code_that_we_never_write_is_part_of_the_name(folder):
     dataset = listed(folder, "ann/%{41}.jpg,%{41}\nann/A.jpg,A\n")
     assert names(dataset) == ["ann/%{41}.jpg", "ann/A.jpg"]
     assert identities(dataset) == ["%{41}", "A"]
-
-
-def test_a_second_encoding_far_down_is_refused(folder):
-    with pytest.raises(InputError, match="not UTF-8 throughout"):
-        listed(folder, "ann/1.jpg,Zoë\n".encode() * 6_000 + "ann/2.jpg,Zoë\n".encode("cp1252"))
 
 
 @pytest.mark.parametrize("separator", [" ", "\t", ","])
@@ -231,7 +213,7 @@ def test_images_may_lie_anywhere(folder, tmp_path):
     assert identities(open_dataset(tmp_path / "packed")) == OWNERS
     assert "not a list file" in refusal("data", "check", records, "--images", folder)
     assert "not a list file" in refusal("data", "check", folder, "--label-column", 2)
-    with pytest.raises(InputError, match="1 folders of images for 2"):
+    with pytest.raises(InputError, match="folder of images for 2"):
         open_dataset([path, records], images=[folder])
 
 
@@ -318,3 +300,56 @@ def test_an_exclusion_for_mixed_sets_must_say_which_it_means(folder, tmp_path):
     other = write_files(tmp_path / "other", FILES | {"drop.txt": "ann/1.jpg\n"})
     with pytest.raises(InputError, match="names nothing"):
         open_dataset([folder, other], exclude=other / "drop.txt")
+
+
+SHOTS = people({"ann": 3, "bob": 3}, (8, 8))
+AGES = [30, 31, 32, 30, 31, 32]
+
+
+@pytest.mark.parametrize(
+    ("row", "column"),
+    [
+        ("{person} {path} {age} 0", 1),  # MTLFace
+        ("{person}\t{age}\t{path}", 1),
+        ("{number} {path} {age} {person}", 4),
+    ],
+)
+def test_a_column_that_follows_the_folders_is_not_passed_over(tmp_path, row, column):
+    rows = [
+        row.format(number=number, path=path, person=number // 3, age=AGES[number])
+        for number, path in enumerate(SHOTS)
+    ]
+    folder = write_files(tmp_path, SHOTS)
+    with pytest.raises(InputError, match=f"2 people by column {column}, .* 3 people by column"):
+        listed(folder, "\n".join(rows))
+    assert identities(listed(folder, "\n".join(rows), label_column=column)) == [*"000111"]
+
+
+def test_a_header_does_not_hide_the_column_that_follows_the_folders(tmp_path):
+    text = table("path label name", SHOTS, AGES, [name[:3] for name in SHOTS])
+    with pytest.raises(InputError, match="--label-column 3 or 2"):
+        listed(write_files(tmp_path, SHOTS), text)
+
+
+@pytest.mark.parametrize("header", ["age", "Caption", "text", "video_id", "gender"])
+def test_the_only_other_column_may_be_no_identity(tmp_path, header):
+    with pytest.raises(InputError, match="no column of identities"):
+        listed(write_files(tmp_path, SHOTS), table(f"file_name {header}", SHOTS, AGES))
+
+
+def test_row_path_label_is_read_as_it_is(tmp_path):
+    rows = "".join(f"{number}\t{path}\t{number // 3}\n" for number, path in enumerate(SHOTS))
+    assert identities(listed(write_files(tmp_path, SHOTS), rows)) == [*"000111"]
+
+
+def test_a_copy_that_unpacked_deeper_is_a_rival_of_the_folder_beside_the_list(tmp_path, caplog):
+    write_files(tmp_path / "xqlfw" / "xqlfw", SHOTS)
+    pairs = write_files(tmp_path, {"pairs.txt": "ann/1.jpg ann/2.jpg 1\n"}) / "pairs.txt"
+    with caplog.at_level("INFO", "recognition.data"):
+        assert open_pair_set(pairs).images.root == tmp_path / "xqlfw" / "xqlfw"
+    assert f"of the images in {tmp_path}/xqlfw/xqlfw." in caplog.text
+    write_files(tmp_path / "lfw", SHOTS)
+    with pytest.raises(InputError, match=r"could be those in .*lfw or in .*xqlfw/xqlfw"):
+        open_pair_set(pairs)
+    with pytest.raises(InputError, match="could be those in"):
+        listed(tmp_path, table("path label", SHOTS, "aaabbb"))

@@ -15,7 +15,7 @@ def read_pairs(path):
 
 @pytest.mark.parametrize(("read", "row"), [(read_idx, "0\t0\n"), (read_pairs, "1 2 1\n")])
 def test_once_its_encoding_is_known_a_huge_line_is_not_held(tmp_path, monkeypatch, read, row):
-    monkeypatch.setattr("recognition.data.text.tables._encoding_of", lambda path: "utf_8")
+    monkeypatch.setattr("recognition.data.text.tables._encoding_of", lambda file, path: "utf_8")
     (tmp_path / "file").write_text(row * 1000 + "1" * 2**23)
     tracemalloc.start()
     try:

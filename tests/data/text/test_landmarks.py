@@ -6,7 +6,7 @@ import pytest
 
 from recognition.curation.pack import pack
 from recognition.data import ALIGNMENT_TEMPLATE, align_face, open_dataset
-from recognition.data.formats.files import ImageFiles
+from recognition.data.files import ImageFiles
 from recognition.data.index.names import LazyNames
 from recognition.data.text.landmarks import landmarks_for
 from recognition.data.views import FacesInPhotos
@@ -128,7 +128,7 @@ def test_the_landmarks_of_larger_photographs_are_reported_before_the_work(folder
 
 @pytest.mark.parametrize("above", ["", "/a/long/way/down/"])
 def test_once_its_encoding_is_known_a_line_takes_at_most_100_bytes(tmp_path, monkeypatch, above):
-    monkeypatch.setattr("recognition.data.text.tables._encoding_of", lambda path: "utf_8")
+    monkeypatch.setattr("recognition.data.text.tables._encoding_of", lambda file, path: "utf_8")
 
     def peak(count):
         images = ImageFiles(tmp_path, LazyNames(count, lambda i: f"0_0_{i // 20:07}/0_{i}.jpg"))

@@ -1,11 +1,13 @@
 import pytest
+import torch
 
 from recognition.curation.check import kind_of
 from recognition.data import open_pair_set
 from recognition.data.text.pair_lists import read_pair_list
 from recognition.errors import InputError
-from tests.cli.commands import succeed
-from tests.data.makers import people, write_files
+from tests.cli.commands import refusal, succeed
+from tests.data.makers import drawn, encoded, people, write_files
+from tests.drawn_faces import settled_backbone
 
 
 def read(folder, text):
@@ -75,3 +77,43 @@ def test_a_group_may_be_blank(tmp_path, header, groups):
 def test_two_line_pairs_may_have_remarks_under_a_header(tmp_path):
     text = "file,same,remarks\na.jpg,1,blurred\nb.jpg,1,\n"
     assert read(tmp_path, text) == [("a.jpg", "b.jpg", True)]
+
+
+GENUINE = ("ann/ann_0001.jpg", "ann/ann_0002.jpg", True)
+IMPOSTOR = ("ann/ann_0003.jpg", "bob/bob_0004.jpg", False)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("imagenum2,name,imagenum1\n2,ann,1\n", [GENUINE]),
+        ("name,imagenum1,imagenum2,note\nann,1,2,7\n", [GENUINE]),
+        ("imagenum2,name,imagenum1,name\n4,bob,3,ann\n", [IMPOSTOR]),
+        (",name,name.1,imagenum1,imagenum2\n0,ann,bob,3,4\n", [IMPOSTOR]),
+        (",name,imagenum1,imagenum2\n0,ann,1,2\n", [GENUINE]),
+        ("name,imagenum1,imagenum2,\nann,1,2,\nann,3,bob,4\n", [GENUINE, IMPOSTOR]),
+        (",imagenum2,imagenum1,name\n,2,1,ann\n4,bob,3,ann\n", [GENUINE, IMPOSTOR]),
+        ("name,imagenum1,imagenum2,,note\nann,1,2,,dark\nann,3,bob,4,\n", [GENUINE, IMPOSTOR]),
+        ("ann 1 2 very dark\nann 3 bob 4 look alike\n", [GENUINE, IMPOSTOR]),
+        (
+            "ann/ann_0001.jpg ann/ann_0002.jpg 1 very dark\nann/ann_0003.jpg bob/bob_0004.jpg 0\n",
+            [GENUINE, IMPOSTOR],
+        ),
+    ],
+)
+def test_columns_may_be_in_another_order_or_have_remarks_beside_them(tmp_path, text, expected):
+    assert read(tmp_path, text) == expected
+
+
+def test_swapped_labels_are_named(tmp_path):
+    faces = {f"p{who}/{shot}.jpg": encoded(drawn(who)) for who in range(12) for shot in (1, 2)}
+    rows = [f"p{n}/1.jpg p{n}/2.jpg 0\np{n}/1.jpg p{(n + 1) % 12}/2.jpg 1\n" for n in range(12)]
+    pairs = write_files(tmp_path, faces | {"pairs.txt": "".join(rows)}) / "pairs.txt"
+    model = tmp_path / "model.pt"
+    torch.save(
+        settled_backbone({"name": "mobilefacenet", "scale": 1, "blocks": [1] * 4}).state_dict(),
+        model,
+    )
+    assert "seem to be swapped: its AUC is 0.000" in refusal("evaluate", model, pairs)
+    calibrated = ["--out", tmp_path / "face.onnx", "--calibrate", pairs]
+    assert "seem to be swapped" in refusal("export", model, *calibrated)
