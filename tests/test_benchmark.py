@@ -8,6 +8,7 @@ import pytest
 import torch
 from PIL import Image
 
+from recognition import ArcFace
 from recognition.benchmark import embeddings, measure, reading, templates
 from recognition.benchmark.__main__ import main
 from recognition.benchmark.head import timing as head
@@ -19,6 +20,8 @@ def first_step(contender):
     case = head.Case(classes=301, sample_rate=1.0, batch_size=12, width=16)
     module, optimizer, centers = head._build(case, contender, torch.device("cpu"))
     optimizer.param_groups[0]["lr"] = 1e-3
+    if contender == "sgd":  # The baselines differentiate through the margin.
+        module.margin = ArcFace(0.5, straight_through=False)
     rows, labels = head._batch(case, centers, "trained", seed=0)
     before, rows = centers.clone(), rows.clone().requires_grad_()
     loss = module(rows, labels)
@@ -94,11 +97,11 @@ def test_the_step_is_set_against_a_conventional_one(results, monkeypatch):
 
 
 def test_loaders_are_set_against_image_folder(results, monkeypatch, tmp_path):
-    script_the_clock(monkeypatch, [4, 4, 4], *[[1, 2, 8]] * 9)
+    script_the_clock(monkeypatch, [4, 4, 4], *[[1, 2, 8]] * 12)
     monkeypatch.setattr(reading, "_BATCHES_A_ROUND", 1)
     stock, *ours = results("loader", reading._draw_folder(tmp_path / "drawn", 128), "--repeats=3")
     assert (stock["images_per_second"], stock["speed_ratio"]) == (32, 1)
-    assert [(row["images_per_second"], row["speed_ratio"]) for row in ours] == [(64, 2)] * 9
+    assert [(row["images_per_second"], row["speed_ratio"]) for row in ours] == [(64, 2)] * 12
     assert [row["share_of_decoding"] for row in (stock, ours[0])] == [0.5, 1]
 
 

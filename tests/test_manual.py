@@ -279,4 +279,6 @@ def test_links_lead_to_pages_and_headings():
             assert target.exists(), f"{page.name}: {path}"
             if anchor:
                 headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
-                assert anchor in [name.lower().replace(" ", "-") for name in headings], page.name
+                assert anchor in [
+                    re.sub(r"[^\w -]", "", name.lower()).replace(" ", "-") for name in headings
+                ], page.name

@@ -9,3 +9,5 @@ activation_checkpointing: false
 blocks: [3, 4, 14, 3]
 # true gives IR-SE.
 squeeze_excite: false
+# No published network of this kind has bottleneck blocks.
+bottleneck: false

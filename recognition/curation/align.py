@@ -31,7 +31,6 @@ from recognition.data.trees.folders import (
     ALIGN_LANDMARKS,
     ALIGN_PAGE,
     ALIGN_REVIEW,
-    ALIGN_SHEET,
     ALIGN_UNFINISHED,
 )
 from recognition.data.trees.layout import Layout
@@ -78,14 +77,14 @@ class AlignedTree:
         name = self._photos.image_name(index)
         if name.lower().endswith(HEIF_SUFFIXES):
             name = (name if self._uses[_stem(name)] > 1 else name.rpartition(".")[0]) + ".jpg"
-        return f"{name}.png" if name == ALIGN_SHEET else name
+        return name
 
     def path(self, index: int) -> Path:
         return self.folder / self.name(index)
 
     def faces(self) -> set[str]:
         """The names of those that were written."""
-        return set(self.output.names) - {*_LISTS, ALIGN_SHEET}
+        return set(self.output.names) - set(_LISTS)
 
     def encode(self, index: int, face: Image.Image) -> bytes:
         return encode_image(face, Image.registered_extensions()[self.path(index).suffix.lower()])
@@ -102,12 +101,12 @@ def _face_names(photo: str) -> list[str]:
     """Those that a photograph's face may have, whichever others the album holds."""
     if photo.lower().endswith(HEIF_SUFFIXES):
         return [f"{photo}.jpg", f"{photo.rpartition('.')[0]}.jpg"]
-    return [f"{photo}.png" if photo == ALIGN_SHEET else photo]
+    return [photo]
 
 
 def _written_earlier(folder: Path, journal: Journal) -> Iterator[str]:
     """An earlier release kept no record, but its journal has the size of each face."""
-    yield from (name for name in (*_LISTS, ALIGN_SHEET) if (folder / name).is_file())
+    yield from (name for name in _LISTS if (folder / name).is_file())
     for photo in list(journal.names()):
         entry = journal.get(photo)  # None if its job was killed while it wrote this face.
         for name in _face_names(photo):
@@ -202,9 +201,8 @@ class _Thumbnails(ImageSet):
 
 @contextmanager
 def writing_lists(photos: ImageFiles, tree: AlignedTree) -> Iterator[Lists]:
-    # An earlier release's sheet goes too, as it holds faces.
     with (
-        tree.output.replacing([*_LISTS, ALIGN_SHEET]) as made,
+        tree.output.replacing(_LISTS) as made,
         (made / ALIGN_LANDMARKS).open("w", encoding="utf-8") as points,
         # Excel reads UTF-8 only after a byte order mark.
         (made / ALIGN_REVIEW).open("w", encoding="utf-8-sig", errors="replace", newline="") as rows,

@@ -26,14 +26,15 @@ def folder(tmp_path_factory):
 def embed(folder, images, out, *options):
     succeed("embed", folder / "model", images, "--out", out, *options)
     if out.is_dir():
-        return {name: np.load(out / f"{name}.npy", mmap_mode="r") for name in ARRAYS}
+        return {name: np.load(out / f"{name}.npy", mmap_mode="r") for name in (*ARRAYS, "labels")}
     return dict(np.load(out))
 
 
 @pytest.mark.parametrize("out", ["faces.npz", "faces"])
 def test_each_path_gets_its_embedding_and_norm(folder, tmp_path, out):
     saved = embed(folder, folder / "people", tmp_path / out, "--batch-size", 4)
-    assert sorted(saved) == sorted(ARRAYS)
+    assert sorted(saved) == sorted([*ARRAYS, "labels"])
+    assert list(saved["labels"]) == [path.partition("/")[0] for path in saved["paths"]]
     assert set(saved["paths"]) == {
         f"{n}/{i}.png" for n in ("ann", "bob lee", "Zoë") for i in range(3)
     }

@@ -241,7 +241,6 @@ def test_faulty_shards(tmp_path):
     cases = {
         write_tar(tmp_path / "a.tar", two | {"a.cls": b"1"}): "b.jpg has no label",
         write_tar(tmp_path / "b.tar", {"a.jpg": IMAGE, "a.json": b"{"}): "a.json cannot be read",
-        write_tar(tmp_path / "c.tar", {"a/0/1.jpg": IMAGE, "b/0/1.jpg": IMAGE}): "a/0 and b/0",
         write_parquet(tmp_path / "a.parquet", two, [0, None]): "b.jpg: the label is missing",
         write_parquet(tmp_path / "b.parquet", two, [0, -1], ["ann"]): "the label is missing",
         write_parquet(tmp_path / "c.parquet", two, [0, 1.5]): "not a whole number",

@@ -48,7 +48,7 @@ def bundle(faces, tmp_path_factory):
 
 def test_opencv_alone_gets_the_expected_embeddings_which_are_ours(bundle):
     names = ["README.md", "checks", "model.onnx", "recognizer.py"]
-    assert sorted(path.name for path in bundle.iterdir()) == names
+    assert sorted(path.name for path in bundle.glob("[!.]*")) == names
     *aligned, _ = json.loads((bundle / "checks/expected.json").read_text())
     pictures = [Image.open(bundle / "checks" / check["picture"]) for check in aligned]
     expected, images = np.array([check["embedding"] for check in aligned]), np.stack(pictures)

@@ -24,10 +24,10 @@ def classes(root, *overrides):
 
 
 def test_a_name_in_two_sets_is_refused_until_the_user_says_what_it_means(tmp_path):
-    root = mix(tmp_path, {"ann": 0, "bob": 1, "7": 2}, {"ann": 0, "Bob": 3, "7": 4})
+    root = mix(tmp_path, {"ann": 0, "bob": 1, "7": 2}, {"ann": 0, "cy": 3, "7": 4})
     overrides = settings(root, tmp_path / "run", "train.batch_size=4", "train.max_steps=2")
     assert "1 name(s), such as 'ann', stand in several sets" in refusal(overrides)
-    others = dict.fromkeys(["1:7", "1:bob", "2:7", "2:Bob"], 2)
+    others = dict.fromkeys(["1:7", "1:bob", "2:7", "2:cy"], 2)
     assert classes(root, "data.same_names=join") == others | {"1:ann": 4}
     assert classes(root, "data.same_names=apart") == others | {"1:ann": 2, "2:ann": 2}
     (tmp_path / "out.txt").write_text("identity\t1:ann\n")

@@ -9,9 +9,9 @@ from recognition.data.trees.paths import is_stray
 from recognition.errors import InputError
 
 # What `recognition data align` leaves beside the faces.
-ALIGN_JOURNAL, ALIGN_SHEET, ALIGN_UNFINISHED = ".align.sqlite", "review.png", ".align-unfinished"
+ALIGN_JOURNAL, ALIGN_UNFINISHED = ".align.sqlite", ".align-unfinished"
 ALIGN_LANDMARKS, ALIGN_REVIEW, ALIGN_PAGE = "landmarks.txt", "review.csv", "review.html"
-_ALIGN_REPORTS = (ALIGN_SHEET, ALIGN_LANDMARKS, ALIGN_REVIEW)
+_ALIGN_REPORTS = (ALIGN_LANDMARKS, ALIGN_REVIEW)
 
 
 def entries_of(folder: str) -> tuple[list[str], list[str]]:

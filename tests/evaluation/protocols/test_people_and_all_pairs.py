@@ -44,7 +44,7 @@ def test_all_pairs_have_the_keys_of_drawn_pairs(evaluate, folder, tmp_path):
     drawn, _ = evaluate("people")
     page = tmp_path / "page.html"
     found, printed = evaluate("people", "--all-pairs", "--compare", "other", "--report", page)
-    assert found.keys() == drawn.keys()
+    assert found.keys() == drawn.keys() - {"all_pairs"}
     assert found["intervals"].keys() >= drawn["intervals"].keys() - {"accuracy"}
     assert found["models"]["other"]["differences"].keys() == found["intervals"].keys()
     assert (found["pairs"], found["accuracy"], drawn["tar_at_far_1e-3"]) == (1128, None, None)

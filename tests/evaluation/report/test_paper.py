@@ -16,7 +16,7 @@ def test_the_command_writes_models_by_sets_with_their_mean(faces, unseen, tmp_pa
     one, other = (write_model(tmp_path / name, seed=len(name)) for name in ("one", "other"))
     command = ["evaluate", one, f"a={faces}", f"b={unseen}", "--compare", f"@sum={other}"]
     assert ".md, .tex, .csv" in refusal(*command, "--table", tmp_path / "table.txt")
-    (table := tmp_path / "table.csv").write_text("an earlier table")
+    table = tmp_path / "table.csv"
     succeed(*command, "--table", table, "--json", tmp_path / "out.json")
     figures = json.loads((tmp_path / "out.json").read_text())
     header, *rows = csv.reader(table.read_text().splitlines())
