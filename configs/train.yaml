@@ -1,5 +1,5 @@
 # python train.py [overrides]
-# With no overrides, this trains the demo. recognition/config.py describes every key.
+# With no overrides, this trains the demo. recognition/config/ describes every key.
 defaults:
   - schema
   - _self_

@@ -27,9 +27,12 @@ if TYPE_CHECKING:
     from recognition.head import shard_index as shard_index
     from recognition.head import sharded_one_hot as sharded_one_hot
     from recognition.inference.detector import FaceDetector as FaceDetector
-    from recognition.inference.recognizer import Recognizer as Recognizer
+    from recognition.jobs.fit import fit as fit
     from recognition.models import load_model as load_model
     from recognition.optim import Lamb as Lamb
+    from recognition.tasks.evaluating import evaluate as evaluate
+    from recognition.tasks.recognizer import Recognizer as Recognizer
+    from recognition.training.callback import Callback as Callback
 
 # These libraries read their opt-outs as they are imported, and timm or peft may import them first.
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
@@ -45,9 +48,12 @@ _NAMES = {
         CosFace CurricularFace ElasticFace MagFace SphereFace class_center_sample
         margin_cross_entropy shard_index sharded_one_hot""",
     "inference.detector": "FaceDetector",
-    "inference.recognizer": "Recognizer",
+    "jobs.fit": "fit",
     "models": "load_model",
     "optim": "Lamb",
+    "tasks.evaluating": "evaluate",
+    "tasks.recognizer": "Recognizer",
+    "training.callback": "Callback",
 }
 _MODULE_OF = {name: module for module, names in _NAMES.items() for name in names.split()}
 __all__ = list(_MODULE_OF)

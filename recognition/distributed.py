@@ -11,8 +11,8 @@ import os
 import re
 import sys
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Literal, TypeAlias
@@ -29,6 +29,7 @@ _PASSING_ERRNOS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT)  # as a network fil
 Group: TypeAlias = dist.ProcessGroup | None
 _stores: list[dist.Store] = []  # that of `process_group`, while it lasts
 _last_barrier: list[dist.Work] = []
+_wait_timers: list[Callable[[], AbstractContextManager[None]]] = []
 # The forms that take lists copy each rank's part. PyTorch has renamed those that do not.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
@@ -67,10 +68,25 @@ def collective_device(group: Group = None) -> torch.device:
     return torch.device("cpu")
 
 
+@contextmanager
+def timing_waits(timer: Callable[[], AbstractContextManager[None]]) -> Iterator[None]:
+    """Within the block, each collective of the default group runs inside a `timer()`."""
+    _wait_timers.append(timer)
+    try:
+        yield
+    finally:
+        _wait_timers.pop()
+
+
+def _waiting(group: Group) -> AbstractContextManager[None]:
+    return _wait_timers[-1]() if _wait_timers and group is None else nullcontext()
+
+
 def all_reduce(tensor: Tensor, op: Literal["sum", "max"] = "sum", group: Group = None) -> Tensor:
     """Reduce in place, and return the tensor."""
     if world_size(group) > 1:
-        dist.all_reduce(tensor, dist.ReduceOp.SUM if op == "sum" else dist.ReduceOp.MAX, group)
+        with _waiting(group):
+            dist.all_reduce(tensor, dist.ReduceOp.SUM if op == "sum" else dist.ReduceOp.MAX, group)
     return tensor
 
 
@@ -79,14 +95,16 @@ def all_gather(tensor: Tensor, group: Group = None) -> Tensor:
     if world_size(group) == 1:
         return tensor.unsqueeze(0)
     gathered = tensor.new_empty((world_size(group), *tensor.shape))
-    _all_gather(gathered.view(-1), tensor.contiguous().view(-1), group)
+    with _waiting(group):
+        _all_gather(gathered.view(-1), tensor.contiguous().view(-1), group)
     return gathered
 
 
 def reduce_scatter(tensor: Tensor, group: Group = None) -> Tensor:
     """Sum over the ranks, and give each its equal share of the rows."""
     share = tensor.new_empty((len(tensor) // world_size(group), *tensor.shape[1:]))
-    _reduce_scatter(share, tensor.contiguous(), group=group)
+    with _waiting(group):
+        _reduce_scatter(share, tensor.contiguous(), group=group)
     return share
 
 

@@ -30,6 +30,10 @@ class PassingError(InputError):
     """A fault that may be gone at the next attempt, so that a launcher should try again."""
 
 
+class SlowPathWarning(RuntimeWarning):
+    """A fast path cannot be used here, and a slower one takes over."""
+
+
 @contextmanager
 def about(subject: object) -> Iterator[None]:
     """Put a file or a setting before the message of an InputError."""

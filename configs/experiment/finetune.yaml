@@ -12,5 +12,5 @@ augmentation: {affine: 0.8, affine_degrees: 5.0, affine_scale: 0.05, affine_shif
 optimizer: {lr: 1.0e-4, weight_decay: 0.01}
 schedule: {min_warmup_steps: 100}
 train: {batch_size: 48, epochs: 4, frozen: [batchnorm]}
-eval: {every_steps: 500}
+eval: {every_steps: 500, all_pairs: true}
 checkpoint: {every_steps: 250}

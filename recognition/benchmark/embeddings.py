@@ -19,7 +19,7 @@ from recognition.benchmark.measure import (
     timed,
 )
 from recognition.curation.cluster import cluster
-from recognition.curation.judge import judge
+from recognition.curation.judging.judge import judge
 from recognition.curation.store import face_records
 from recognition.errors import check_range
 from recognition.evaluation.protocols.all_pairs import all_pairs_outcome

@@ -42,7 +42,7 @@ from recognition.data.images import decode_image
 from recognition.data.index.cache import cache_folder
 from recognition.errors import check_range
 from recognition.jobs.composition import compose_config
-from recognition.training.build import build_batches
+from recognition.training.batches import build_batches
 
 _BATCH, _BATCHES_A_ROUND = 128, 10
 _CPU = torch.device("cpu")

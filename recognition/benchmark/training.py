@@ -30,7 +30,8 @@ from recognition.head import PartialFC
 from recognition.jobs.composition import compose_config
 from recognition.runs.checkpoints import BackgroundWriter, Checkpoints
 from recognition.runs.folder import RunFolder
-from recognition.training.build import build_batches, build_dataset, build_trainer
+from recognition.training.batches import build_batches, build_dataset
+from recognition.training.build import build_trainer
 from recognition.training.memory import spare_host_memory
 from recognition.training.state import RunState
 from recognition.training.step.trainer import StopRequest

@@ -308,9 +308,9 @@ def _sorting_faces(group: Any) -> None:
     meaning = "verification sets whose people should not be trained on"
     command.add("--against", "SET", meaning, nargs="+", action="extend", default=[])
     command.add("--out", "FOLDER", _DEFAULT, _resolved, default="audit")
-    meaning = "exclude an image that is this much nearer to another identity; default: estimated"
+    meaning = "exclude an image that is this much nearer to another identity; default: as merge"
     command.add("--margin", "COSINE", meaning, _within(-2, 2))
-    meaning = "take two identities above this cosine for one person; default: estimated"
+    meaning = "take two identities above this cosine for one person; default: as merge"
     command.add("--same-person", "COSINE", meaning, _within(-1, 1))
     meaning = f"rows in each list, unless more are excluded; {_DEFAULT}"
     command.add("--top", "N", meaning, _positive, default=10_000)

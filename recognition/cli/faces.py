@@ -12,23 +12,18 @@ from torch import Tensor
 
 from recognition.cli.arguments import FILE
 from recognition.cli.options import (
-    embedder_for,
     list_options,
     on_all_ranks,
     open_detector,
     open_finder,
+    running,
 )
 from recognition.cli.outputs import check_output, check_outputs
 from recognition.curation.align import align_album
-from recognition.curation.audit import (
-    EXCLUSIONS_FILE,
-    REVIEW_FILE,
-    audit,
-    open_people,
-    write_findings,
-)
-from recognition.curation.cluster import cluster, estimate_threshold, far_for
-from recognition.curation.judge import Reason
+from recognition.curation.audit import AuditOptions, TestSet, audit, open_people
+from recognition.curation.cluster import cluster, threshold_for
+from recognition.curation.findings import EXCLUSIONS_FILE, REVIEW_FILE, write_findings
+from recognition.curation.judging.verdicts import Reason
 from recognition.curation.merging.catalogue import Sources
 from recognition.curation.merging.merge import CACHE, PAGE_FILE, TABLE_FILE, Merge
 from recognition.curation.review import MOST_ENTRIES, Entry, Section, Shown, review_page
@@ -149,12 +144,13 @@ def _scratch_store(
 ) -> Iterator[Store]:
     """Beside the output. It outlasts only a job that may be run again as it is."""
     folder = arguments.out.with_name(f".{arguments.out.name}.embeddings")
+    is_first = rank() == 0
     try:
-        yield Store(folder, embedder_for(model, arguments), model.whole_digest(), finder)
+        yield Store(folder, running(arguments).embedder(model), model.whole_digest(), finder)
     except InputError:
         remove(folder)
         raise
-    if rank() == 0:
+    if is_first:
         remove(folder)
 
 
@@ -163,21 +159,8 @@ def _cluster_threshold(
 ) -> float:
     if arguments.threshold is not None:
         return arguments.threshold
-    stored, far = (
-        Thresholds(model.facts.thresholds, not arguments.no_flip),
-        far_for(len(embeddings)),
-    )
-    if stored and (found := stored.at(far)).far <= far and found.people:
-        threshold, basis = found.cosine, f"for a FAR of {far:.1e}, measured on {found.set}"
-    elif (estimate := estimate_threshold(embeddings)) is not None:
-        threshold, basis = estimate, "estimated from these faces, as the model stores none for them"
-    elif stored:
-        threshold, basis = found.cosine, f"the highest that was measured on {found.set}"
-    else:
-        raise InputError(
-            f"The faces in {arguments.images} are too alike to show how alike two people are. "
-            "They may all be one person's. To group them all the same, give --threshold COSINE."
-        )
+    stored = Thresholds(model.facts.thresholds, not arguments.no_flip)
+    threshold, basis = threshold_for(embeddings, stored, arguments.images)
     say(
         f"--threshold {threshold:.4f}, {basis}. To split more or join more, run this again with "
         "--overwrite and a higher or lower one."
@@ -203,7 +186,12 @@ def _page(faces: ImageSet, embeddings: Tensor, labels: np.ndarray, names: Sequen
 
 
 def audit_faces(arguments: argparse.Namespace) -> None:
-    out, limits = arguments.out, (arguments.same_person, arguments.margin, arguments.top)
+    with ExitStack() as scratch:
+        _audit_faces(arguments, scratch)
+
+
+def _audit_faces(arguments: argparse.Namespace, scratch: ExitStack) -> None:
+    out = arguments.out
     with on_all_ranks(arguments):
         with failing_together():
             model = open_model(arguments.model)
@@ -215,18 +203,16 @@ def audit_faces(arguments: argparse.Namespace) -> None:
                 )
             model = model.tried_on(dataset)
         warn_if_unaligned([dataset])
-        with _scratch_store(model, arguments) as store:
-            found = [store.test_people(people) for people in sets.values()]
-            faces = store.embed(dataset)
-    if not len(faces):
+        store = scratch.enter_context(_scratch_store(model, arguments))
+        found = {name: store.test_people(people) for name, people in sets.items()}
+        faces = store.embed(dataset)
+    if not len(faces):  # The other ranks leave, as deciding can take longer than they would wait.
         return
-    tested = dict(zip(sets, zip(sets.values(), filter(None, found), strict=True), strict=True))
-    findings = audit(dataset, faces, tested, *limits)
+    tested = {name: TestSet(sets[name], people) for name, people in found.items() if people}
+    options = AuditOptions(arguments.top, arguments.margin, arguments.same_person)
+    findings = audit(dataset, faces, tested, store, options)
     write_findings(out, findings, dataset)
-    say(
-        f"{len(dataset):,} images of {dataset.num_classes:,} identities. Excluding at "
-        f"--margin {findings[0].limit:.3f} --same-person {findings[1].limit:.3f}"
-    )
+    say(f"{len(dataset):,} images of {dataset.num_classes:,} identities.")
     for finding in findings:
         rows = [
             [finding.subject(n), *row[1:]] for n, row in enumerate(finding.rows[:_PRINTED_ROWS])
@@ -263,7 +249,7 @@ def _merge_faces(arguments: argparse.Namespace, claim: ExitStack) -> None:
                 job = Merge(Sources(mix, arguments.sets), folder, table, arguments.overwrite)
             model = model if finder else model.tried_on(mix)
         warn_if_unaligned([] if finder else mix.parts)
-        embedder = embedder_for(model, arguments)
+        embedder = running(arguments).embedder(model)
         store = Store(out / CACHE / "embeddings", embedder, model.whole_digest(), finder)
         tested = [store.test_people(people) for people in test_sets]
         faces = store.embed(mix)

@@ -3,7 +3,6 @@
 import argparse
 import logging
 import os
-import re
 import signal
 import sys
 import threading
@@ -48,7 +47,7 @@ def _run_and_explain(arguments: argparse.Namespace) -> int:
         if os.environ.get("RANK", "0") != "0":
             # If rank 0 has the error too, it prints it, and torchrun ends this process first.
             time.sleep(_SECONDS_FOR_FIRST_RANK)
-        print(printable_lines(f"error: {_for_command(words, arguments)}"), file=sys.stderr)
+        print(printable_lines(f"error: {words}"), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
@@ -60,16 +59,6 @@ def _run(arguments: argparse.Namespace) -> int | None:
     with allowing_code(getattr(arguments, "allow_code", ())):
         module, function = arguments.run.split(".")
         return getattr(import_module(f"recognition.cli.{module}"), function)(arguments)
-
-
-def _for_command(message: str, arguments: argparse.Namespace) -> str:
-    """Readers of lists offer options that not every command has."""
-
-    def offer(found: re.Match[str]) -> str:
-        key = {"images": "folder"}.get(found[2], found[2].replace("-", "_"))
-        return f"{found[1]}." if key in arguments else ""
-
-    return re.sub(r"( Or name \w+ with --([\w-]+)) \(in training, [\w.]+\)\.", offer, message)
 
 
 @contextmanager

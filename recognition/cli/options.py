@@ -1,7 +1,7 @@
 """From the options that commands share to what they describe."""
 
 import argparse
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,11 +10,9 @@ from recognition.data.sources import resolve_source
 from recognition.distributed import choose_device, failing_together, process_group, rank
 from recognition.errors import InputError
 from recognition.inference.detector import FaceDetector
-from recognition.inference.embedder import Embedder
 from recognition.inference.finder import FaceFinder
-from recognition.inference.stored import StoredFaces
 from recognition.inference.yunet import YuNet
-from recognition.models import OpenedModel, open_model
+from recognition.tasks.running import Running
 
 
 def list_options(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -33,12 +31,13 @@ def if_larger(arguments: argparse.Namespace) -> str | None:
     return f"{how} to align the faces. If they are aligned already, give --aligned."
 
 
-def embedder_for(model: OpenedModel, arguments: argparse.Namespace) -> Embedder:
-    device, flip = choose_device(arguments.device), not arguments.no_flip
-    network = model.network_on(device)
-    advice = if_larger(arguments)
-    size = arguments.batch_size
-    return Embedder(network, device, size, flip, show_progress=True, if_larger=advice)
+def running(arguments: argparse.Namespace) -> Running:
+    return Running(
+        device=choose_device(arguments.device),
+        batch_size=arguments.batch_size,
+        mirror=not arguments.no_flip,
+        if_larger=if_larger(arguments),
+    )
 
 
 @contextmanager
@@ -74,25 +73,3 @@ def open_finder(arguments: argparse.Namespace, skips_unreadable: bool = False) -
         workers = getattr(arguments, "workers", None)
         return FaceFinder(open_detector(arguments), None, workers, skips_unreadable)
     return FaceFinder(file=resolve_source(arguments.landmarks)) if arguments.landmarks else None
-
-
-def open_enroller(
-    arguments: argparse.Namespace, models: Mapping[str, OpenedModel], stored: StoredFaces | None
-) -> OpenedModel | None:
-    """That of --gallery-model, once the gallery is known to suit each of `models`, by its path."""
-    name = arguments.gallery_model
-    enroller = None if name is None else open_model(name).as_in(stored.model if stored else None)
-    makers = {name: enroller} if enroller else models
-    if stored:
-        for path, maker in makers.items():
-            stored.check_made_by(
-                path, maker.whole_digest(), maker.network.embedding_dim, bool(name)
-            )
-    for path, model in models.items():
-        if enroller and (length := enroller.network.embedding_dim) != model.network.embedding_dim:
-            raise InputError(
-                f"--gallery-model {name} gives {length} numbers a face and {path} gives "
-                f"{model.network.embedding_dim}, so they cannot share a gallery. Enrol again, or "
-                f"distil with backbone.embedding_dim={length}."
-            )
-    return enroller

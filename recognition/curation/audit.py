@@ -1,10 +1,12 @@
-"""Ranking a set's likely wrong labels, its duplicate identities, and those in a test set.
+"""An audit is a merge that writes no set. It lists what the judge would move or drop.
 
-Embeddings are taken relative to the set's mean, which removes what all its faces have in common.
+Its lists go on with the nearest misses. They are ranked by cosines after subtracting the set's mean
+embedding, which removes what all its faces have in common.
 """
 
-import csv
+import tempfile
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -12,23 +14,20 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from recognition.curation.judge import sums_by
-from recognition.curation.review import MOST_ENTRIES, Entry, Section, Shown, Ticks, review_page
-from recognition.curation.store import FOUND, LabelledImages, TestPeople
-from recognition.data import FaceDataset, open_dataset, open_pair_set, write_exclusions
-from recognition.data.formats.recordio import find_rec
-from recognition.data.text.exclusions import EXCLUSIONS_TITLE, exclusion_lines
+from recognition.curation.findings import Finding, Row
+from recognition.curation.judging.judge import judge
+from recognition.curation.judging.scale import sums_by
+from recognition.curation.judging.verdicts import Judgement, Reason
+from recognition.curation.review import Shown
+from recognition.curation.store import FOUND, LabelledImages, Store, TestPeople
+from recognition.data import FaceDataset, open_dataset, open_pair_set
+from recognition.data.sources import is_list_file
 from recognition.data.text.pair_lists import is_cfp_split
-from recognition.data.text.paths import spreadsheet_text
 from recognition.evaluation.protocols.ijb import is_ijb, open_ijb_images
 from recognition.inference.neighbours import linked_groups, members_of, neighbours
-from recognition.outputs import replacing_folder
 
-EXCLUSIONS_FILE, REVIEW_FILE = "exclusions.txt", "review.html"
-# Scores differ from model to model, so a limit lies this many deviations above the usual score.
-_DEVIATIONS, _SAME_PERSON_RANGE, _MARGIN_RANGE = 4.0, (0.5, 0.9), (0.2, 0.6)
 _NEIGHBOURS, _ROWS_AT_ONCE, _PICTURES = 12, 16384, 4
-_Row = tuple[list[str | int | float], list[Shown]]
+_MISFILED = (Reason.WRONG_LABEL, Reason.TWO_PEOPLE, Reason.STRANGER, Reason.TEST_PERSON)
 
 
 def open_people(source: str) -> LabelledImages:
@@ -37,7 +36,7 @@ def open_people(source: str) -> LabelledImages:
     if is_ijb(path):
         images, templates = open_ijb_images(path)
         return LabelledImages(images, templates.of_image, [f"template {i}" for i in templates.ids])
-    if is_cfp_split(path) or (path.is_file() and not find_rec(path)):
+    if is_cfp_split(path) or is_list_file(path):
         pairs = open_pair_set(source)
         labels = linked_groups(len(pairs.images), *pairs.pairs[pairs.same].T)
         firsts = np.unique(labels, return_index=True)[1].tolist()
@@ -47,131 +46,188 @@ def open_people(source: str) -> LabelledImages:
     return LabelledImages(dataset, np.asarray(dataset.labels), dataset.class_names)
 
 
-class Finding:
-    """A list that is ranked by `scores`. It has `top` rows, or more if more lie above the `limit`.
+@dataclass(frozen=True)
+class AuditOptions:
+    """A limit on a list's score overrules the judge."""
 
-    `row_of` gives an entry's cells and pictures. The first cell names an image or an identity.
-    """
+    top: int
+    margin: float | None = None
+    same_person: float | None = None
 
-    def __init__(
-        self,
-        name: str,
-        heading: str,
-        header: str,
-        scores: np.ndarray,
-        limit: float,
-        top: int,
-        row_of: Callable[[int], _Row],
-    ) -> None:
-        self.name, self.header, self.limit = name, header.split(), limit
-        (known,) = np.nonzero(np.isfinite(scores))
-        self.excluded = int(np.count_nonzero(scores[known] > limit))
-        ranked = known[np.argsort(-scores[known], kind="stable")[: max(top, self.excluded)]]
-        self.rows, self.files, entries = list[list[str]](), list[str](), []
-        for number, (cells, pictures) in enumerate(map(row_of, ranked.tolist())):
-            row = [f"{cell:.4f}" if isinstance(cell, float) else str(cell) for cell in cells]
-            self.rows.append(row)
-            if self.header[0] == "image":  # What it was before it was packed.
-                self.files.append(pictures[0].images.origin(pictures[0].indices[0]))
-            if number < MOST_ENTRIES:
-                title, line = (
-                    f"{self.subject(number)}: {self.header[-1]} {row[-1]}",
-                    self.lines(number, number + 1),
-                )
-                entries.append(Entry(title, pictures, line, number < self.excluded))
-        explanation = f"The first {len(entries):,} rows of {name}.csv, the likeliest first."
-        if self.excluded > len(entries):
-            explanation += f" The next {self.excluded - len(entries):,} are on the list too."
-        self.section = Section(heading, explanation, entries)
 
-    def subject(self, number: int) -> str:
-        return self.files[number] if self.files else self.rows[number][0]
-
-    def lines(self, start: int, stop: int) -> str:
-        """Those rows, as lines of an exclusion list."""
-        return exclusion_lines(self.header[0], [row[0] for row in self.rows[start:stop]])
+@dataclass(frozen=True)
+class TestSet:
+    images: LabelledImages
+    people: TestPeople
 
 
 def audit(
     dataset: FaceDataset,
     faces: np.ndarray,
-    test_sets: Mapping[str, tuple[LabelledImages, TestPeople]],
-    same_person: float | None,
-    margin: float | None,
-    top: int,
+    test_sets: Mapping[str, TestSet],
+    store: Store,
+    options: AuditOptions,
 ) -> list[Finding]:
-    """From `face_records`. A limit of None is estimated."""
-    labels, names = np.asarray(dataset.labels, np.int64), dataset.class_names
-    rows, (found,) = torch.from_numpy(faces["embedding"]), np.nonzero(faces["state"] == FOUND)
-    sizes = np.bincount(labels[found], minlength=len(names))
-    sums = sums_by(labels[found], len(names), rows, found)
-    mean = sums.sum(dim=0) / max(1, len(found))
-    sums -= torch.from_numpy(sizes)[:, None] * mean
-    members = members_of(labels)
+    """`faces` are the set's `face_records`, from `store`."""
+    with tempfile.TemporaryFile(dir=store.folder) as scratch:
+        rows = np.memmap(scratch, np.float16, "w+", shape=faces["embedding"].shape)
+        rows[:] = faces["embedding"]  # The judge centres them in its own way.
+        tested = [own.people for own in test_sets.values()]
+        one_set = np.zeros(dataset.num_classes, np.int64)
+        judged = judge(faces, dataset.labels, one_set, store.nobody(), tested)
+        lists = _Lists(dataset, faces, torch.from_numpy(np.asarray(rows)), judged, options)
+        findings = [lists.mislabelled(), lists.duplicates()]
+        return [*findings, lists.shared(test_sets)] if test_sets else findings
 
-    def person(label: int, caption: str = "{}", without: int = -1) -> Shown:
-        indices = members[label][members[label] != without][:_PICTURES]
-        return Shown(caption.format(names[label]), dataset, indices.tolist())
 
-    # An identity is set against larger ones, or earlier ones of its size, so one of a kind is left.
-    seniority = np.argsort(-sizes, kind="stable").argsort()
-    to_twin, twin = _nearest(sums, sums, lambda others: seniority[others] < seniority[:, None])
-    same_person = (
-        _unusually_high(to_twin, _SAME_PERSON_RANGE) if same_person is None else same_person
-    )
-    (copies,) = np.nonzero(to_twin > same_person)
-    persons = linked_groups(len(names), copies, twin[copies])
+class _Lists:
+    def __init__(
+        self,
+        dataset: FaceDataset,
+        faces: np.ndarray,
+        rows: Tensor,
+        judged: Judgement,
+        options: AuditOptions,
+    ) -> None:
+        self.dataset, self.faces, self.rows, self.judged = dataset, faces, rows, judged
+        self.options, self.names = options, dataset.class_names
+        self.labels = labels = np.asarray(dataset.labels, np.int64)
+        self.members = members_of(labels)
+        found = np.flatnonzero(faces["state"] == FOUND)
+        self.sizes = np.bincount(labels[found], minlength=len(self.names))
+        self.sums = sums_by(labels[found], len(self.names), rows, found)
+        self.mean = self.sums.sum(dim=0) / max(1, len(found))
+        self.sums -= torch.from_numpy(self.sizes)[:, None] * self.mean
+        tested = np.bincount(labels, judged.reason == Reason.TEST_PERSON, len(self.names))
+        self.is_tested = 2 * tested >= self.sizes.clip(min=1)
+        self._find_twins()
 
-    to_rest = np.zeros(len(rows))
-    for start in range(0, len(rows), _ROWS_AT_ONCE):
-        part = slice(start, start + _ROWS_AT_ONCE)
-        rows[part] = centred = rows[part] - mean
-        # Without the image itself, which would vouch for its own label.
-        to_rest[part] = functional.cosine_similarity(centred, sums[labels[part]] - centred)
-    to_rest[(sizes[labels] < 2) | (faces["state"] != FOUND)] = np.nan
-    to_other, other = _nearest(rows, sums, lambda others: persons[others] != persons[labels, None])
-    suspicion = to_other - to_rest
-    margin = _unusually_high(suspicion, _MARGIN_RANGE) if margin is None else margin
+    def _find_twins(self) -> None:
+        """A label is set against larger ones, or earlier ones of its size, so that one is left."""
+        by_seniority = np.argsort(-self.sizes, kind="stable")
+        seniority = by_seniority.argsort()
+        self.to_twin, self.twin = _nearest(
+            self.sums, self.sums, lambda others: seniority[others] < seniority[:, None]
+        )
+        if self.options.same_person is not None:
+            self.is_duplicate = self.to_twin > self.options.same_person
+            return
+        person = np.full(len(self.names), -1)
+        is_joined = self.judged.reason == Reason.JOINED
+        person[self.labels[is_joined]] = self.judged.person[is_joined]
+        self.is_duplicate, seniors = np.zeros(len(self.names), bool), dict[int, int]()
+        for label in by_seniority[person[by_seniority] >= 0].tolist():
+            senior = seniors.setdefault(person[label], label)
+            if senior != label:
+                self.is_duplicate[label], self.twin[label] = True, senior
+                self.to_twin[label] = torch.cosine_similarity(
+                    self.sums[label], self.sums[senior], 0
+                )
 
-    def mislabelled(i: int) -> _Row:
-        label, rival = int(labels[i]), int(other[i])
-        scores = (float(of[i]) for of in (to_rest, to_other, suspicion))
-        pictures = [person(label, "filed under {}", without=i), person(rival, "looks like {}")]
-        cells: list[str | int | float] = [
-            dataset.image_name(i),
-            names[label],
-            names[rival],
-            *scores,
-        ]
-        return cells, [Shown("this image", dataset, [i]), *pictures]
+    def _shown(self, label: int, caption: str = "{}", without: int = -1) -> Shown:
+        indices = self.members[label][self.members[label] != without][:_PICTURES]
+        return Shown(caption.format(self.names[label]), self.dataset, indices.tolist())
 
-    def duplicate(i: int) -> _Row:
-        larger = int(twin[i])
-        pictures = [person(i), person(larger, "looks like {}")]
-        return [names[i], sizes[i], names[larger], sizes[larger], float(to_twin[i])], pictures
+    def mislabelled(self) -> Finding:
+        rows, labels, names = self.rows, self.labels, self.names
+        to_rest = np.zeros(len(rows))
+        for start in range(0, len(rows), _ROWS_AT_ONCE):
+            part = slice(start, start + _ROWS_AT_ONCE)
+            rows[part] = centred = rows[part] - self.mean
+            # Without the image itself, which would vouch for its own label.
+            to_rest[part] = functional.cosine_similarity(centred, self.sums[labels[part]] - centred)
+        to_rest[(self.sizes[labels] < 2) | (self.faces["state"] != FOUND)] = np.nan
+        copies = np.flatnonzero(self.is_duplicate)
+        person = linked_groups(len(names), copies, self.twin[copies])
+        to_other, other = _nearest(
+            rows, self.sums, lambda others: person[others] != person[labels, None]
+        )
+        suspicion = to_other - to_rest
+        if self.options.margin is None:
+            is_of_test_person = self.is_tested[labels] & (self.judged.reason == Reason.TEST_PERSON)
+            is_excluded = np.isin(self.judged.reason, _MISFILED) & ~is_of_test_person
+        else:
+            is_excluded = suspicion > self.options.margin
 
-    nearest = [_nearest(sums, tested.means - mean) for _, tested in test_sets.values()]
-    for (cosines, _), (_, tested) in zip(nearest, test_sets.values(), strict=True):
-        cosines[labels[tested.are_among(faces)]] = 1  # A copy needs no model to be seen.
+        def row_of(index: int) -> Row:
+            label, rival = int(labels[index]), int(other[index])
+            cosines = [float(to_rest[index]), float(to_other[index]), float(suspicion[index])]
+            pictures = [
+                Shown("this image", self.dataset, [index]),
+                self._shown(label, "filed under {}", without=index),
+                self._shown(rival, "looks like {}"),
+            ]
+            return Row(
+                [self.dataset.image_name(index), names[label], names[rival], *cosines], pictures
+            )
 
-    def shared(entry: int) -> _Row:
-        number, i = divmod(entry, len(names))
-        (name, (people, _)), (cosines, places) = list(test_sets.items())[number], nearest[number]
-        indices = np.flatnonzero(people.labels == places[i])[:_PICTURES].tolist()
-        theirs = Shown(f"in the test set: {people.names[places[i]]}", people.images, indices)
-        return [names[i], name, people.names[places[i]], float(cosines[i])], [person(i), theirs]
+        return Finding(
+            "mislabelled",
+            heading="Images that may be filed under the wrong person",
+            header=[
+                "image",
+                "identity",
+                "nearest_other",
+                "own_cosine",
+                "other_cosine",
+                "suspicion",
+            ],
+            scores=suspicion,
+            is_excluded=is_excluded,
+            top=self.options.top,
+            row_of=row_of,
+        )
 
-    heading = "Images that may be filed under the wrong person"
-    header = "image identity nearest_other own_cosine other_cosine suspicion"
-    findings = [Finding("mislabelled", heading, header, suspicion, margin, top, mislabelled)]
-    heading = "People who may be there under another name too"
-    header = "identity images same_as its_images cosine"
-    findings.append(Finding("duplicates", heading, header, to_twin, same_person, top, duplicate))
-    if test_sets:
-        heading, header = "People who may be in a test set", "identity set person cosine"
-        cosines = np.concatenate([cosines for cosines, _ in nearest])
-        findings.append(Finding("shared", heading, header, cosines, same_person, top, shared))
-    return findings
+    def duplicates(self) -> Finding:
+        def row_of(label: int) -> Row:
+            twin, names, sizes = int(self.twin[label]), self.names, self.sizes
+            cells = [
+                names[label],
+                sizes[label],
+                names[twin],
+                sizes[twin],
+                float(self.to_twin[label]),
+            ]
+            return Row(cells, [self._shown(label), self._shown(twin, "looks like {}")])
+
+        return Finding(
+            "duplicates",
+            heading="People who may be there under another name too",
+            header=["identity", "images", "same_as", "its_images", "cosine"],
+            scores=self.to_twin,
+            is_excluded=self.is_duplicate,
+            top=self.options.top,
+            row_of=row_of,
+        )
+
+    def shared(self, test_sets: Mapping[str, TestSet]) -> Finding:
+        nearest = [_nearest(self.sums, own.people.means - self.mean) for own in test_sets.values()]
+        cosines = np.stack([cosines for cosines, _ in nearest])  # by set and label
+        for of_set, own in zip(cosines, test_sets.values(), strict=True):
+            of_set[self.labels[own.people.are_among(self.faces)]] = 1  # A copy needs no model.
+        if self.options.same_person is None:
+            is_excluded = self.is_tested & (cosines == cosines.max(axis=0))
+        else:
+            is_excluded = cosines > self.options.same_person
+
+        def row_of(entry: int) -> Row:
+            number, label = divmod(entry, len(self.names))
+            name, person = list(test_sets)[number], nearest[number][1][label]
+            theirs = test_sets[name].images
+            indices = np.flatnonzero(theirs.labels == person)[:_PICTURES].tolist()
+            shown = Shown(f"in the test set: {theirs.names[person]}", theirs.images, indices)
+            cells = [self.names[label], name, theirs.names[person], float(cosines[number, label])]
+            return Row(cells, [self._shown(label), shown])
+
+        return Finding(
+            "shared",
+            heading="People who may be in a test set",
+            header=["identity", "set", "person", "cosine"],
+            scores=cosines.ravel(),
+            is_excluded=is_excluded.ravel(),
+            top=self.options.top,
+            row_of=row_of,
+        )
 
 
 def _nearest(
@@ -183,40 +239,3 @@ def _nearest(
     cosines, rows = (found.numpy() for found in neighbours(queries, candidates, _NEIGHBOURS))
     cosines = np.where(is_allowed(rows), cosines, -np.inf) if is_allowed else cosines
     return cosines.max(axis=1), rows[range(len(rows)), cosines.argmax(axis=1)]
-
-
-def _unusually_high(scores: np.ndarray, bounds: tuple[float, float]) -> float:
-    known = scores[np.isfinite(scores)]
-    if not len(known):
-        return bounds[1]
-    # Faults score high, so the deviation is measured below the median, where they do not reach.
-    one_deviation_below, median = np.quantile(known, [0.1587, 0.5])
-    return float(np.clip(median + _DEVIATIONS * (median - one_deviation_below), *bounds))
-
-
-def write_findings(folder: Path, findings: list[Finding], dataset: FaceDataset) -> None:
-    """Make a new folder with a CSV file for each list, the exclusion list and the page."""
-    with replacing_folder(folder, "audit") as made:
-        for finding in findings:
-            rows = [[*finding.header, "excluded", *["file"] * (finding is findings[0])]]
-            for number, row in enumerate(finding.rows):
-                is_excluded = "yes" if number < finding.excluded else "no"
-                rows.append([*row, is_excluded, *finding.files[number : number + 1]])
-            # Excel reads UTF-8 only after a byte order mark.
-            path = made / f"{finding.name}.csv"
-            with path.open(
-                "w", encoding="utf-8-sig", errors="backslashreplace", newline=""
-            ) as file:
-                csv.writer(file).writerows(map(spreadsheet_text, row) for row in rows)
-        images, *identities = (
-            [row[0] for row in found.rows[: found.excluded]] for found in findings
-        )
-        distinct = dict.fromkeys(name for names in identities for name in names)
-        write_exclusions(made / EXCLUSIONS_FILE, images, distinct)
-        unshown = "".join(finding.lines(MOST_ENTRIES, finding.excluded) for finding in findings)
-        advice = f"Tick what is to be left out. Then train with data.exclude={EXCLUSIONS_FILE}."
-        ticks = Ticks(EXCLUSIONS_FILE, EXCLUSIONS_TITLE + unshown, advice)
-        sections = [finding.section for finding in findings]
-        (made / REVIEW_FILE).write_text(
-            review_page(f"Audit of {dataset.source}", sections, ticks), "utf-8"
-        )

@@ -9,7 +9,9 @@ import torch
 from scipy.special import ndtri
 from torch import Tensor
 
+from recognition.errors import InputError
 from recognition.inference.neighbours import linked_groups, neighbours
+from recognition.inference.thresholds import Thresholds
 
 _NEIGHBOURS = 16
 _LINKS_AT_ONCE = 512
@@ -128,3 +130,19 @@ def _distinct(links: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
     firsts = np.unique(codes, return_index=True)[1]
     firsts = firsts[links[firsts, 0] != links[firsts, 1]]
     return links[firsts], firsts
+
+
+def threshold_for(embeddings: Tensor, stored: Thresholds, source: str) -> tuple[float, str]:
+    """The cosine above which these faces' groups should join, and what that rests on."""
+    far = far_for(len(embeddings))
+    found = stored.at(far) if stored else None
+    if found and found.far <= far and found.people:
+        return found.cosine, f"for a FAR of {far:.1e}, measured on {found.set}"
+    if (estimate := estimate_threshold(embeddings)) is not None:
+        return estimate, "estimated from these faces, as the model stores none for them"
+    if found:
+        return found.cosine, f"the highest that was measured on {found.set}"
+    raise InputError(
+        f"The faces in {source} are too alike to show how alike two people are. They may all be "
+        "one person's. To group them all the same, give --threshold COSINE."
+    )

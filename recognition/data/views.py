@@ -61,6 +61,20 @@ class ChosenImages(_View):
         return self._whole, self._indices[index]
 
 
+def readable_sample(images: ImageSet, count: int) -> ImageSet:
+    """About `count` evenly spaced images, without those that cannot be read."""
+    indices, failure = [], None
+    for index in range(0, len(images), -(-len(images) // count)):
+        try:
+            images.picture(index)
+            indices.append(index)
+        except InputError as error:  # Training counts and lists unreadable images.
+            failure = error
+    if failure and not indices:
+        raise failure
+    return ChosenImages(images, indices)
+
+
 class AlignedImages(ChosenImages):
     """Images that are aligned as they are read, exactly as InsightFace's IJB script does.
 

@@ -31,7 +31,7 @@ class TrainingPeople:
 
     def found_in(self, name: str, people: Iterable[str], sets: Iterable[ImageSet]) -> str | None:
         """How the set called `name` is known to hold some of them, if it is."""
-        named = [person for person in people if person and not is_number(person)]
+        named = [person for person in dict.fromkeys(people) if person and not is_number(person)]
         if shared := {named[match.ours] for match in same_in_both(named, self.names)}:
             return (
                 f"{len(shared):,} of the {len(named):,} people in {name}, such as "

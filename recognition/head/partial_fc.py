@@ -26,7 +26,13 @@ from recognition.head.exchange import Exchange, GlobalBatch
 from recognition.head.kernels import Kernels, LossRule, choose_kernels, without_autocast
 from recognition.head.margins import ArcFace, Margin, NegativeRules
 from recognition.head.pending import PendingGradient, RecordedWalk
-from recognition.head.sampling import ascending, sample_classes, seeded_generator
+from recognition.head.sampling import (
+    Choice,
+    ascending,
+    sample_classes,
+    seeded_generator,
+    with_chosen,
+)
 from recognition.head.walk import Walk
 
 _STATISTICS = ("accuracy", "target_cosine", "embedding_norm")
@@ -53,6 +59,8 @@ class PartialFC(nn.Module):
     Args:
         margin: None is `ArcFace(0.5)`.
         sample_rate: the share of each rank's classes in a step. The batch's own are always in.
+        sampler: chooses negative classes, which then come before the random ones. It is given a
+            `Choice`, and returns class numbers, the most wanted first.
         init: "normal" is N(0, 0.01²); "xavier" is Xavier normal for the whole matrix.
         sub_centers: centres a class, in consecutive rows. A class's cosine is their maximum.
         filter_threshold: a negative cosine above this is set to 0, as a likely wrong label.
@@ -69,7 +77,10 @@ class PartialFC(nn.Module):
         centers: this rank's rows, for the classes `shard.start` to `shard.stop` − 1.
         calls: training calls so far. With `seed` and the rank, it decides the negatives.
         statistics: the last batch's accuracy, target_cosine and embedding_norm, as tensors.
+        sample_losses: the loss of each sample of the last global batch, rank after rank.
     """
+
+    sampler: Callable[[Choice], Tensor] | None
 
     def __init__(
         self,
@@ -79,6 +90,7 @@ class PartialFC(nn.Module):
         margin: Margin | None = None,
         scale: float = 64.0,
         sample_rate: float = 1.0,
+        sampler: Callable[[Choice], Tensor] | None = None,
         seed: int = 0,
         group: Group = None,
         device: torch.device | str | None = None,
@@ -120,6 +132,8 @@ class PartialFC(nn.Module):
         self.tile_size, self.fused, self.whole_state = tile_size, fused, whole_state
         self.shard = balanced_shard(num_classes, world_size(group), rank(group))
         self.calls = 0
+        vars(self)["sampler"] = sampler  # Even a module is no part of the head's own state.
+        self.sample_losses = torch.zeros(0)
         self.statistics: dict[str, Tensor] = {}
         self.pending = PendingGradient(int(logit_budget_mb * 2**20))
         self._exchange = Exchange(num_classes, ignore_index, group)
@@ -169,6 +183,7 @@ class PartialFC(nn.Module):
 
             self.calls += self.training
             self.statistics = dict(zip(_STATISTICS, loss.statistics, strict=True))
+            self.sample_losses = loss.losses
             if return_outputs:
                 return loss.mean, self._outputs(walk, rules, batch, loss.target_logits, loss.losses)
         return loss.mean
@@ -204,7 +219,7 @@ class PartialFC(nn.Module):
             target_cosines = all_reduce(target_cosines.clone(), group=self.group)
             self._observe(target_cosines, batch)
         rules = NegativeRules(per_class, self.filter_threshold, self.margin, target_cosines)
-        rows = self._sample(targets.classes, kernels)
+        rows = self._sample(targets.classes, batch, kernels)
         if per_class > 1:
             rows = (rows[:, None] * per_class + torch.arange(per_class, device=rows.device)).view(
                 -1
@@ -227,7 +242,7 @@ class PartialFC(nn.Module):
         )
         return walk, rules
 
-    def _sample(self, positives: Tensor, kernels: Kernels) -> Tensor:
+    def _sample(self, positives: Tensor, batch: GlobalBatch, kernels: Kernels) -> Tensor:
         """This step's classes, ascending and counted from the shard's start."""
         classes, device = len(self.shard), self.centers.device
         wanted = max(1, round(self.sample_rate * classes))
@@ -235,7 +250,19 @@ class PartialFC(nn.Module):
             return torch.arange(classes, device=device)
         seed = derive_seed(self.seed, "negatives", self.calls, rank(self.group))
         generator = seeded_generator(seed, device)
-        return ascending(sample_classes(positives, classes, wanted, generator, kernels))
+        sampled = sample_classes(positives, classes, wanted, generator, kernels)
+        if self.sampler is not None:
+            choice = Choice(
+                embeddings=batch.directions.detach(),
+                labels=batch.labels,
+                centers=self.centers,
+                classes=range(self.shard.start, self.shard.stop),
+                count=wanted,
+                calls=self.calls,
+                generator=generator,
+            )
+            sampled = with_chosen(self.sampler(choice), choice, positives, sampled)
+        return ascending(sampled)
 
     @torch.no_grad()
     def _outputs(

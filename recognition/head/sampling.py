@@ -1,12 +1,14 @@
 """Class-centre sampling whose cost grows with the sample, not with the number of classes."""
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from recognition.distributed import Group, all_gather, rank
+from recognition.errors import InputError
 from recognition.head.kernels import Kernels
 from recognition.head.labels import agree_on_shards
 
@@ -66,6 +68,37 @@ def sample_classes(
     if size < min(len(positives), num_classes):
         size = max(size, int(is_new[: len(positives)].sum()))
     return stream[torch.nonzero_static(is_new, size=size).view(-1)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Choice:
+    """What a sampler of negative classes may go by. It chooses among this rank's classes."""
+
+    embeddings: Tensor  # (B, D): the global batch, as unit vectors
+    labels: Tensor  # (B,)
+    centers: Tensor  # this rank's rows, which are not of unit length
+    classes: range  # the numbers of this rank's classes
+    count: int  # how many of them a step takes, the batch's own included
+    calls: int  # the head's training calls so far: one for each micro-batch
+    generator: torch.Generator  # It depends only on the seed, `calls` and the rank.
+
+
+def with_chosen(chosen: Tensor, choice: Choice, positives: Tensor, sampled: Tensor) -> Tensor:
+    """As many as `sampled`: the positives, then the `chosen` of this shard, then random ones."""
+    chosen = torch.as_tensor(chosen, device=sampled.device)
+    if chosen.dim() != 1 or (
+        len(chosen) and (chosen.is_floating_point() or chosen.dtype == torch.bool)
+    ):
+        raise InputError(
+            f"The head's sampler returned {chosen.dtype} of shape {tuple(chosen.shape)}. Return "
+            "one row of class numbers."
+        )
+    stream = torch.cat([positives.long(), chosen.long() - choice.classes.start, sampled.long()])
+    stream = stream[(stream >= 0) & (stream < len(choice.classes))]
+    distinct, inverse = stream.unique(return_inverse=True)
+    places = torch.arange(len(stream), device=stream.device)
+    firsts = torch.full_like(distinct, len(stream)).scatter_reduce_(0, inverse, places, "amin")
+    return distinct[firsts.argsort()[: len(sampled)]].to(sampled.dtype)
 
 
 def seeded_generator(seed: int, device: torch.device) -> torch.Generator:

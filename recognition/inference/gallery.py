@@ -25,9 +25,9 @@ from recognition.errors import InputError
 from recognition.files import atomic_path, stamp_of
 from recognition.inference.detector import FaceDetector
 from recognition.inference.embedder import Embedder
+from recognition.inference.faces import face_pixels
 from recognition.inference.neighbours import neighbours
 from recognition.inference.quality import POOR
-from recognition.inference.recognizer import face_pixels
 from recognition.inference.stored import StoredFaces
 from recognition.inference.subjects import RIVAL_SHARE, most_alike, readable, survey
 from recognition.inference.thresholds import MARGIN, Thresholds, evenly_by_person

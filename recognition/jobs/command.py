@@ -80,21 +80,17 @@ def _show(composer: "Composer", arguments: argparse.Namespace) -> None:
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
-    parser, words = _parser(), []
-    for word in argv:
-        if word.startswith("--cfg="):
-            words += word.split("=", 1)
-        elif os.environ.get("WANDB_SWEEP_ID") and re.match(r"--\+*[\w./]+=", word):
-            words.append(word[2:])  # `wandb agent` writes a setting as --key=value.
-        else:
-            words.append(word)
+    parser, words = _parser(), list(argv)
+    if os.environ.get("WANDB_SWEEP_ID"):  # `wandb agent` writes a setting as --key=value.
+        words = [word[2:] if re.match(r"--\+*[\w./]+=", word) else word for word in words]
+    for place, word in enumerate(words):
+        following = words[place + 1 : place + 2]
+        if word in ("--cfg", "-c") and not set(following) & set(_CFG_PARTS):
+            words[place] = "--cfg=job"  # Or the first override would be taken for the part.
     arguments = parser.parse_intermixed_args(words)
     if arguments.allow_code:
         arguments.overrides.append(f"allow_code=[{','.join(arguments.allow_code)}]")
-    if arguments.cfg:  # Hydra wants a part after it, and this command never has.
-        arguments.cfg = next((word for word in arguments.overrides if word in _CFG_PARTS), "job")
-        arguments.overrides = [word for word in arguments.overrides if word != arguments.cfg]
-    elif arguments.resolve or arguments.package:
+    if not arguments.cfg and (arguments.resolve or arguments.package):
         parser.error("--resolve and --package go with --cfg")
     if arguments.nproc_per_node is not None and not 1 <= arguments.nproc_per_node <= 1024:
         parser.error("--nproc-per-node takes a number from 1 to 1024")
@@ -118,8 +114,8 @@ def _parser() -> argparse.ArgumentParser:
     add("overrides", nargs="*", metavar="KEY=VALUE", help="such as data.root=PATH")
     mode("--multirun", "-m", action="store_true", help="sweep, as in: -m seed=0,1")
     add("--nproc-per-node", type=int, metavar="N", help="with --multirun: processes for each job")
-    meaning = "print all settings, and exit; job, hydra or all may follow"
-    mode("--cfg", "-c", action="store_true", help=meaning)
+    meaning = "print all settings, and exit"
+    mode("--cfg", "-c", nargs="?", const="job", choices=_CFG_PARTS, help=meaning)
     add("--resolve", action="store_true", help="with --cfg: fill in every ${...}")
     add("--package", "-p", metavar="KEY", help="with --cfg: print only this section")
     meaning = "the settings to start from, such as a run's config.yaml"

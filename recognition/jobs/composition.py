@@ -1,11 +1,10 @@
 """From overrides and files to a checked config, through Hydra; and its errors in plain words."""
 
-import difflib
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,18 +22,25 @@ from hydra.types import RunMode
 from omegaconf import OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from recognition.backbones import BACKBONE_NAMES
-from recognition.config import RESERVED_KEYS, SCHEMAS, Config, flattened
+from recognition.config import Config, DataConfig, flattened
 from recognition.errors import InputError
 from recognition.jobs import config_folder
-from recognition.runs.migration import REMOVED_KEYS
+from recognition.jobs.schemas import BASES, checked, not_a_setting
+from recognition.runs.migration import migrated_file
 
 _PATH_KEYS = (
     *("data.root", "data.exclude", "data.images", "eval.sets", "init_from", "output_dir"),
     *("teacher.model", "teacher.data", "train.frozen", "hydra.run.dir", "hydra.sweep.dir"),
-    *("allow_code", "continue_from"),
+    *("allow_code", "continue_from", "data.cache", "data.labels_from"),
 )
-_SECTIONS_WITH_TYPE = ("backbone", "augmentation", "loss")
+_SECTIONS_WITH_TYPE = ("backbone", "augmentation", "loss", "optimizer")
+_OPEN_SECTIONS = (
+    "callbacks",
+    "data.sampler",
+    "head.sampler",
+    "optimizer.lr_factors",
+    "optimizer.arguments",
+)
 # A value in quotes, or a list with such an item.
 _QUOTED_VALUE = re.compile(r"(\[(.*,)?)?\s*['\"]")
 _COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![^\[{]*[\]}])")
@@ -50,11 +56,11 @@ def in_hydras_grammar(overrides: Sequence[str], sweeping: bool = False) -> list[
     result, typed = [], keys_of(overrides)
     for override in overrides:
         key, equals, value = override.partition("=")
-        if key in ("+experiment", "++experiment"):  # Hydra's manual adds it; here it is listed.
-            key = "experiment"
         section, dot, _ = key.partition(".")
         if dot and section in _SECTIONS_WITH_TYPE and f"{section}.type" in typed:
             key = f"++{key}"  # Only the user's class knows its keys.
+        elif any(f"{key}.".startswith(f"{name}.") for name in _OPEN_SECTIONS):
+            key = f"++{key}"
         is_sweep = sweeping and not key.startswith("hydra.")
         if key in _PATH_KEYS and not _QUOTED_VALUE.match(value):
             equals = "="
@@ -111,21 +117,6 @@ def explain(error: BaseException, overrides: Sequence[str], folders: Sequence[Pa
     return "The settings are not valid. " + "\n  ".join(lines)
 
 
-def not_a_setting(name: str) -> str:
-    keys = {key for (group, _), schema in SCHEMAS.items() for key in _keys(schema, group)}
-    keys |= {f"{section}.{key}" for section, reserved in RESERVED_KEYS.items() for key in reserved}
-    close = difflib.get_close_matches(name, keys - {name}, n=1, cutoff=0.75)
-    hint = f" Did you mean {close[0]}?" if close else ""
-    return f"{name} is not a setting of this run.{hint} Add --cfg to list them all."
-
-
-def _keys(schema: Any, prefix: str | None) -> Iterator[str]:
-    for name, field in getattr(schema, "__dataclass_fields__", {}).items():
-        key = f"{prefix}.{name}" if prefix else name
-        yield key
-        yield from _keys(field.type, key)
-
-
 def _file_without_package(
     message: str, overrides: Sequence[str], folders: Sequence[Path]
 ) -> Path | None:
@@ -180,10 +171,7 @@ def store(file: Path, root_file: Path) -> str:
     sections become options of their groups, so that they are checked, and `optimizer=lamb` can
     replace one.
     """
-    settings = _read(file)
-    for section, key in (removed.split(".") for removed in REMOVED_KEYS):
-        if isinstance(settings.get(section), dict):
-            settings[section].pop(key, None)
+    settings: Any = migrated_file(_read(file))
     if "defaults" not in settings:
         root = _read(root_file)
         for entry in root["defaults"]:
@@ -202,7 +190,7 @@ def store(file: Path, root_file: Path) -> str:
 
 def _bases(group: str, section: dict[str, Any], usual: str) -> list[str]:
     """The option that gives the keys which the section leaves out."""
-    if (group, "base") in SCHEMAS and group != "data":
+    if (group, "base") in BASES and group != "data":
         return ["base"]
     if group in ("optimizer", "schedule"):
         return [str(section.get("name", usual))]
@@ -256,7 +244,7 @@ class Composer:
     def opened(self, overrides: Sequence[str]) -> Iterator[tuple[Any, str]]:
         """Hydra, and the name of the config to start from. Its errors become InputErrors."""
         version.setbase("1.3")
-        for (group, name), schema in SCHEMAS.items():
+        for (group, name), schema in BASES.items():
             ConfigStore.instance().store(group=group, name=name, node=schema)
         # As @hydra.main does it. That would also have every rank make a folder and a log.
         search_path = create_config_search_path(str(config_folder()))
@@ -293,25 +281,37 @@ class Composer:
                 del composed["hydra"]
             if folder and "output_dir" not in typed:
                 composed.output_dir = folder
-            return checked(composed, typed), section
+            return checked(composed, self.stated_keys(overrides, section)), section
+
+    def stated_keys(self, overrides: Sequence[str], hydra_section: Any) -> frozenset[str]:
+        """Those in the command and in the user's own files, and not in our recipes."""
+        stated = set(keys_of(overrides))
+        if self.file:
+            stated |= _stated_in(_read(self.file))
+        for group, option in hydra_section.runtime.choices.items():
+            files = (folder / group / f"{option}.yaml" for folder in self.folders)
+            if (file := next(filter(Path.is_file, files), None)) and file.stat().st_size:
+                is_section = group in Config.__dataclass_fields__
+                settings = OmegaConf.to_container(OmegaConf.load(file))
+                assert isinstance(settings, dict)
+                is_section = is_section and group not in settings
+                stated |= {group, *_stated_in({group: settings} if is_section else settings)}
+        return frozenset(stated)
 
 
-def checked(composed: Any, typed_keys: frozenset[str]) -> Config:
-    """From composed settings without Hydra's section."""
-    if "backbone.type" in typed_keys and composed.backbone.get("name") in BACKBONE_NAMES:
-        # The class replaces the group's option, of which only the sizes still mean something.
-        kept = typed_keys | {"backbone.embedding_dim", "backbone.image_size"}
-        with open_dict(composed):
-            for key in [name for name in composed.backbone if f"backbone.{name}" not in kept]:
-                del composed.backbone[key]
-    config = OmegaConf.to_object(composed)
-    assert isinstance(config, Config)
-    # With "+", Hydra adds any key, even one that nothing will read.
-    given: Any = OmegaConf.to_container(composed)
-    if unknown := sorted(flattened(given).keys() - flattened(asdict(config)).keys()):
-        raise InputError(not_a_setting(unknown[0]))
-    config.typed_keys = typed_keys
-    return config
+def _stated_in(settings: Mapping[Any, Any]) -> set[str]:
+    """A file that lists every setting, as --cfg prints them, states only what is no default."""
+    flat = flattened(settings)
+    for entry in settings.get("defaults", ()):
+        if isinstance(entry, dict):  # It chooses an option, as in "override /backbone: ir".
+            flat |= {key.split()[-1].lstrip("/"): option for key, option in entry.items()}
+    if not settings.keys() >= {"seed", "backbone", "checkpoint", "log", "wandb"}:
+        return set(flat)
+    backbone = _read(config_folder() / "backbone" / "small.yaml")
+    optimizers = (config_folder() / "optimizer").glob(f"{flat.get('optimizer.name')}.yaml")
+    defaults = flattened({"backbone": backbone, "optimizer": next(map(_read, optimizers), {})})
+    defaults["data.synthetic_images"] = DataConfig.synthetic_images
+    return {key for key, value in flat.items() if key not in defaults or defaults[key] != value}
 
 
 def check_composed(composed: Any) -> None:

@@ -21,7 +21,7 @@ from recognition.backbones import allowing_code
 from recognition.config import Config, as_yaml
 from recognition.distributed import failing_together, gather_json, rank
 from recognition.errors import InputError
-from recognition.jobs.composition import Composer, checked, keys_of
+from recognition.jobs.composition import Composer
 from recognition.jobs.endings import (
     Ending,
     catching_stop_signals,
@@ -30,6 +30,7 @@ from recognition.jobs.endings import (
     tell_launcher,
 )
 from recognition.jobs.launcher import main as launch
+from recognition.jobs.schemas import checked
 from recognition.runs.results import read_run
 from recognition.terminal import remark
 from recognition.training.run import train
@@ -51,7 +52,9 @@ class Job:
             with reporting_once(), env_override({"WANDB_RUN_GROUP": group}):
                 composed.output_dir = str(folder)
                 with self.composer.opened(section.overrides.task):
-                    config = checked(composed, keys_of(section.overrides.task))
+                    config = checked(
+                        composed, self.composer.stated_keys(section.overrides.task, section)
+                    )
                 with _following(self.sweeper_pid) if in_pool else nullcontext():
                     is_alone = self.processes == 1
                     status = run_job(config) if is_alone else _launch(config, self.processes)
@@ -77,7 +80,7 @@ class Job:
 def run_job(config: Config) -> int:
     """Returns the exit status: 0, or 128 + the signal that stopped the run."""
     with allowing_code(config.allowed_classes):
-        stop_signal = train(config, catching_stop_signals)
+        stop_signal = train(config, catching_stop_signals).stop_signal
     if stop_signal:
         tell_launcher(Ending.INTERRUPTED if stop_signal == signal.SIGINT else Ending.SAVED)
     return 128 + stop_signal if stop_signal else 0
@@ -112,12 +115,13 @@ def _following(sweeper_pid: int) -> Iterator[None]:
 
 def _launch(config: Config, processes: int) -> int:
     """Be the job's torchrun, so that its processes save and stop if this one is killed."""
-    # Said again, as only the command line overrules the backbone of init_from.
-    typed = {"backbone.name" if key == "backbone" else key for key in config.typed_keys}
+    # Said again, as a file of all the settings does not show that a default was stated.
+    settings = {f"backbone.{key}": value for key, value in config.backbone.items()}
+    settings["optimizer.lr"] = config.optimizer.lr
     overrides = [
-        f"backbone.{key}={json.dumps(value, ensure_ascii=False)}"
-        for key, value in config.backbone.items()
-        if f"backbone.{key}" in typed
+        f"{key}={json.dumps(value, ensure_ascii=False)}"
+        for key, value in settings.items()
+        if config.states(key) or (key == "backbone.name" and config.states("backbone"))
     ]
     environment = {
         "PYTHONPATH": os.pathsep.join(sys.path),

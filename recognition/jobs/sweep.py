@@ -14,7 +14,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.types import RunMode
 from omegaconf import OmegaConf
 
-from recognition.config import LONGEST_WAIT, check_folder, flattened, must_match
+from recognition.config import LONGEST_WAIT, flattened, must_match
 from recognition.distributed import choose_device, process_group
 from recognition.errors import InputError
 from recognition.jobs.composition import (
@@ -29,6 +29,7 @@ from recognition.jobs.composition import (
 )
 from recognition.jobs.endings import keeping_signal_handlers
 from recognition.jobs.job import Job
+from recognition.runs.best import Metric
 from recognition.runs.folder import RunLayout
 from recognition.runs.migration import default_output_dir
 from recognition.terminal import remark
@@ -67,7 +68,6 @@ def run_sweep(composer: Composer, overrides: Sequence[str], processes: int) -> A
         if not (folder := common.hydra.sweep.dir):
             folder = _sweep_folder(common)
             overrides.append(f"hydra.sweep.dir={quoted(folder)}")
-        check_folder(str(folder))
         if not as_written(common, "hydra.sweep.subdir"):
             overrides.append("hydra.sweep.subdir=${job_folder:}")
         # A launcher answers KeyboardInterrupt by killing its jobs, before they have saved.
@@ -81,8 +81,9 @@ def run_sweep(composer: Composer, overrides: Sequence[str], processes: int) -> A
 
 
 def _direction(common: Any, typed: frozenset[str]) -> list[str]:
-    """Sweepers minimise unless told, and of a job's figures only the EER is better when lower."""
-    is_lower_better = str(common.checkpoint.best_metric).endswith("/eer")
+    """Sweepers minimise unless they are told."""
+    saving = common.checkpoint
+    is_lower_better = Metric.named(saving.best_metric or "", saving.best_direction).is_lower_better
     settings = {
         "hydra.sweeper.direction": "minimize" if is_lower_better else "maximize",  # Optuna
         "hydra.sweeper.optim.maximize": not is_lower_better,  # Nevergrad

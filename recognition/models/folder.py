@@ -1,9 +1,11 @@
 """Our own format: a folder with model.safetensors and model.json."""
 
 import errno
+import json
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -28,6 +30,7 @@ DESCRIPTION_FILE = "model.json"
 # A checkpoint is written before it is verified. This is its description with what that found.
 THRESHOLDS_FILE = "thresholds.json"
 FINAL_MODEL, CHECKPOINTS = "model", "checkpoints"  # in a run's folder
+BEST, BEST_RECORD = "best", "best.json"  # likewise: a link, and a file that says the same
 
 
 def plain_weights(backbone: nn.Module) -> dict[str, Tensor]:
@@ -95,6 +98,16 @@ def checkpoints_in(run: Path) -> dict[int, Path]:
     return dict(sorted(((int(path.name[5:]), path) for path in paths), reverse=True))
 
 
+def best_model_in(run: Path) -> Path | None:
+    """By the link, or by the record where the storage or a copy has no links."""
+    places = [run / BEST]
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        recorded = json.loads((run / BEST_RECORD).read_bytes())["model"]
+        if re.fullmatch(r"checkpoints/step-[0-9]+(/average)?|inherited", recorded):
+            places.append(run / recorded)
+    return next((place for place in places if (place / DESCRIPTION_FILE).is_file()), None)
+
+
 def latest_model_folder(path: str | os.PathLike[str]) -> Path | None:
     """The folder with the model that `path` stands for, or None if it is not one of ours.
 
@@ -103,6 +116,8 @@ def latest_model_folder(path: str | os.PathLike[str]) -> Path | None:
     path = Path(path).expanduser()
     if path.name in (WEIGHTS_FILE, DESCRIPTION_FILE) and path.is_file():
         path = path.parent
+    if path.name == BEST and not path.exists():
+        path = best_model_in(path.parent) or path
     candidates = [path, path / FINAL_MODEL, *checkpoints_in(path).values()]
     return next((folder for folder in candidates if (folder / DESCRIPTION_FILE).is_file()), None)
 

@@ -11,9 +11,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from recognition.models.folder import DESCRIPTION_FILE, checkpoints_in, latest_model_folder
+from recognition.models.folder import best_model_in, checkpoints_in, latest_model_folder
 
-BEST, METRICS_FILE = "best", "metrics.jsonl"  # in a run's folder
+METRICS_FILE = "metrics.jsonl"  # in a run's folder
 # On a line of the log: this step is not proven to beat the model that the run began with.
 UNPROVEN_KEY = "unproven"
 _FOLDS = 10
@@ -51,9 +51,9 @@ def _verified_lines(run: Path) -> dict[int, _Line]:
 
 
 def _best_model(run: Path, lines: dict[int, _Line]) -> Path | None:
-    if (run / BEST / DESCRIPTION_FILE).is_file():
-        return run / BEST
-    # Some file systems and copies have no links, but the checkpoint is kept all the same.
+    if best := best_model_in(run):
+        return best
+    # A copy of an earlier release's run may lack the link, but has the checkpoint all the same.
     saved = checkpoints_in(run)
     steps = [step for step in saved if step in lines and UNPROVEN_KEY not in lines[step]]
     if not steps:

@@ -38,8 +38,8 @@ class Sgd(torch.optim.SGD):
 
     def _before_update(self) -> None:
         for group in self.param_groups:
-            for parameter in group["params"] if group["momentum"] else []:
-                if parameter.grad is not None:
+            for parameter in group["params"]:
+                if group["momentum"] and parameter.grad is not None:
                     self._zeros_at_first(parameter, "momentum_buffer")
 
     def _zeros_at_first(self, parameter: Tensor, key: str) -> Tensor:
@@ -52,29 +52,27 @@ class Sgd(torch.optim.SGD):
 class Muon(Sgd):
     """SGD, whose `filters` step along their orthogonalised Nesterov momentum instead.
 
-    `groups` are SGD's, and hold the other parameters. The filters shrink by `filter_lr` ×
-    `filter_decay` a step. A step overwrites their gradients. In memory a filter comes after
+    `groups` are SGD's, and hold the other parameters. The filters shrink by their group's `lr` ×
+    `weight_decay` a step. A step overwrites their gradients. In memory a filter comes after
     the one before it, as it does in the contiguous and the channels-last layout.
     """
 
     def __init__(
         self,
         groups: list[dict[str, Any]],
-        filters: list[Tensor],
-        *,
+        filter_groups: list[dict[str, Any]],
         lr: float,
         momentum: float,
         weight_decay: float,
-        filter_lr: float,
-        filter_decay: float,
     ) -> None:
-        last = {"params": filters, "lr": filter_lr, "weight_decay": filter_decay, "momentum": 0.0}
-        super().__init__([*groups, last], lr, momentum, weight_decay)
+        plain_steps = [group | {"momentum": 0.0} for group in filter_groups]
+        super().__init__([*groups, *plain_steps], lr, momentum, weight_decay)
+        self._filters = [weight for group in filter_groups for weight in group["params"]]
         self._scratch: tuple[list[int], Stacks] | None = None
 
     def _before_update(self) -> None:
         super()._before_update()
-        filters = [weight for weight in self.param_groups[-1]["params"] if weight.grad is not None]
+        filters = [weight for weight in self._filters if weight.grad is not None]
         if not filters:
             return
         if self._scratch is None or self._scratch[0] != list(map(id, filters)):

@@ -4,6 +4,7 @@ manifest.json                      format version, sizes, checksums, settings an
 model.safetensors, model.json      the backbone, as in a run's model/
 trainer.safetensors                the backbone's optimizer state, and other named objects' tensors
 classes.jsonl                      each class's name, as one JSON string a line
+rank-N.safetensors                 that rank's own state of the user's classes, if they have any
 centers-START-STOP.safetensors     those global rows of the centres and their optimizer state
 """
 
@@ -25,7 +26,7 @@ from recognition.errors import InputError
 from recognition.files import flush_to_disk, sha256_of
 from recognition.models.description import Facts
 from recognition.models.folder import DESCRIPTION_FILE, WEIGHTS_FILE, save_tensors, save_weights
-from recognition.runs.migration import migrated
+from recognition.runs.migration import migrated_manifest
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -86,7 +87,7 @@ class CheckpointReader:
             )
         if digest != _digest(self.manifest):
             raise DamagedCheckpoint(f"{folder / MANIFEST} does not match its checksum")
-        self.manifest["settings"] = migrated(self.manifest["settings"])
+        self.manifest = migrated_manifest(self.manifest)
 
     def verify(self, name: str) -> Path:
         path = self._existing(name)
@@ -154,16 +155,19 @@ def _digest(manifest: Mapping[str, Any]) -> str:
 
 @dataclass
 class Snapshot:
-    """A rank's part of a checkpoint. All but the centres is left to rank 0."""
+    """A rank's part of a checkpoint. Nearly all but the centres is left to rank 0."""
 
     first_row: int
     rows: Mapping[str, Tensor]
     values: dict[str, Any]  # for the manifest
     model: tuple[dict[str, Tensor], Mapping[str, Any], Facts] | None = None  # with its spec
     tensors: dict[str, Tensor] = field(default_factory=dict)
+    own_file: str = TRAINER_FILE  # for `tensors`
 
     def write(self, folder: Path, class_names: Path) -> FileRecords:
         records = write_rows(folder, self.first_row, self.rows) if self.rows else {}
+        if self.tensors or self.model is not None:
+            records |= write_tensors(folder / self.own_file, self.tensors)
         if self.model is None:
             return records
         if not all(tensor.isfinite().all() for tensor in self.model[0].values()):
@@ -175,4 +179,4 @@ class Snapshot:
         shutil.copyfile(class_names, folder / CLASSES_FILE)
         for name in (WEIGHTS_FILE, DESCRIPTION_FILE, CLASSES_FILE):
             records |= record_file(folder / name)
-        return records | write_tensors(folder / TRAINER_FILE, self.tensors)
+        return records

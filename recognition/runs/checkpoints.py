@@ -7,6 +7,7 @@ import shlex
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -24,6 +25,7 @@ from recognition.files import (
     write_text_atomically,
 )
 from recognition.models.folder import THRESHOLDS_FILE
+from recognition.runs.best import BestSoFar
 from recognition.runs.checkpoint_files import (
     MANIFEST,
     CheckpointReader,
@@ -150,10 +152,10 @@ class Checkpoints:
         self._run, self._keep, self._content, self._writer = run, keep, content, writer
         self._settings = migrated(json.loads(json.dumps(settings)))
         self._saved_step: int | None = None  # or being saved
-        self._best_step: int | None = None
+        self._best = BestSoFar()
         self._complete: Callable[[Path], None] | None = None
         self._is_writing = self._has_warned = False
-        self._pruning = threading.Lock()
+        self._pruning = threading.RLock()
         names = [path.name for path in run.saved_checkpoints().values()]
         self._candidates = [run.checkpoints / name for name in gather_json(names)[0]]
 
@@ -230,12 +232,21 @@ class Checkpoints:
         if self._writer is not None:
             self._writer.wait()
 
-    def keep_best(self, step: int | None, complete: Callable[[Path], None] | None = None) -> None:
-        """Never prune this step. Once it is written, `complete` it and point `best` at it."""
+    def keep_best(self, best: BestSoFar, complete: Callable[[Path], None] | None = None) -> None:
+        """Never prune its step. Once that is written, `complete` it and point `best` at it."""
         with self._pruning:
-            self._best_step, self._complete = step, complete
+            self._best, self._complete = replace(best), complete
             if not self._is_writing:
                 self._prune()
+
+    def save_as_best(self, state: Saved, best: BestSoFar, complete: Callable[[Path], None]) -> None:
+        """`complete` adds to the checkpoint what verification has found."""
+        if state.step == self._saved_step:
+            self.keep_best(best, complete)
+            return
+        self.wait()
+        self._best, self._complete = replace(best), complete
+        self.save(state, background=True)
 
     def _write(self, snapshot: Snapshot, group: Group) -> None:
         step = snapshot.values["step"]
@@ -257,6 +268,7 @@ class Checkpoints:
                         **self._notes,
                     }
                     with naming_failures(final):
+                        self._complete_if_best(step, unfinished)
                         write_manifest(unfinished, {**snapshot.values, **run, "files": files})
                     unfinished.rename(final)
                     flush_to_disk(final.parent)
@@ -272,20 +284,25 @@ class Checkpoints:
             if rank() == 0:
                 write_text_atomically(self._run.saved_step, f"{step}\n")
 
+    def _complete_if_best(self, step: int, checkpoint: Path) -> None:
+        with self._pruning:
+            if step == self._best.step and self._complete:
+                self._complete(checkpoint)
+                self._complete = None
+
     def _prune(self) -> None:
         """Keep the newest ones, those at the multiples, the best, and any with a further file."""
         if rank() != 0:
             return
-        found, best = self._run.saved_checkpoints(), self._best_step
-        if best in found and self._complete:
-            self._complete(found[best])
-            self._complete = None
-        problem = point_best_at(self._run, found[best], self._settings) if best in found else None
-        if problem and not self._has_warned:
-            self._has_warned = True
-            logger.warning(
-                f"{problem} The best checkpoint is kept all the same: so far, step {best}."
-            )
+        found, best = self._run.saved_checkpoints(), self._best.step
+        if best in found:
+            self._complete_if_best(best, found[best])
+            if problem := point_best_at(self._run, found[best], self._best, self._settings):
+                if not self._has_warned:
+                    logger.warning(
+                        f"{problem} The best checkpoint is kept all the same: so far, step {best}."
+                    )
+                self._has_warned = True
         for step in list(found)[self._keep :]:
             if step != best and not self._is_for_good(step) and _holds_only_its_own(found[step]):
                 # Renamed first, so that a half-deleted one is never taken for a checkpoint.
@@ -327,17 +344,22 @@ def _holds_only_its_own(checkpoint: Path) -> bool:
     return all(path.name in own or path.name.startswith(".") for path in checkpoint.iterdir())
 
 
-def point_best_at(run: RunLayout, checkpoint: Path, settings: object) -> str | None:
-    """Returns why that could not be done, if it could not."""
+def point_best_at(
+    run: RunLayout, checkpoint: Path, best: BestSoFar, settings: object
+) -> str | None:
+    """Returns why the link could not be made, if it could not."""
+    model = checkpoint / AVERAGE if (checkpoint / AVERAGE).exists() else checkpoint
+    if best.figures:  # An earlier release's checkpoint has none, and its run's lines tell them.
+        best.write(run.best_record, model.relative_to(run.path).as_posix())
     is_link = run.best.is_symlink()
     copied_step = None if is_link else _copied_step(run.best, settings)
     places = ("checkpoints/step-*", f"checkpoints/step-*/{AVERAGE}", run.inherited.name)
     is_ours = any(map(run.best.readlink().match, places)) if is_link else copied_step is not None
     if not is_ours and (is_link or run.best.exists()):
         return f"{run.best} is not this run's link, so it stays as it is."
-    link, average = partial_path(run.best), checkpoint / AVERAGE
+    link = partial_path(run.best)
     try:
-        link.symlink_to((average if average.exists() else checkpoint).relative_to(run.path))
+        link.symlink_to(model.relative_to(run.path))
         if copied_step is not None:  # A copy of the run has turned the link into a folder.
             if run.checkpoint(copied_step).exists():
                 remove(run.best.rename(partial_path(run.best)))

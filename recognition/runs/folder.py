@@ -19,6 +19,8 @@ from recognition.distributed import failing_together, gather_json, rank, world_s
 from recognition.errors import InputError, PassingError
 from recognition.files import atomic_path, remove, write_text_atomically
 from recognition.models.folder import (
+    BEST,
+    BEST_RECORD,
     CHECKPOINTS,
     DESCRIPTION_FILE,
     FINAL_MODEL,
@@ -26,7 +28,7 @@ from recognition.models.folder import (
     latest_model_folder,
     read_model_folder,
 )
-from recognition.models.recommended import BEST, METRICS_FILE
+from recognition.models.recommended import METRICS_FILE
 from recognition.runs.checkpoint_files import MANIFEST
 
 logger = logging.getLogger(__name__)
@@ -63,6 +65,8 @@ class RunLayout:
         self.unreadable = path / "unreadable.txt"
         self.checkpoints = path / CHECKPOINTS
         self.best = path / BEST
+        self.best_record = path / BEST_RECORD
+        self.incidents = path / "incidents.jsonl"
         self.inherited = path / "inherited"  # the best model of a fine-tune that this run continues
         self.model = path / FINAL_MODEL
         self.average = path / AVERAGE
@@ -183,7 +187,9 @@ class RunFolder(RunLayout):
             _CONFIG_HEADER.encode()
         )
         written = self.config, self.metrics, self.class_names, self.unreadable, self.parent
-        ours_to_replace = [] if is_ours else [*written, self.inherited]
+        ours_to_replace = (
+            [] if is_ours else [*written, self.inherited, self.best_record, self.incidents]
+        )
         for path in (self.model, self.average, *ours_to_replace):
             if path.exists():
                 raise InputError(
@@ -266,7 +272,7 @@ class RunFolder(RunLayout):
                 probe.unlink(missing_ok=True)
 
 
-def records(path: Path) -> Iterator[dict[str, Any]]:
+def records(path: Path, warns: bool = True) -> Iterator[dict[str, Any]]:
     """The lines of a metrics.jsonl."""
     skipped = []
     with path.open(encoding="utf-8-sig", errors="replace") as lines:
@@ -279,7 +285,7 @@ def records(path: Path) -> Iterator[dict[str, Any]]:
                 yield record
             elif line.strip():
                 skipped.append(number)
-    if skipped:
+    if skipped and warns:
         logger.warning(
             f"{path}: the curves leave out {len(skipped):,} line(s), such as line {skipped[0]}, "
             "that are not a JSON object with a step."

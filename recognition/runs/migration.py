@@ -35,6 +35,7 @@ KEYS_ADDED_LATER: dict[str, Any] = {
     **{"teacher.weight": 40.0, "teacher.batch_size": 32, "teacher.blend": 0.0},
     "teacher.sees_originals": False,
     **{"augmentation.mask": 0.0, "augmentation.tiny": 0.0},
+    "optimizer.type": None,
     **{"adapter.name": "none", "adapter.rank": 8, "adapter.alpha": 16.0},
 }
 REMOVED_KEYS = ("augmentation.batched",)
@@ -57,6 +58,28 @@ def migrated(settings: Mapping[str, Any]) -> dict[str, Any]:
     if _margin_name(kept) in (*_KEYLESS_MARGINS, "ArcFace", "CombinedMargin"):
         kept.setdefault(GRADIENT_KEY, False)
     return kept | {key: value for key, value in KEYS_ADDED_LATER.items() if key not in kept}
+
+
+def migrated_file(settings: dict[str, Any]) -> dict[str, Any]:
+    """The sections of a run's config.yaml, as this release would have written them."""
+    for section, key in (removed.split(".") for removed in REMOVED_KEYS):
+        if isinstance(settings.get(section), dict):
+            settings[section].pop(key, None)
+    with suppress(LookupError, TypeError, AttributeError):
+        if "large_every_steps" in settings["eval"] and settings["head"]["pair_weight"]:
+            settings["eval"].setdefault("all_pairs", True)  # The loss on pairs used to imply it.
+    return settings
+
+
+def migrated_manifest(manifest: dict[str, Any]) -> dict[str, Any]:
+    """Up to ee93380, the loop kept in `progress` what the callbacks now keep."""
+    manifest["settings"] = migrated(manifest["settings"])
+    if progress := manifest.pop("progress", None):
+        manifest["window"] = progress["window"]
+        manifest["verification"] = {"first_accuracies": progress.get("first_accuracies", {})}
+        manifest["best"] = {key: progress.get(f"best_{key}") for key in ("metric", "merit", "step")}
+        manifest["best"]["is_lower_better"] = str(progress.get("best_metric")).endswith("/eer")
+    return manifest
 
 
 def default_output_dir(name: str, settings: Mapping[str, Any]) -> Path:

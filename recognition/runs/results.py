@@ -6,7 +6,7 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,8 @@ from omegaconf.errors import OmegaConfBaseException
 
 from recognition.errors import InputError
 from recognition.models.recommended import UNPROVEN_KEY
-from recognition.runs.folder import AVERAGE, RunLayout, records
+from recognition.runs.best import BestSoFar, Metric
+from recognition.runs.folder import RunLayout, records
 
 logger = logging.getLogger(__name__)
 Curve = list[tuple[float, float]]
@@ -27,53 +28,6 @@ ALL_PAIRS_KEY = "all_pairs_tar_at_far_1e-3"
 MARK, SEEN_KEY = "trained on these people", "trained_on_these_people"
 
 
-@dataclass
-class Best:
-    """The verification that scored best so far, by the rule that picks the best checkpoint."""
-
-    metric: str | None  # None becomes the first set's figure over all pairs, or its accuracy
-    first_step: int  # earlier ones are untrained, or have their checkpoints in another run
-    step: int | None = None
-    figures: dict[str, float] = field(default_factory=dict)
-
-    def see(self, step: int, values: Mapping[str, Any]) -> None:
-        figures = {key: value for key, value in _numbers(values).items() if key.startswith("eval/")}
-        accuracies = sorted(filter(is_accuracy, figures), key=lambda key: is_seen(key, figures))
-        if accuracies and not self.metric:
-            of_all_pairs = accuracies[0].removesuffix("accuracy") + ALL_PAIRS_KEY
-            self.metric = of_all_pairs if of_all_pairs in figures else accuracies[0]
-        is_better = merit(self.metric, figures) > merit(self.metric, self.figures)
-        if is_better and step >= self.first_step and UNPROVEN_KEY not in values:
-            self.step, self.figures = step, figures
-
-    @property
-    def value(self) -> float | None:
-        return self.figures.get(winner(self.metric, self.figures))
-
-
-def averaged(key: str) -> str:
-    """The key of the same figure for the average of the weights."""
-    place, _, figure = key.rpartition("/")
-    return f"{place}/{AVERAGE}/{figure}"
-
-
-def winner(metric: str | None, figures: Mapping[str, float]) -> str:
-    """The chosen figure's key, or the average's if that is better."""
-    keys = (metric or "", averaged(metric or ""))
-    return max(keys, key=lambda key: _signed(key, figures))
-
-
-def merit(metric: str | None, figures: Mapping[str, float]) -> float:
-    """The winner's figure, signed so that higher is better."""
-    return _signed(winner(metric, figures), figures)
-
-
-def _signed(key: str, figures: Mapping[str, float]) -> float:
-    if key not in figures:
-        return -math.inf
-    return -figures[key] if key.endswith("/eer") else figures[key]
-
-
 @dataclass(frozen=True)
 class Run:
     path: Path
@@ -81,7 +35,7 @@ class Run:
     is_finished: bool
     step: int  # the last that was logged
     loss: float | None  # likewise
-    best: Best
+    best: BestSoFar
 
 
 def is_accuracy(key: str) -> bool:
@@ -114,20 +68,37 @@ def read_run(path: Path) -> Run:
     layout = RunLayout(path)
     try:
         settings: Any = OmegaConf.to_container(OmegaConf.load(layout.config))
-        metric = settings["checkpoint"]["best_metric"]
-        first_step = 0 if settings.get("init_from") else 1
-        if settings.get("continue_from"):
-            first_step = json.loads(layout.parent.read_bytes())["step"]
+        best = BestSoFar.read(layout.best_record) or _best_by_lines(layout, settings)
     except (ValueError, yaml.YAMLError, OmegaConfBaseException, LookupError, TypeError) as error:
         raise InputError(
             f"{layout.config} is not a run's settings ({error}). Leave that folder out, or start "
             "its run again, which writes the file anew."
         ) from error
-    best, step, loss = Best(metric, first_step), 0, None
+    step, loss = 0, None
     for record in records(layout.metrics):
         step, loss = record["step"], _numbers(record).get("train/loss", loss)
-        best.see(step, record)
     return Run(path, settings, layout.model.is_dir(), step, loss, best)
+
+
+def best_of(run: RunLayout) -> BestSoFar:
+    return read_run(run.path).best
+
+
+def _best_by_lines(run: RunLayout, settings: Mapping[str, Any]) -> BestSoFar:
+    """Up to ee93380, a run had no best.json, and its lines tell which step was chosen."""
+    key, best = settings["checkpoint"]["best_metric"], BestSoFar()
+    first_step = 0 if settings.get("init_from") else 1
+    if settings.get("continue_from"):
+        first_step = json.loads(run.parent.read_bytes())["step"]
+    for record in map(_numbers, records(run.metrics, warns=False)):
+        accuracies = sorted(filter(is_accuracy, record), key=lambda key: is_seen(key, record))
+        if accuracies and not key:
+            of_all_pairs = accuracies[0].removesuffix("accuracy") + ALL_PAIRS_KEY
+            key = of_all_pairs if of_all_pairs in record else accuracies[0]
+        may_win = key and record["step"] >= first_step and UNPROVEN_KEY not in record
+        if may_win and best.is_beaten_by(Metric.named(key), record):
+            best.take(int(record["step"]), Metric.named(key), record)
+    return best
 
 
 def short_names(runs: Sequence[Run]) -> list[str]:

@@ -1,50 +1,40 @@
-"""From the config to the objects that it describes: a trainer, its parts and its batches."""
+"""From the config to the objects that it describes: a trainer and its parts."""
 
-import inspect
 import logging
 import math
-import os
-from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from recognition.backbones import ONNX, Backbone, build_backbone
-from recognition.backbones.user_code import import_class, instantiate
 from recognition.config import (
-    RESERVED_KEYS,
-    AdamConfig,
     Config,
     CosineConfig,
-    DataConfig,
-    HeadConfig,
-    MuonConfig,
-    OptimizerConfig,
     PolynomialConfig,
     ScheduleConfig,
     SgdConfig,
     StepConfig,
     TrainConfig,
-    built_in_augmentation,
-    class_arguments,
 )
-from recognition.data import FaceDataset, SyntheticDataset, TrainingBatches, open_dataset
-from recognition.data.loading.augmentation import UserAugmentation
-from recognition.data.loading.sampler import chances_of
-from recognition.data.loading.workers import available_cores
-from recognition.data.views import with_groups_joined
-from recognition.distributed import derive_seed, failing_together, rank, world_size
-from recognition.errors import InputError, about
-from recognition.head import CenterAdamW, CenterLamb, CenterOptimizer, CenterSGD, Margin, PartialFC
+from recognition.data import FaceDataset
+from recognition.distributed import derive_seed, failing_together, world_size
+from recognition.errors import InputError
+from recognition.head import PartialFC
 from recognition.models import OpenedModel
 from recognition.models.onnx.trainable import OnnxNetwork
-from recognition.optim import Lamb, Muon, Schedule, Sgd
+from recognition.optim import Schedule
 from recognition.runs.folder import NO_PARENT, Parent
-from recognition.runs.migration import TODAYS_RULES, DataRules
 from recognition.training import memory
+from recognition.training.losses.own import OwnTerm
+from recognition.training.losses.pairs import PairLoss
+from recognition.training.losses.teacher import Teacher
+from recognition.training.losses.term import Term
+from recognition.training.losses.weighted_sum import Losses
+from recognition.training.optimizers import DTYPES, build_center_optimizer, build_optimizer
+from recognition.training.own_parts import build_margin, own_function
 from recognition.training.start.centers import start_centers
 from recognition.training.start.models import (
     Teaching,
@@ -53,20 +43,21 @@ from recognition.training.start.models import (
     open_start,
 )
 from recognition.training.step.adapters import add_lora, freeze
-from recognition.training.step.losses import Losses, LossTerm
-from recognition.training.step.pairs import PairLoss
-from recognition.training.step.teacher import Teacher
 from recognition.training.step.trainer import StepSettings, Trainer
 
 logger = logging.getLogger(__name__)
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def build_teacher(config: Config, teaching: Teaching, device: torch.device) -> Teacher:
     settings, network = build_step_settings(config, device), teaching.model.network_on(device)
     if settings.channels_last and network.takes_channels_last:
         network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    return Teacher(network, config.backbone["embedding_dim"], device, settings.dtype)
+    length, weight = config.backbone["embedding_dim"], config.teacher.weight
+    teacher = Teacher(network, length, device, settings.dtype, weight)
+    teacher.takes_extra = settings.extra_batch_size > 0
+    teacher.takes_labelled = not (config.head.weight and teacher.takes_extra)
+    teacher.takes_originals = config.teacher.sees_originals
+    return teacher
 
 
 def build_trainer(
@@ -90,31 +81,23 @@ def build_trainer(
         if is_new and config.init_from and start is None:
             start = open_start(config)
         torch.manual_seed(derive_seed(config.seed, "loss"))
-        terms, trained_term = build_loss_terms(config.loss, device)
+        terms = _build_terms(config, teacher, device)
         backbone = _build_backbone(config, is_new, start).to(device)
         if config.train.precision == "auto" and device.type == "cuda":
             settings = replace(settings, dtype=_half_precision_for(backbone, settings.dtype))
         needs = partial(_needs, config, backbone, teacher, dataset, settings, device)
-        may_recompute = "backbone.activation_checkpointing" not in config.typed_keys
+        may_recompute = not config.states("backbone.activation_checkpointing")
         memory.make_fit(backbone, needs, device, may_recompute)
     if config.train.sync_batchnorm:
         backbone = torch.nn.SyncBatchNorm.convert_sync_batchnorm(backbone)
     if settings.channels_last and backbone.takes_channels_last:
         backbone.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     head = _build_head(config, dataset, settings, device) if config.head.weight else None
-    pairs = nn.Module()
-    if head and config.head.pair_weight:
-        pairs = PairLoss(backbone.embedding_dim).to(device)
-        terms.append(LossTerm("pairs", pairs, config.head.pair_weight))
-    if teacher is not None:
-        has_extra = settings.extra_batch_size > 0
-        taken = head is None or not has_extra, has_extra, config.teacher.sees_originals
-        mean = teacher.distance if config.teacher.sees_originals else teacher.loss
-        terms.append(LossTerm("teacher", mean, config.teacher.weight, *taken))
+    losses = Losses(head, terms, config.head.weight)
     trainer = Trainer(
         backbone,
-        Losses(head, terms, config.head.weight, trained_term, pairs),
-        build_optimizer(config.optimizer, backbone, trained_term.parameters()),
+        losses,
+        build_optimizer(config.optimizer, backbone, list(losses.named_parameters().values())),
         build_center_optimizer(config.optimizer, config.head, head) if head else None,
         build_schedule(config.schedule, config.train, len(dataset)),
         settings,
@@ -133,41 +116,16 @@ def build_trainer(
     return trainer
 
 
-def build_batches(
-    config: Config, dataset: FaceDataset, device: torch.device, teaching: Teaching | None = None
-) -> TrainingBatches:
-    # The model that takes smaller images shrinks them, so that the other loses no detail.
-    size = max(config.backbone["image_size"], teaching.model.network.image_size if teaching else 0)
-    with failing_together():
-        user_augmentation = build_user_augmentation(config.augmentation, size)
-    shared: dict[str, Any] = {
-        "image_size": size,
-        "augmentation": built_in_augmentation(config.augmentation),
-        "user_augmentation": user_augmentation,
-        "rank": rank(),
-        "world_size": world_size(),
-        "workers": loader_workers(config.data, device),
-        "pin_memory": device.type == "cuda",
-        "max_unreadable_share": config.data.max_unreadable_share,
-    }
-    extra, weights, balance = None, config.data.weights, config.data.balance
-    if teaching and config.teacher_batch_size:
-        extra = TrainingBatches(
-            teaching.images or dataset,
-            batch_size=config.teacher_batch_size,
-            seed=derive_seed(config.seed, "teacher's images"),
-            blend=config.teacher.blend,
-            **shared,
-        )
-    return TrainingBatches(
-        dataset,
-        batch_size=config.train.batch_size,
-        seed=config.seed,
-        blend=0 if config.head.weight else config.teacher.blend,
-        extra=extra,
-        chances=chances_of(dataset, weights, balance) if weights or balance else None,
-        **shared,
-    )
+def _build_terms(config: Config, teacher: Teacher | None, device: torch.device) -> list[Term]:
+    """Those beside the head's."""
+    terms: list[Term] = []
+    if (own := config.own_loss) and config.loss["weight"]:
+        terms.append(OwnTerm(own_function(own), own.type, config.loss["weight"]))
+    if config.head.weight and config.head.pair_weight:
+        terms.append(PairLoss(config.backbone["embedding_dim"], config.head.pair_weight))
+    if teacher is not None:
+        terms.append(teacher)
+    return [term.to(device) for term in terms]
 
 
 def _build_backbone(config: Config, is_new: bool, start: OpenedModel | None) -> Backbone:
@@ -234,6 +192,7 @@ def _build_head(
         margin=build_margin(config.margin),
         scale=head.scale,
         sample_rate=head.sample_rate,
+        sampler=own_function(head.own_sampler) if head.own_sampler else None,
         seed=config.seed,
         device=device,
         init="xavier" if head.init == "xavier" else "normal",
@@ -244,107 +203,6 @@ def _build_head(
         logit_budget_mb=head.logit_budget_mb,
         fused=head.fused,
     )
-
-
-def build_dataset(
-    data: DataConfig, image_size: int, labelled: bool = True, rules: DataRules = TODAYS_RULES
-) -> FaceDataset:
-    if data.root is None and data.synthetic_classes is not None:
-        return SyntheticDataset(data.synthetic_images, data.synthetic_classes, image_size)
-    with about("data.root"):
-        dataset = open_dataset(
-            data.root,
-            exclude=data.exclude,
-            labelled=labelled,
-            images=data.images,
-            path_column=data.path_column,
-            label_column=data.label_column,
-            labels_from=data.labels_from,
-            announce=False,
-            tree_reader=rules.read_tree,
-        )
-    if data.same_names == "join":
-        # Numbers are meant only where there is nothing else to join.
-        shared = rules.shared_people(dataset, False) or rules.shared_people(dataset, True)
-        dataset = with_groups_joined(dataset, shared) if shared else dataset
-    if labelled and dataset.num_classes < 2:
-        raise InputError(
-            f"data.root: {dataset.source} has one identity, and training needs at least two. "
-            "Name the folder that holds a folder for each person."
-        )
-    return dataset
-
-
-def loader_workers(data: DataConfig, device: torch.device) -> int:
-    if data.workers is not None:
-        return data.workers
-    if device.type == "cpu":  # The backbone already keeps every core busy.
-        return 0
-    return max(1, min(8, available_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", "1")) - 1))
-
-
-def build_margin(section: Mapping[str, Any]) -> Margin:
-    arguments = dict(section)
-    name = str(arguments.pop("type", None))
-    if arguments.get("straight_through", True) is None:
-        del arguments["straight_through"]
-    kind = import_class("margin", name, Margin, "recognition.Margin")
-    if _has_parameters(margin := instantiate("margin", kind, arguments)):
-        raise InputError(f"margin: {name} has parameters, which nothing trains. Make them buffers.")
-    return margin
-
-
-def has_gradient_choice(section: Mapping[str, Any]) -> bool:
-    """Whether it is a built-in margin that takes `straight_through`."""
-    kind = type(build_margin(section))
-    takes_it = "straight_through" in inspect.signature(kind).parameters
-    return takes_it and kind.__module__ == Margin.__module__
-
-
-def build_loss_terms(
-    section: Mapping[str, Any], device: torch.device
-) -> tuple[list[LossTerm], nn.Module]:
-    """The user's term, if there is one, and a module with its parameters."""
-    if section["type"] is None or not section["weight"]:
-        return [], nn.Module()
-    term = _user_function("loss", section)
-    is_trained = isinstance(term, nn.Module) and _has_parameters(term.to(device))
-
-    def mean(images: Tensor, embeddings: Tensor, labels: Tensor) -> Tensor:
-        value = term(images, embeddings, labels)
-        if not isinstance(value, Tensor) or value.dim():
-            raise InputError(
-                f"loss: {section['type']} must return a tensor with no dimensions. End it with "
-                ".mean()."
-            )
-        return value
-
-    return [LossTerm("own", mean, section["weight"])], term if is_trained else nn.Module()
-
-
-def build_user_augmentation(section: Mapping[str, Any], size: int) -> UserAugmentation | None:
-    if section["type"] is None:
-        return None
-    augmentation = UserAugmentation(section["type"], _user_function("augmentation", section))
-    augmentation.check_repeatable(size)
-    return augmentation
-
-
-def _user_function(name: str, section: Mapping[str, Any]) -> Any:
-    kind = import_class(name, section["type"])
-    if taken := [key for key in inspect.signature(kind).parameters if key in RESERVED_KEYS[name]]:
-        raise InputError(
-            f"{name}.{taken[0]} is the trainer's own setting, so {section['type']} would not get "
-            "it. Give that argument another name."
-        )
-    function = instantiate(name, kind, class_arguments(name, section))
-    if not callable(function):
-        raise InputError(f"{name}: {section['type']} cannot be called. Give it a __call__ method.")
-    return function
-
-
-def _has_parameters(module: nn.Module) -> bool:
-    return any(parameter.requires_grad for parameter in module.parameters())
 
 
 def build_schedule(
@@ -397,57 +255,6 @@ def build_step_settings(config: Config, device: torch.device) -> StepSettings:
         cuda_graphs=train.cuda_graphs,
         frozen_steps=train.freeze_backbone_steps,
         max_skipped_steps=train.max_skipped_steps,
-        average=train.average,
         extra_batch_size=teacher_batch_size,
         lag=0 if device.type == "cpu" else 1,
     )
-
-
-def build_optimizer(
-    section: OptimizerConfig, backbone: Backbone, of_loss: Iterable[Tensor] = ()
-) -> torch.optim.Optimizer:
-    trained = [parameter for parameter in backbone.parameters() if parameter.requires_grad]
-    lr, decay = section.lr, section.weight_decay
-    of_loss = [parameter for parameter in of_loss if parameter.requires_grad]
-    undecayed = [{"params": of_loss, "weight_decay": 0.0}] if of_loss else []
-    if isinstance(section, MuonConfig):
-        return Muon(
-            _decay_groups(section, [weight for weight in trained if weight.dim() != 4]) + undecayed,
-            [weight for weight in trained if weight.dim() == 4],
-            lr=lr,
-            momentum=section.momentum,
-            weight_decay=decay,
-            filter_lr=lr * section.filter_lr_factor,
-            filter_decay=section.filter_decay,
-        )
-    groups = _decay_groups(section, trained) + undecayed
-    if isinstance(section, SgdConfig):
-        return Sgd(groups, lr, section.momentum, decay)
-    assert isinstance(section, AdamConfig)
-    betas = (section.betas[0], section.betas[1])
-    if section.name == "adamw":
-        return torch.optim.AdamW(groups, lr, betas, section.eps, decay, fused=True)
-    return Lamb(groups, lr, betas, section.eps, decay)
-
-
-def _decay_groups(section: OptimizerConfig, parameters: list[Any]) -> list[dict[str, Any]]:
-    if section.decay_vectors:
-        return [{"params": parameters}]
-    return [
-        {"params": [weight for weight in parameters if weight.dim() > 1]},
-        {"params": [weight for weight in parameters if weight.dim() <= 1], "weight_decay": 0.0},
-    ]
-
-
-def build_center_optimizer(
-    section: OptimizerConfig, overrides: HeadConfig, head: PartialFC
-) -> CenterOptimizer:
-    lr = section.lr if overrides.lr is None else overrides.lr
-    decay = section.weight_decay if overrides.weight_decay is None else overrides.weight_decay
-    dtype = DTYPES[overrides.state_dtype]
-    if isinstance(section, SgdConfig):
-        return CenterSGD(head, lr, section.momentum, decay, state_dtype=dtype)
-    assert isinstance(section, AdamConfig)
-    kind = CenterAdamW if section.name == "adamw" else CenterLamb
-    betas = (section.betas[0], section.betas[1])
-    return kind(head, lr, betas, section.eps, decay, state_dtype=dtype)

@@ -8,31 +8,35 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
-from recognition.config import SCHEMAS, Config, TrainConfig, section_of
+import torch
+
+from recognition.config import SCHEDULES, Config, TrainConfig, section_of
 from recognition.data import FaceDataset
 from recognition.data.formats.built_in import is_demo
-from recognition.distributed import failing_together, gather_json
+from recognition.distributed import failing_together, gather_json, rank
 from recognition.errors import InputError, about, is_out_of_memory
+from recognition.files import atomic_path
+from recognition.models import open_model, save_model
+from recognition.models.folder import best_model_in
 from recognition.runs.arcface_torch import RANK_FILES, ArcfaceCheckpoint, rank_files_in
+from recognition.runs.best import BestSoFar, Metric
 from recognition.runs.checkpoint_files import CheckpointReader, changes, listed
-from recognition.runs.folder import Parent, checkpoint_of
+from recognition.runs.checkpoints import point_best_at
+from recognition.runs.fingerprints import DATA_FINGERPRINT
+from recognition.runs.folder import Parent, RunFolder, RunLayout, checkpoint_of
 from recognition.training.build import build_schedule
+from recognition.training.start.baseline import Baseline
 from recognition.training.start.centers import start_centers
-from recognition.training.start.known_people import DATA_FINGERPRINT
-from recognition.training.start.models import TEACHER_DIGEST
 from recognition.training.start.numbering import true_numbering
 from recognition.training.state import RunState, Source
+from recognition.training.verification import Verification
 
 logger = logging.getLogger(__name__)
-_SHAPES = ("optimizer.name", "head.sub_centers", "adapter.name")
-# Each part of the state starts afresh if this key changes.
-_DEPENDS_ON = {
-    "centers": DATA_FINGERPRINT,
-    "pairs": DATA_FINGERPRINT,
-    "margin": "margin.type",
-    "loss": "loss.type",
-    "teacher": TEACHER_DIGEST,
-}
+_SHAPES = ("optimizer.name", "optimizer.type", "head.sub_centers", "adapter.name")
+# Each part of the state starts afresh if this key changes. The loss's terms name their own.
+_DEPENDS_ON = {"centers": DATA_FINGERPRINT, "margin": "margin.type", "sampler": "head.sampler.type"}
+# These judge a run by its own steps.
+_NEVER_TAKEN = ("best", "incidents", "stalls")
 
 
 def open_source(config: Config, dataset: FaceDataset, settings: Mapping[str, Any]) -> Source:
@@ -58,12 +62,12 @@ def parent_of(source: Source, config: Config, settings: Mapping[str, Any]) -> Pa
     _check_changes(changed, config)
     if isinstance(source, ArcfaceCheckpoint):
         epochs, earlier, group = Fraction(source.first.epoch), None, source.first.group
-        peak = group.get("initial_lr") if "optimizer.lr" in config.typed_keys else None
+        peak = group.get("initial_lr") if config.states("optimizer.lr") else None
         factor = group["lr"] / (peak or config.optimizer.lr / source.rate_factor or 1)
     else:
         before, section = Parent.of(source.manifest), section_of(saved, "schedule")
         length = {key: saved[f"train.{key}"] for key in ("batch_size", "epochs", "max_steps")}
-        kind = SCHEMAS["schedule", f"base_{section['name']}"](**section)
+        kind = SCHEDULES[section["name"]](**section)
         earlier = build_schedule(kind, TrainConfig(**length), saved[images], before)
         epochs = Fraction((step + before.data_shift) * length["batch_size"], saved[images])
         factor = earlier(step)
@@ -102,8 +106,10 @@ def take_over(
     state: RunState, source: Source, parent: Parent, config: Config, dataset: FaceDataset
 ) -> None:
     trainer = state.trainer
-    fresh = [part for part, key in _DEPENDS_ON.items() if key in parent.changes]
-    fresh += [] if config.head.pair_weight else ["pairs"]
+    depends_on = _DEPENDS_ON | {term.state_name: term.depends_on for term in trainer.losses.terms}
+    fresh = [*_NEVER_TAKEN, *(part for part, key in depends_on.items() if key in parent.changes)]
+    if "loss.type" in parent.changes:  # Also if this run has no such term.
+        fresh.append("loss")
     with failing_together(), about("continue_from"):
         try:
             if isinstance(source, ArcfaceCheckpoint):
@@ -136,3 +142,37 @@ def take_over(
         f"{config.optimizer.lr * trainer.schedule(parent.step):.3g}. Changes:\n"
         f"{listed(parent.changes) or '  none'}"
     )
+
+
+def inherit_best(
+    source: Source,
+    folder: RunFolder,
+    verification: Verification,
+    baseline: Baseline,
+    best: BestSoFar,
+    config: Config,
+    device: torch.device,
+) -> None:
+    """A continued fine-tune has still to beat the model that its parent would recommend."""
+    earlier = best_model_in(RunLayout.around(source.folder).path)
+    is_other = earlier is not None and earlier.resolve() != source.folder
+    if not (gather_json(is_other)[0] and verification.sets):
+        return
+    with failing_together():
+        model = open_model(RunLayout.around(source.folder).best)
+    own = verification.fresh()
+    values = own.run(model.network_on(device), device, with_large=False)
+    baseline.add_missing(own.embeddings)
+    best.step = 0
+    if verification.best_metric in values:
+        best.take(
+            0, Metric.named(verification.best_metric, config.checkpoint.best_direction), values
+        )
+    with failing_together():
+        if rank() == 0:
+            assert model.spec is not None
+            with atomic_path(folder.inherited) as made:
+                made.mkdir()
+                save_model(made, model.network, model.spec, model.facts)
+            if problem := point_best_at(folder, folder.inherited, best, None):
+                logger.warning(problem)

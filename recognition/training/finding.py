@@ -1,6 +1,5 @@
 """Which run a command means. A stored one goes on as it began, whatever a new one would do."""
 
-import copy
 import logging
 from dataclasses import replace
 from functools import partial
@@ -11,16 +10,17 @@ from recognition.backbones import Pixels
 from recognition.config import Config
 from recognition.data import FaceDataset
 from recognition.runs.checkpoints import newest_manifest
+from recognition.runs.fingerprints import DATA_FINGERPRINT, TEACHER_DIGEST
 from recognition.runs.folder import RunFolder
 from recognition.runs.migration import (
     as_first_read,
     began_with_exact_gradient,
     default_output_dir,
 )
-from recognition.training.build import build_dataset, build_margin, has_gradient_choice
+from recognition.training.batches import build_dataset
 from recognition.training.inputs import Inputs, agreed_settings
-from recognition.training.start.known_people import DATA_FINGERPRINT
-from recognition.training.start.models import TEACHER_DIGEST, Teaching
+from recognition.training.own_parts import build_margin, has_gradient_choice
+from recognition.training.start.models import Teaching
 
 logger = logging.getLogger(__name__)
 
@@ -68,19 +68,17 @@ def with_gradient(config: Config, inputs: Inputs) -> tuple[Config, bool]:
         return config, False
 
     def chosen(straight_through: bool) -> Config:
-        settled = copy.copy(config)
-        settled.margin = config.margin | {"straight_through": straight_through}
-        return settled
+        return replace(config, margin=config.margin | {"straight_through": straight_through})
 
     # A margin's file of the user's own may have had no such key, which gave another folder.
-    keyless = copy.copy(config)
-    keyless.margin = {key: value for key, value in config.margin.items() if value is not None}
+    given = {key: value for key, value in config.margin.items() if value is not None}
+    keyless = replace(config, margin=given)
     for earlier in (chosen(False), keyless):
         folder = folder_for(earlier, inputs)
         if began_with_exact_gradient(newest_manifest(folder)):
             settled = chosen(False)
             if folder_for(settled, inputs).path != folder.path:
-                settled.output_dir = str(folder.path)
+                settled = replace(settled, output_dir=str(folder.path))
             return settled, True
     margin: Any = build_margin(config.margin)
     return chosen(margin.straight_through), False

@@ -27,9 +27,9 @@ from recognition.evaluation.seen import ADVICE, Lineage, TrainingPeople, sample_
 from recognition.inference.finder import warn_if_unaligned
 from recognition.optim import Schedule
 from recognition.runs.arcface_torch import rank_files_in
+from recognition.runs.fingerprints import DATA_FINGERPRINT
 from recognition.runs.migration import UNTIL_A_RUN_IS_FOUND
-from recognition.training.build import build_dataset
-from recognition.training.start.known_people import DATA_FINGERPRINT
+from recognition.training.batches import build_dataset
 from recognition.training.start.models import Teaching, open_teaching
 from recognition.training.verification import SETTLING_STEPS, Verification
 
@@ -44,7 +44,7 @@ class Inputs:
     teaching: Teaching | None
 
 
-def open_inputs(config: Config) -> Inputs:
+def open_inputs(config: Config, has_callbacks: bool = False) -> Inputs:
     # A host's first process builds the index, and the others then find it in the cache.
     is_first = os.environ.get("LOCAL_RANK", "0") == "0"
     for turn in (True, False):
@@ -67,9 +67,15 @@ def open_inputs(config: Config) -> Inputs:
         if isinstance(found, PairVerification)
     }
     seen = _seen_sets(config, dataset, pair_sets)
-    batch_size, metric = config.eval.batch_size, config.checkpoint.best_metric
-    all_pairs = config.head.pair_weight > 0
-    verification = Verification(pair_sets, batch_size, metric, seen, large, all_pairs)
+    verification = Verification(
+        pair_sets,
+        batch_size=config.eval.batch_size,
+        best_metric=config.checkpoint.best_metric,
+        seen=seen,
+        large=large,
+        all_pairs=config.eval.all_pairs,
+    )
+    verification.check_best_metric(may_be_users=has_callbacks)
     return Inputs(dataset, verification, teaching)
 
 
@@ -97,7 +103,7 @@ def agreed_settings(config: Config, inputs: Inputs) -> dict[str, Any]:
         DATA_FINGERPRINT: dataset.fingerprint,
         **{
             f"data.{key}": value
-            for key in ("weights", "balance")
+            for key in ("weights", "balance", "images_per_identity", "sampler")
             if (value := getattr(config.data, key))
         },
         **(inputs.teaching.fingerprints if inputs.teaching else {}),
@@ -176,7 +182,7 @@ def warn_about_settings(config: Config) -> None:
         logger.warning("init_from takes only that backbone. continue_from also keeps the centres.")
     data = config.data
     if data.root is not None and (
-        data.synthetic_classes is not None or "data.synthetic_images" in config.typed_keys
+        data.synthetic_classes is not None or config.states("data.synthetic_images")
     ):
         logger.warning(
             f"This run trains on data.root={data.root}, so data.synthetic_classes and "
@@ -197,8 +203,9 @@ def check_data(config: Config, inputs: Inputs) -> None:
                 )
             sets = [inputs.dataset, *(pairs.images for pairs in inputs.verification.sets.values())]
             sets += [inputs.teaching.images] if inputs.teaching and inputs.teaching.images else []
-            for images in [] if config.data.aligned else sets:
-                _check_sizes(sample_of(images), config, inputs)
+            if not config.data.aligned:
+                for images in sets:
+                    _check_sizes(sample_of(images), config, inputs)
             warn_if_unaligned(sets)
 
 

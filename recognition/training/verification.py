@@ -1,17 +1,16 @@
-"""Judging the model during training: on the verification sets, and for collapse."""
+"""Judging the model during training: on the verification sets."""
 
 import logging
-from collections.abc import Collection, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
 from statistics import fmean
 
 import numpy as np
 import torch
 from PIL import Image
-from torch.nn import functional
 
 from recognition.backbones import Backbone
-from recognition.data import ImageSet, PairSet
+from recognition.data import PairSet
 from recognition.distributed import broadcast_from_first
 from recognition.errors import InputError, check_choice
 from recognition.evaluation import (
@@ -28,10 +27,8 @@ from recognition.inference.embedder import Embedder
 from recognition.models import Threshold
 from recognition.runs.results import ALL_PAIRS_KEY, SEEN_KEY
 from recognition.training.start.baseline import is_crowd, over_all_pairs
-from recognition.training.step.trainer import Trainer
 
 logger = logging.getLogger(__name__)
-_COLLAPSED_COSINE = 0.99
 # Until BatchNorm's statistics have forgotten their first values, any new model may look collapsed.
 SETTLING_STEPS = 50
 
@@ -46,6 +43,7 @@ class Verification:
     def __init__(
         self,
         sets: Mapping[str, PairSet],
+        *,
         batch_size: int,
         best_metric: str | None,
         seen: Collection[str],
@@ -61,24 +59,39 @@ class Verification:
             for name in sorted(sets, key=lambda name: name in seen)
         )
         self.best_metric = best_metric or next(deciding, None)
-        if best_metric is not None:
-            unscored = {
-                name: verification_metrics(np.zeros(len(pairs.same)), pairs.same)
-                for name, pairs in sets.items()
-            }
-            keys = [key for key in _values(unscored) if not key.endswith(("_std", "threshold"))]
-            keys += [f"eval/{name}/tar_at_far_{rate_label(far)}" for name in large for far in FARS]
-            keys += [f"eval/{name}/{ALL_PAIRS_KEY}" for name in self._crowds]
-            check_choice("checkpoint.best_metric", best_metric, keys or ["null"])
+        self.has_scored_large = False  # in the latest `run`
+        # It writes the weights' average as a model folder, as of the latest verification.
+        self.save_average: Callable[[Path], None] | None = None
+
+    def check_best_metric(self, may_be_users: bool) -> None:
+        """With callbacks, any key that is not of one of the sets may be theirs."""
+        of_sets = tuple(f"eval/{name}/" for name in (*self.sets, *self.large))
+        metric = self.best_metric
+        if metric is None or (may_be_users and not metric.startswith(of_sets)):
+            return
+        unscored = {
+            name: verification_metrics(np.zeros(len(pairs.same)), pairs.same)
+            for name, pairs in self.sets.items()
+        }
+        keys = [key for key in _values(unscored) if not key.endswith(("_std", "threshold"))]
+        keys += [f"eval/{name}/tar_at_far_{rate_label(far)}" for name in self.large for far in FARS]
+        keys += [f"eval/{name}/{ALL_PAIRS_KEY}" for name in self._crowds]
+        check_choice("checkpoint.best_metric", metric, keys or ["null"])
 
     def fresh(self) -> "Verification":
         """The same sets, for another model."""
         return Verification(
-            self.sets, self._batch_size, None, self._seen, self.large, bool(self._crowds)
+            self.sets,
+            batch_size=self._batch_size,
+            best_metric=None,
+            seen=self._seen,
+            large=self.large,
+            all_pairs=bool(self._crowds),
         )
 
     def run(self, backbone: Backbone, device: torch.device, with_large: bool) -> dict[str, float]:
         """All ranks share the work, with rank 0's BatchNorm statistics, and get the same values."""
+        self.has_scored_large = with_large
         if self.sets or self.large:
             broadcast_from_first(backbone.buffers())
         embedder = Embedder(backbone, device, self._batch_size)
@@ -143,25 +156,3 @@ def _values(results: Mapping[str, VerificationMetrics]) -> dict[str, float]:
     if len(results) > 1:
         values["eval/mean_accuracy"] = fmean(metrics.accuracy for metrics in results.values())
     return values
-
-
-def collapse_of(trainer: Trainer, dataset: ImageSet) -> str | None:
-    """What to tell the user, if the model cannot tell some of the set's images apart."""
-    backbone, was_training = trainer.backbone, trainer.backbone.training
-    count, faces = max(2, min(32, trainer.settings.micro_batch_sizes()[0][0])), []
-    for index in range(0, len(dataset), -(-len(dataset) // count)):
-        with suppress(InputError):
-            faces.append(dataset.image(index, backbone.image_size))
-    if not faces or len(images := torch.stack(faces).unique(dim=0)) < 2:
-        return None
-    with torch.no_grad():
-        embeddings = trainer.embed(images.to(trainer.device), backbone.eval()).cpu().double()
-    backbone.train(was_training)
-    cosine = 1 - float(functional.pdist(functional.normalize(embeddings)).square().mean()) / 2
-    if cosine < _COLLAPSED_COSINE:
-        return None
-    return (
-        f"At step {trainer.steps_done:,} the model has collapsed: different faces get nearly the "
-        f"same embedding, with a mean cosine of {cosine:.4f}. A lower optimizer.lr or "
-        "optimizer.weight_decay may prevent that, or a longer run."
-    )

@@ -88,13 +88,18 @@ def test_two_ranks_find_what_one_does_against_a_pair_list(ranks, folder, tmp_pat
         assert read_list(tmp_path / "two" / name) == read_list(tmp_path / "one" / name)
 
 
-@pytest.mark.parametrize("faulty_share", [0, 0.05, 0.3])
-def test_the_estimated_limit_parts_faults_from_the_rest(faulty_share):
-    generator = np.random.default_rng(0)
-    faulty = generator.random(5000) < faulty_share
-    scores = generator.normal(-0.1, 0.1, 5000) + 1.1 * faulty
-    limit = audit._unusually_high(np.append(scores, [np.nan, -np.inf]), (0, 1))
-    assert np.mean((scores > limit) != faulty) < 0.001
+def test_it_excludes_what_a_merge_would_move_or_drop(folder, tmp_path):
+    against = ["--against", folder / "test"]
+    audited(folder, tmp_path / "audit", *against)
+    succeed(
+        "data", "merge", folder / "model", folder / "train", "--out", tmp_path / "clean", *against
+    )
+    rows = read_list(tmp_path / "clean" / "decisions.csv")
+    stays = {row["path"].lstrip("'") for row in rows if row["identity"] == row["label"]}
+    kept = open_dataset(folder / "train", exclude=tmp_path / "audit" / "exclusions.txt")
+    assert set(map(kept.image_name, range(len(kept)))) == {
+        name.removeprefix("./") for name in stays
+    }
 
 
 def test_edited_lists_are_never_overwritten(folder, tmp_path):

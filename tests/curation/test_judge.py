@@ -1,11 +1,14 @@
 """The decisions of a merge, on made-up embeddings whose people are known."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
 from sklearn.metrics import adjusted_rand_score
 
-from recognition.curation.judge import Reason, judge
+from recognition.curation.judging.judge import judge
+from recognition.curation.judging.verdicts import Reason
 from recognition.curation.store import FACELESS, UNREADABLE, face_records
 from tests.drawn_faces import unit
 
@@ -23,7 +26,11 @@ def faces_of(people, noise=0.75, seed=0, looks=LOOKS):
 
 def judged(faces, labels, sets=None, tested=()):
     sets = np.zeros(labels.max() + 1, int) if sets is None else sets
-    return judge(faces, labels, sets, NOBODY, list(tested))
+    return judge(faces, labels, sets, NOBODY, list(map(known_by_faces_alone, tested)))
+
+
+def known_by_faces_alone(means):
+    return SimpleNamespace(means=means, are_among=lambda faces: np.zeros(len(faces), bool))
 
 
 @pytest.mark.parametrize("seed", range(4))

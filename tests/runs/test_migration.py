@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from recognition import config, load_model
 from recognition.runs.migration import KEYS_ADDED_LATER, UNTIL_A_RUN_IS_FOUND, as_first_read
 from recognition.train import main
-from recognition.training.build import build_dataset
+from recognition.training.batches import build_dataset
 from tests.data.makers import write_files
 from tests.drawn_faces import draw, write_bitmaps
 from tests.training.runs import TINY_NET, checkpoint_steps, metrics, refusal

@@ -16,7 +16,8 @@ from recognition.runs import folder as run_folder
 from recognition.runs.checkpoint_files import CheckpointReader
 from recognition.runs.checkpoints import Checkpoints
 from recognition.runs.folder import RunFolder
-from recognition.training.build import build_dataset, build_trainer
+from recognition.training.batches import build_dataset
+from recognition.training.build import build_trainer
 from recognition.training.state import RunState
 from recognition.training.step.trainer import Trainer
 from tests.drawn_faces import write_bitmaps, write_people

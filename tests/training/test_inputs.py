@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from recognition.jobs.composition import compose_config
-from recognition.training.build import build_batches, build_dataset
+from recognition.training.batches import build_batches, build_dataset
 from tests.drawn_faces import write_people
 from tests.training.runs import refusal, run, settings
 

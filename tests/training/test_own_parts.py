@@ -15,7 +15,7 @@ from recognition.config import must_match
 from recognition.jobs.composition import compose_config
 from recognition.jobs.job import run_job
 from recognition.train import main
-from recognition.training.build import build_batches, build_dataset
+from recognition.training.batches import build_batches, build_dataset
 from tests.cli.commands import refusal, succeed
 from tests.training.runs import (
     ROOT,

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from recognition.curation.judge import Judgement, Reason
+from recognition.curation.judging.verdicts import Judgement, Reason
 from recognition.curation.merging.catalogue import Catalogue, ImageKey, Sources
 from recognition.curation.merging.edits import DROP, KEEP, MOVE, Edit, Edits
 from recognition.data.index.names import composed

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from recognition.curation.judge import Judgement, Reason, judge
+from recognition.curation.judging.judge import judge
+from recognition.curation.judging.verdicts import Reason
 from recognition.curation.merging.catalogue import Catalogue, Sources
 from recognition.curation.merging.decisions import Decisions, Result
 from recognition.curation.merging.edits import EDITS_FILE, Edits
@@ -93,9 +94,7 @@ class Merge:
         sources, mix = self._sources, self._sources.mix
         catalogue = Catalogue.of(sources, faces["digest"])
         sets_of_labels = np.repeat(range(len(mix.parts)), [part.num_classes for part in mix.parts])
-        means = [people.means for people in tested]
-        judged = judge(faces, mix.labels, sets_of_labels, store.nobody(), means)
-        _drop_people_with_test_images(judged, faces, tested)
+        judged = judge(faces, mix.labels, sets_of_labels, store.nobody(), tested)
 
         decisions = Decisions(sources, catalogue, judged, self._last, self._edits)
         sets = self._sets(catalogue)
@@ -153,14 +152,3 @@ class Merge:
             check_loss(
                 total - int(is_wanted.sum()), total, self._out.path, "those of a set that is away"
             )
-
-
-def _drop_people_with_test_images(
-    judged: Judgement, faces: np.ndarray, tested: Sequence[TestPeople]
-) -> None:
-    """A copy of a test image gives its person away, however weak the model is."""
-    for people in tested:
-        shown = judged.person[people.are_among(faces)]
-        leaks = np.isin(judged.person, shown[shown >= 0])
-        judged.person[leaks], judged.rival[leaks] = -1, -1
-        judged.reason[leaks], judged.score[leaks] = Reason.TEST_PERSON, 1

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from recognition.curation.judge import Judgement, Reason
+from recognition.curation.judging.verdicts import Judgement, Reason
 from recognition.curation.merging.decisions import Decisions
 from recognition.curation.merging.edits import DROP, KEEP, MOVE, UNDO
 from recognition.curation.merging.table import CHANGES_HEADER, cells_of, line_of

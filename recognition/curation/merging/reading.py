@@ -3,7 +3,7 @@
 from collections import defaultdict
 from functools import cache
 
-from recognition.curation.judge import Reason
+from recognition.curation.judging.verdicts import Reason
 from recognition.curation.merging.catalogue import ImageKey, Sources, short_digest
 from recognition.curation.merging.decisions import MOST_WITNESSES, MOVING, Result
 from recognition.curation.merging.edits import DROP, KEEP, MOVE, UNDO, Edit, Edits

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from recognition.curation.judge import Reason
+from recognition.curation.judging.verdicts import Reason
 from recognition.curation.merging.catalogue import ImageKey, Sources, short_digest
 from recognition.curation.merging.decisions import MOST_WITNESSES, Decisions
 from recognition.curation.merging.edits import DROP, KEEP, MOVE, UNDO

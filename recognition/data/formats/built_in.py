@@ -32,6 +32,7 @@ def is_demo(source: object) -> bool:
 
 class DemoDataset(ImageFiles, FaceDataset):
     format = "demo (ORL faces)"
+    label_origin = "the ORL set"
 
     def __init__(self, name: str) -> None:
         if name not in DEMO_PEOPLE:

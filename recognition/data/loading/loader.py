@@ -25,6 +25,7 @@ from recognition.data.loading.augmentation import (
     BatchChanges,
     UserAugmentation,
 )
+from recognition.data.loading.batch_samplers import BatchSampler
 from recognition.data.loading.sampler import (
     DRAWS_PER_BLEND,
     blend,
@@ -74,6 +75,7 @@ class TrainingBatches:
 
     The share `blend` of the samples are blends of several faces, and their labels mean nothing.
     With `chances`, from `chances_of`, an epoch draws some images more often than others.
+    A `sampler` chooses each step's images in place of the stream.
     The batches of `extra` become these batches' `extra_images`.
     """
 
@@ -94,9 +96,10 @@ class TrainingBatches:
         extra: "TrainingBatches | None" = None,
         user_augmentation: UserAugmentation | None = None,
         chances: np.ndarray | None = None,
+        sampler: BatchSampler | None = None,
     ) -> None:
         self._blend, self._extra, self._chances = blend, extra, chances
-        self.dataset = dataset
+        self.dataset, self._sampler = dataset, sampler
         self._batch_size, self._image_size, self._seed = batch_size, image_size, seed
         self._augmentation, self._user_augmentation = augmentation, user_augmentation
         self._shard = balanced_shard(batch_size, world_size, rank)
@@ -167,6 +170,13 @@ class TrainingBatches:
     def _positions(self, step: int) -> np.ndarray:
         return step * self._batch_size + np.arange(self._shard.start, self._shard.stop)
 
+    def _indices(self, step: int) -> np.ndarray:
+        if self._sampler is not None:
+            return self._sampler(step)[self._shard.start : self._shard.stop]
+        if self._chances is not None:
+            return weighted_indices(self._seed, self._chances, self._positions(step))
+        return sample_indices(self._seed, len(self.dataset), self._positions(step))
+
     def _draws(self, step: int) -> np.ndarray:
         return uniform_draws(self._seed, "augmentation", self._positions(step), DRAWS_PER_SAMPLE)
 
@@ -174,9 +184,7 @@ class TrainingBatches:
         """Fills `pixels`. Returns the images' indices, and those that were replaced, with why."""
         positions, planes = self._positions(step), PlaneWriter(self._image_size)
         flips = list(map(self._augmentation.flips, self._draws(step)))
-        indices, replaced = sample_indices(self._seed, len(self.dataset), positions), []
-        if self._chances is not None:
-            indices = weighted_indices(self._seed, self._chances, positions)
+        indices, replaced = self._indices(step), []
 
         def readable(read: _Read, position: int) -> tuple[int, Image.Image]:
             """The image that was read, or else a replacement drawn from the whole set."""

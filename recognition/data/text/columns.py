@@ -8,7 +8,7 @@ from pathlib import Path
 from recognition.errors import InputError
 
 COMPARED_ROWS = 50_000  # Among so many, even the people of a huge, shuffled list repeat.
-NAME_THE_LABEL = "Head it 'label'. Or name it with --label-column (in training, data.label_column)."
+NAME_THE_LABEL = "Head it 'label', or name it with --label-column (in training, data.label_column)."
 _CLEAR = (
     *("identity", "identity_id", "label", "labels", "class", "class_id", "person", "person_id"),
     *("subject", "subject_id", "cls"),

@@ -5,6 +5,7 @@ import warnings
 
 import torch
 
+from recognition.errors import SlowPathWarning
 from recognition.head.kernels.plain import Kernels
 from recognition.head.kernels.records import AdamRule, LossRule, SgdRule, Targets, without_autocast
 from recognition.head.kernels.verify import check_against_plain
@@ -24,7 +25,7 @@ def choose_kernels(
         warnings.warn(
             f"The head's fused kernels cannot be used on {device}, so plain PyTorch takes over, "
             f"which is slower. {type(error).__name__}: {error}",
-            RuntimeWarning,
+            SlowPathWarning,
             stacklevel=2,
         )
         return Kernels(device)

@@ -21,11 +21,11 @@ from recognition.data.people import same_in_both
 from recognition.data.views import FilteredDataset
 from recognition.distributed import Shard, failing_together, gather_json, rank
 from recognition.runs.checkpoint_files import CheckpointReader
+from recognition.runs.fingerprints import DATA_FINGERPRINT
 
 PROBED_CLASSES = 64
 # By chance, one class is nearest to its own match, and this many less than once in 1,000 times.
 FEWEST_HITS = 6
-DATA_FINGERPRINT = "data (fingerprint of names, labels and content)"
 WHOLE_SETS = "whole_sets"  # in a manifest: each set's fingerprint before any exclusion
 
 

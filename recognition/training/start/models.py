@@ -1,10 +1,9 @@
 """The trained models that a run takes: that of `init_from`, and its teacher."""
 
-import copy
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,8 +14,7 @@ from recognition.data import FaceDataset, ImageSet, open_dataset
 from recognition.errors import InputError, about
 from recognition.models import OpenedModel, as_trainable, open_model
 from recognition.models.load import empty_backbone, weights_difference
-
-TEACHER_DIGEST = "teacher.model (checksum and pixels)"
+from recognition.runs.fingerprints import TEACHER_DIGEST
 
 
 def open_start(
@@ -50,20 +48,18 @@ def with_start(
 
     `settings` are those of the checkpoint to go on from, if any. `saved` are the run's checkpoints.
     """
-    chosen, stored = copy.copy(config), section_of(settings, "backbone")
+    stored = section_of(settings, "backbone")
     if not config.init_from:
-        is_free = not config.head.weight and "backbone.embedding_dim" not in config.typed_keys
+        is_free = not config.head.weight and not config.states("backbone.embedding_dim")
         taught = teaching.model.network.embedding_dim if teaching and is_free else math.inf
         if taught < config.backbone["embedding_dim"]:  # More numbers would only leave its space.
-            chosen.backbone = config.backbone | {
-                "embedding_dim": stored.get("embedding_dim", taught)
-            }
-        return chosen, None
+            length = {"embedding_dim": stored.get("embedding_dim", taught)}
+            return replace(config, backbone=config.backbone | length), None
+        return config, None
     if not stored:
         start = open_start(config, teaching, faces)
-        chosen.backbone = _spec_for_start(config.backbone, config.typed_keys, start)
-        return chosen, start
-    chosen.backbone = with_typed_keys(stored, config.backbone, config.typed_keys)
+        return replace(config, backbone=_spec_for_start(config, start)), start
+    chosen = replace(config, backbone=_with_stated_keys(stored, config))
     if stored["name"] != ONNX:
         return chosen, None
     for checkpoint in saved:  # Any of them has the graph.
@@ -72,39 +68,36 @@ def with_start(
     return chosen, open_start(config, teaching)
 
 
-def _spec_for_start(
-    configured: Mapping[str, Any], typed_keys: Collection[str], start: OpenedModel
-) -> dict[str, Any]:
+def _spec_for_start(config: Config, start: OpenedModel) -> dict[str, Any]:
     """The configured backbone if the weights fit it, and otherwise the model's own."""
     assert start.spec is not None
     if start.spec["name"] == ONNX:
-        if with_typed_keys(start.spec, configured, typed_keys) != start.spec:
+        if _with_stated_keys(start.spec, config) != start.spec:
             raise InputError(
                 f"init_from: {start.path} is an ONNX graph, whose shape cannot change. Leave out "
                 "backbone= and its keys."
             )
         return start.spec
-    spec = {key: start.spec[key] for key in PIXEL_KEYS if key in start.spec} | dict(configured)
+    spec = {key: start.spec[key] for key in PIXEL_KEYS if key in start.spec} | config.backbone
     if weights_difference(empty_backbone(spec), start.network.state_dict()):
-        return with_typed_keys(start.spec, configured, typed_keys)
+        return _with_stated_keys(start.spec, config)
     return complete_spec(spec)
 
 
-def with_typed_keys(
-    stored: Mapping[str, Any], configured: Mapping[str, Any], typed_keys: Collection[str]
-) -> dict[str, Any]:
-    """A stored spec, changed by what the command line says about the backbone."""
+def _with_stated_keys(stored: Mapping[str, Any], config: Config) -> dict[str, Any]:
+    """A stored spec, changed by what the user has stated about the backbone."""
+    configured = config.backbone
     is_same = configured["name"] == stored["name"]
-    if {"backbone", "backbone.name", "backbone.type"} & set(typed_keys) and not is_same:
+    if config.states("backbone", "backbone.name", "backbone.type") and not is_same:
         return dict(configured)
     check_allowed(stored, "The backbone of this run's checkpoint")
-    typed = {key: value for key, value in configured.items() if f"backbone.{key}" in typed_keys}
+    stated = {key: value for key, value in configured.items() if config.states(f"backbone.{key}")}
     # No checkpoint stores this one, as it may change.
     applies = is_same or ("type" not in stored and stored["name"] != ONNX)
     free = {
         key: configured[key] for key in {"activation_checkpointing"} & set(configured) if applies
     }
-    return complete_spec({**stored, **typed, **free})
+    return complete_spec({**stored, **stated, **free})
 
 
 def load_start(backbone: Backbone, start: OpenedModel) -> None:

@@ -13,22 +13,23 @@ ALL_BATCH_NORMS = "batchnorm"
 _BATCH_NORM = nn.modules.batchnorm._BatchNorm
 
 
-def freeze(backbone: Backbone, patterns: Sequence[str]) -> None:
+def layers_named(backbone: Backbone, pattern: str, setting: str) -> list[nn.Module | nn.Parameter]:
     """A pattern names layers or parameters, with * for any text. A layer includes its parts."""
     parts = [(name, layer) for name, layer in backbone.named_modules() if name]
+    if pattern.lower() == ALL_BATCH_NORMS:
+        return [layer for _, layer in parts if isinstance(layer, _BATCH_NORM)]
     named = [*parts, *backbone.named_parameters()]
-    frozen: list[nn.Module | nn.Parameter] = []
-    for pattern in patterns:
-        if pattern.lower() == ALL_BATCH_NORMS:
-            frozen += [layer for _, layer in parts if isinstance(layer, _BATCH_NORM)]
-        elif found := [part for name, part in named if fnmatchcase(name, pattern)]:
-            frozen += found
-        else:
-            outer = [name for name, part in parts if name.count(".") < 2 and [*part.parameters()]]
-            raise InputError(
-                f"train.frozen has {pattern!r}, which names no layer of this backbone. Choose "
-                f"from {ALL_BATCH_NORMS}, {', '.join(outer[:60])}."
-            )
+    if found := [part for name, part in named if fnmatchcase(name, pattern)]:
+        return found
+    outer = [name for name, part in parts if name.count(".") < 2 and [*part.parameters()]]
+    raise InputError(
+        f"{setting} has {pattern!r}, which names no layer of this backbone. Choose from "
+        f"{ALL_BATCH_NORMS}, {', '.join(outer[:60])}."
+    )
+
+
+def freeze(backbone: Backbone, patterns: Sequence[str]) -> None:
+    frozen = [part for own in patterns for part in layers_named(backbone, own, "train.frozen")]
     for chosen in frozen:
         chosen.requires_grad_(False)
     modules = {inner for part in frozen if isinstance(part, nn.Module) for inner in part.modules()}

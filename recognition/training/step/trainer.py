@@ -4,14 +4,12 @@ A GPU's host runs ahead of it. The optimizers learn on the device whether to ski
 host reads a step's result during the next.
 """
 
-import logging
 import math
-import time
-from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -20,15 +18,14 @@ from torch.profiler import record_function
 from recognition.backbones import Backbone
 from recognition.data import Batch
 from recognition.data.images import model_input
-from recognition.distributed import balanced_shard, derive_seed, rank, world_size
+from recognition.distributed import balanced_shard, derive_seed, rank, timing_waits, world_size
 from recognition.head import CenterOptimizer
-from recognition.optim import Schedule
-from recognition.training.step.average import Average
+from recognition.optim import Lamb, Schedule
+from recognition.training.losses.weighted_sum import Losses, MicroBatch
 from recognition.training.step.guard import Notices, Statistics, StepGuard, Verdict
-from recognition.training.step.losses import Losses, MicroBatch
 from recognition.training.step.network import compiled_if_alike, compiler_settings, under_ddp
-
-logger = logging.getLogger(__name__)
+from recognition.training.step.results import Evidence, StepResult
+from recognition.training.step.stopwatch import WAITING, Stopwatch
 
 
 @dataclass(frozen=True)
@@ -43,7 +40,6 @@ class StepSettings:
     cuda_graphs: bool = False
     frozen_steps: int = 0
     max_skipped_steps: int = 20
-    average: float | None = None  # the decay of the weights' moving average
     extra_batch_size: int = 0  # unlabelled images beside the batch
     lag: int = 0  # how many steps the host may launch beyond the last result that it has read
 
@@ -61,42 +57,16 @@ class StopRequest:
     since: float = 0.0
 
 
-class Stopwatch:
-    """`lap(part)` gives `part` the time since the last lap."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._on_gpu = device.type != "cpu"
-        self._marks: deque[tuple[str | None, Any]] = deque()
-
-    def lap(self, part: str | None) -> None:
-        """With None, the time counts for no part."""
-        mark: Any = time.perf_counter()
-        if self._on_gpu:
-            mark = torch.cuda.Event(enable_timing=True)
-            mark.record()
-        self._marks.append((part, mark))
-
-    def collect(self) -> dict[str, float]:
-        """Seconds by part, for the laps that the device has finished since the last call."""
-        seconds: dict[str, float] = defaultdict(float)
-        while len(self._marks) > 1 and (not self._on_gpu or self._marks[1][1].query()):
-            (_, start), (part, end) = self._marks.popleft(), self._marks[0]
-            if part is not None:
-                seconds[part] += start.elapsed_time(end) / 1000 if self._on_gpu else end - start
-        return seconds
+def skips_on_device(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether it reads `found_inf`, as fused optimizers do. For any other, the host must wait."""
+    return isinstance(optimizer, Lamb | CenterOptimizer) or bool(optimizer.defaults.get("fused"))
 
 
-@dataclass
-class StepResult:
-    """All but `seconds` is the same on every rank."""
-
-    values: dict[str, float]  # empty if the step was skipped
+class _Launched(NamedTuple):
+    step: int
     lr: float
-    seconds: dict[str, float]
-    unreadable: int
-    stop_signal: int
-    wants_save: bool = False
-    abandoned: bool = False  # a rank had no batch, so the step changed nothing and does not count
+    verdict: Verdict
+    evidence: list[Evidence]
 
 
 class Trainer:
@@ -118,18 +88,20 @@ class Trainer:
         self.steps_done = 0
         self.guard = StepGuard.for_fp16() if settings.dtype == torch.float16 else StepGuard()
         self.stopwatch = Stopwatch(self.device)
-        self.average = Average(backbone, settings.average) if settings.average else None
+        self.was_skipped = torch.zeros((), dtype=torch.bool, device=self.device)  # the latest step
         self._sizes = settings.micro_batch_sizes()
         self._peak_rates = [group["lr"] for group in optimizer.param_groups]
-        buffers = [*backbone.buffers(), *(self.head.margin.buffers() if self.head else [])]
-        buffers += [*losses.trained.buffers(), *losses.pairs.buffers()]
-        self._statistics = Statistics(buffers, self.device)
-        self._unread: deque[tuple[int, float, Verdict]] = deque()  # with step and rate
+        self._statistics = Statistics([*backbone.buffers(), *losses.buffers()], self.device)
+        self._unread: deque[_Launched] = deque()
         self._results: list[StepResult] = []
         self._ddp = under_ddp(backbone, self.device) if world_size() > 1 else None
         self._network: Any = self._ddp or backbone
         if settings.compile:
             self._compile()
+        if self._ddp:
+            # The first layer's gradient comes last. After it, DDP only waits for the other ranks.
+            first = next(weight for weight in backbone.parameters() if weight.requires_grad)
+            first.register_post_accumulate_grad_hook(lambda _: self.stopwatch.begin(WAITING))
         if world_size() > 2:
             self._settle_buckets()
 
@@ -143,16 +115,23 @@ class Trainer:
         step, centers = self.steps_done, self.center_optimizer
         self._set_up(step)
         used = batch or self._blank_batch()
-        values = self._accumulate_gradients(used, frozen=step < self.settings.frozen_steps)
-        values["gradient_norm"] = self._unscale_and_clip()
-        checked = [centers.unscale(self.guard.scale)] if centers else []
-        notices = Notices(len(used.unreadable), stop.number, wants_save, batch is None)
-        verdict = Verdict(values, [*checked, self._statistics.largest()], notices)
-        self._update(unless=verdict.failed)
-        if self.average:
-            self.average.update(step, unless=verdict.failed)
+        with timing_waits(self.stopwatch.waiting):
+            values, evidence = self._accumulate_gradients(used, step < self.settings.frozen_steps)
+            values["gradient_norm"] = self._unscale_and_clip()
+            checked = [centers.unscale(self.guard.scale)] if centers else []
+            notices = Notices(
+                unreadable=len(used.unreadable),
+                stop_signal=stop.number,
+                wants_save=wants_save,
+                lacks_batch=batch is None,
+            )
+            verdict = Verdict(values, [*checked, self._statistics.largest()], notices)
+            self.was_skipped = verdict.failed
+            self._update(unless=verdict.failed)
+        self.stopwatch.begin(None)
         self.steps_done += 1
-        self._unread.append((step + 1, self.optimizer.param_groups[0]["lr"], verdict))
+        lr = self.optimizer.defaults["lr"] * self.schedule(step)
+        self._unread.append(_Launched(step + 1, lr, verdict, evidence))
 
     def results(self, wait: bool = False) -> list[StepResult]:
         """Those not yet given: with `wait` up to the latest step, and else `lag` steps short.
@@ -173,12 +152,6 @@ class Trainer:
             compiler_settings() if self.settings.compile else nullcontext(),
         ):
             return network(model_input(images, self.backbone.image_size)).float()
-
-    def averaged(self, batches: Iterable[Batch]) -> Backbone:
-        """A backbone with the averaged weights, and the statistics that they give these batches."""
-        assert self.average is not None
-        images = (part.images for batch in batches for part in self._micro_batches(batch))
-        return self.average.network(images, self.embed)
 
     @contextmanager
     def trial(self) -> Iterator[None]:
@@ -209,64 +182,95 @@ class Trainer:
         self._statistics.restore(unless)
         skip = unless.float()
         for optimizer, part in ((self.optimizer, "backbone"), (self.center_optimizer, "head")):
-            if optimizer is not None:
-                optimizer.found_inf = skip  # type: ignore[attr-defined]
-                with record_function(f"{part} update"):
+            if optimizer is None:
+                continue
+            self.stopwatch.begin(part)
+            with record_function(f"{part} update"):
+                if skips_on_device(optimizer):
+                    optimizer.found_inf = skip  # type: ignore[attr-defined]
                     optimizer.step()
-                optimizer.zero_grad()
-                self.stopwatch.lap(part)
+                elif not unless:
+                    optimizer.step()
+            optimizer.zero_grad()
 
     def _blank_batch(self) -> Batch:
-        count, extra = (
-            sum(sizes[rank()] for sizes in self.settings.micro_batch_sizes(is_extra))
-            for is_extra in (False, True)
+        count = sum(sizes[rank()] for sizes in self._sizes)
+        extra = sum(sizes[rank()] for sizes in self.settings.micro_batch_sizes(extra=True))
+        return Batch(
+            images=self.blank_images(count),
+            labels=torch.zeros(count, dtype=torch.int64, device=self.device),
+            indices=torch.zeros(count, dtype=torch.int64, device="cpu"),
+            unreadable=[],
+            extra_images=self.blank_images(extra) if extra else None,
         )
-        labels = torch.zeros(count, dtype=torch.int64, device=self.device)
-        extra_images = self.blank_images(extra) if extra else None
-        return Batch(self.blank_images(count), labels, labels, [], extra_images)
 
-    def _accumulate_gradients(self, batch: Batch, frozen: bool) -> dict[str, Tensor]:
-        """The means of the losses' values over the micro-batches."""
+    def _accumulate_gradients(
+        self, batch: Batch, frozen: bool
+    ) -> tuple[dict[str, Tensor], list[Evidence]]:
+        """The means of the losses' values over the micro-batches, and what each has left."""
         with record_function("data"):
-            parts = self._micro_batches(batch)
-        self.stopwatch.lap("data")
+            parts = self.micro_batches(batch)
         if self.backbone.training == frozen:
             self.backbone.train(not frozen)
         means: dict[str, Any] = {}
+        evidence = []
         for part in parts:
             with self._syncing(part is parts[-1]):
-                with torch.set_grad_enabled(not frozen), record_function("backbone"):
-                    embeddings = self.embed(part.images, self.backbone if frozen else self._network)
-                self.stopwatch.lap("backbone")
-                # Two backward passes, so that the head's time can be told from the backbone's.
-                cut = embeddings.detach().requires_grad_(not frozen)
-                with record_function("head"):
-                    values = self.losses(part, cut, self.stopwatch.lap)
-                    if self.guard.is_dynamic:
-                        # The scale follows from the last step. The GPU has this forward pass to do.
-                        self._read_results(0)
-                    (values["loss"] * self.guard.scale).backward()
-                self.stopwatch.lap("head" if self.head else "backbone")
-                if not frozen:
-                    with record_function("backbone"):
-                        embeddings.backward(cut.grad)
+                embeddings, values = self._passes(part, frozen)
             for name, value in values.items():
-                means[name] = means.get(name, 0) + value.detach()
-        return means
+                means[name] = means.get(name, 0) + value
+            evidence.append(Evidence(part.indices, embeddings, self._own_losses(part), values))
+        return means, evidence
 
-    def _micro_batches(self, batch: Batch) -> list[MicroBatch]:
+    def _passes(self, part: MicroBatch, frozen: bool) -> tuple[Tensor, dict[str, Tensor]]:
+        """Forward and backward. Returns the embeddings and the losses' values."""
+        self.stopwatch.begin("backbone")
+        with torch.set_grad_enabled(not frozen), record_function("backbone"):
+            embeddings = self.embed(part.images, self.backbone if frozen else self._network)
+        # Two backward passes, so that the head's time can be told from the backbone's.
+        cut = embeddings.detach().requires_grad_(not frozen)
+        with record_function("head"):
+            values = self.losses(part, cut, self.stopwatch.begin)
+            self.stopwatch.begin("head" if self.head else "backbone")
+            if self.guard.is_dynamic:
+                # The scale follows from the last step. The GPU has this forward pass to do.
+                self._read_results(0)
+            (values["loss"] * self.guard.scale).backward()
+        self.stopwatch.begin("backbone")
+        if not frozen:
+            with record_function("backbone"):
+                embeddings.backward(cut.grad)
+            self.stopwatch.begin("backbone")
+        return cut.detach(), {name: value.detach() for name, value in values.items()}
+
+    def _own_losses(self, part: MicroBatch) -> Tensor | None:
+        if self.head is None:
+            return None
+        start = sum(part.sizes[: rank()])
+        return self.head.sample_losses[start : start + part.sizes[rank()]]
+
+    def micro_batches(self, batch: Batch) -> list[MicroBatch]:
+        """On the device, and augmented."""
         changed = batch.on(self.device)
         images = self._split(changed.images, changed.extra_images)
-        labels = [
-            nn.functional.pad(part, (0, len(whole) - len(part)), value=-1)
-            for part, whole in zip(self._split(changed.labels), images, strict=True)
-        ]
-        originals: list[Any] = [None] * len(images)
-        if any(term.takes_originals for term in self.losses.others):
+        labels = self._split(changed.labels)
+        indices = batch.indices.split([len(part) for part in labels])
+        originals = None
+        if any(term.takes_originals for term in self.losses.terms):
             originals = self._split(batch.images, batch.extra_images)
-        totals = self.settings.batch_size, self.settings.extra_batch_size
-        parts = zip(images, labels, self._sizes, originals, strict=True)
-        return [MicroBatch(*part[:3], *totals, part[3]) for part in parts]
+        return [
+            MicroBatch(
+                images=images[i],
+                labels=nn.functional.pad(labels[i], (0, len(images[i]) - len(labels[i])), value=-1),
+                indices=indices[i],
+                originals=originals[i] if originals else None,
+                sizes=sizes,
+                labelled_in_step=self.settings.batch_size,
+                extra_in_step=self.settings.extra_batch_size,
+                step=self.steps_done,
+            )
+            for i, sizes in enumerate(self._sizes)
+        ]
 
     def _split(self, labelled: Tensor, extra: Tensor | None = None) -> list[Tensor]:
         """This rank's part of each micro-batch, on the device."""
@@ -298,24 +302,27 @@ class Trainer:
 
     def _read_results(self, leave: int) -> None:
         while len(self._unread) > leave:
-            step, lr, verdict = self._unread.popleft()
-            values, failed, told = verdict.outcome()
+            launched = self._unread.popleft()
+            values, is_skipped, told = launched.verdict.outcome()
+            has_failed = False
             if told.lacks_batch:
                 self.steps_done -= 1
-            elif not failed:
+            elif is_skipped:
+                is_finite, limit = math.isfinite(values["loss"]), self.settings.max_skipped_steps
+                has_failed = self.guard.after_skip(is_finite, launched.step, limit)
+            else:
                 self.guard.after_update()
-            elif self.guard.after_skip(
-                math.isfinite(values["loss"]), step, self.settings.max_skipped_steps
-            ):
-                logger.warning(f"Step {step} is skipped: its loss or gradient is not finite.")
             result = StepResult(
-                {} if failed else values,
-                lr,
-                self.stopwatch.collect(),
-                told.unreadable,
-                told.stop_signal,
+                step=launched.step,
+                values={} if is_skipped else values,
+                lr=launched.lr,
+                seconds=self.stopwatch.collect(),
+                unreadable=told.unreadable,
+                stop_signal=told.stop_signal,
                 wants_save=told.wants_save > 0,
+                has_failed=has_failed,
                 abandoned=told.lacks_batch > 0,
+                evidence=launched.evidence,
             )
             self._results.append(result)
 
@@ -347,3 +354,4 @@ class Trainer:
         """
         with self.trial():
             self.embed(self.blank_images(self._sizes[0][rank()]), self._network).sum().backward()
+        self.stopwatch.begin(None)

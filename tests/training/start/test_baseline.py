@@ -12,7 +12,8 @@ from recognition.data import PairSet, SyntheticDataset, normalize_images
 from recognition.evaluation.metrics.roc import Roc
 from recognition.jobs.composition import compose_config
 from recognition.runs.results import ALL_PAIRS_KEY, read_run
-from recognition.training.build import build_batches, build_dataset, build_teacher, build_trainer
+from recognition.training.batches import build_batches, build_dataset
+from recognition.training.build import build_teacher, build_trainer
 from recognition.training.start.baseline import LIKELY_LOSS, PROVEN_GAIN, Baseline
 from recognition.training.start.models import open_teaching
 from recognition.training.step.trainer import StopRequest

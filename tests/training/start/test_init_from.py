@@ -9,7 +9,8 @@ from recognition import load_model
 from recognition.distributed import gather_rows
 from recognition.jobs.composition import compose_config
 from recognition.models import Facts, open_model, save_model
-from recognition.training.build import build_dataset, build_trainer
+from recognition.training.batches import build_dataset
+from recognition.training.build import build_trainer
 from tests.cli.commands import succeed
 from tests.drawn_faces import (
     TINY,

@@ -6,7 +6,8 @@ import torch
 
 from recognition import load_model
 from recognition.jobs.composition import compose_config
-from recognition.training.build import build_dataset, build_trainer
+from recognition.training.batches import build_dataset
+from recognition.training.build import build_trainer
 from recognition.training.step.adapters import without_adapters
 from tests.drawn_faces import smooth_images
 from tests.training.runs import (

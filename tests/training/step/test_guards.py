@@ -9,7 +9,8 @@ from recognition import InputError
 from recognition.distributed import rank
 from recognition.jobs.composition import compose_config
 from recognition.runs.checkpoint_files import Snapshot
-from recognition.training.build import build_batches, build_dataset, build_trainer
+from recognition.training.batches import build_batches, build_dataset
+from recognition.training.build import build_trainer
 from recognition.training.step.trainer import StopRequest
 from tests.drawn_faces import write_people
 from tests.training.runs import (

@@ -11,7 +11,7 @@ import torch
 from recognition.distributed import rank
 from recognition.jobs.composition import compose_config
 from recognition.training import build
-from recognition.training.build import build_dataset
+from recognition.training.batches import build_dataset
 from recognition.training.step.trainer import StopRequest
 from tests.pretend_device import CPU, DEVICE, pretending
 from tests.training.runs import settings

@@ -10,8 +10,9 @@ from recognition import load_model
 from recognition.data import normalize_images
 from recognition.distributed import gather_rows
 from recognition.jobs.composition import compose_config
-from recognition.training.build import build_batches, build_dataset, build_trainer
-from recognition.training.step.pairs import PairLoss
+from recognition.training.batches import build_batches, build_dataset
+from recognition.training.build import build_trainer
+from recognition.training.losses.pairs import PairLoss
 from recognition.training.step.trainer import StopRequest
 from tests.training.runs import assert_identical, checkpoint, run, saved_tensors, settings
 

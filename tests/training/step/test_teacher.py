@@ -11,9 +11,10 @@ from recognition import load_model
 from recognition.data import normalize_images, open_dataset
 from recognition.distributed import gather_rows
 from recognition.jobs.composition import compose_config
-from recognition.training.build import build_batches, build_dataset, build_teacher, build_trainer
+from recognition.training.batches import build_batches, build_dataset
+from recognition.training.build import build_teacher, build_trainer
+from recognition.training.losses.teacher import Teacher
 from recognition.training.start.models import open_teaching
-from recognition.training.step.teacher import Teacher
 from recognition.training.step.trainer import StopRequest
 from tests.cli.commands import succeed
 from tests.drawn_faces import TINY, draw, write_model

@@ -7,13 +7,14 @@ from unittest import mock
 
 import pytest
 import torch
+from recognition.training.step.losses import Losses, LossTerm
 from torch.nn import functional
 
 from recognition.data import normalize_images
 from recognition.distributed import gather_rows
 from recognition.jobs.composition import compose_config
-from recognition.training.build import build_batches, build_dataset, build_trainer
-from recognition.training.step.losses import Losses, LossTerm
+from recognition.training.batches import build_batches, build_dataset
+from recognition.training.build import build_trainer
 from recognition.training.step.trainer import StopRequest
 from tests.training.runs import assert_identical, metrics, run, settings
 

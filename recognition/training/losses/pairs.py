@@ -5,10 +5,12 @@ relatives crowd together, and their scores then raise the threshold for all.
 """
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
 from recognition.distributed import gather_rows
+from recognition.runs.fingerprints import DATA_FINGERPRINT
+from recognition.training.losses.term import Samples, Term
 
 _FACES_KEPT, _FACES_FOR_THRESHOLD = 4096, 64
 _FAR, _GAP = 1e-3, 0.2
@@ -16,22 +18,24 @@ _LOWEST_THRESHOLD = 0.25  # or the few people of a small set would be driven apa
 _GENUINE_SLOPE, _IMPOSTOR_SLOPE, _IMPOSTOR_WEIGHT = 12, 30, 50
 
 
-class PairLoss(nn.Module):
+class PairLoss(Term):
     """Impostors should score below the threshold at `_FAR`, and genuine pairs `_GAP` above it.
 
     A batch has too few look-alikes, so all ranks remember the same recent faces (Wang et al. 2020).
     """
 
+    name = state_name = "pairs"
+    depends_on = DATA_FINGERPRINT
     faces: Tensor  # unit embeddings, the newest first
     labels: Tensor  # -1 where there is no face yet
 
-    def __init__(self, embedding_dim: int) -> None:
-        super().__init__()
+    def __init__(self, embedding_dim: int, weight: float) -> None:
+        super().__init__(weight)
         self.register_buffer("faces", torch.zeros(_FACES_KEPT, embedding_dim))
         self.register_buffer("labels", torch.full((_FACES_KEPT,), -1))
 
-    def forward(self, images: Tensor, embeddings: Tensor, labels: Tensor) -> Tensor:
-        units = functional.normalize(embeddings)
+    def forward(self, samples: Samples) -> Tensor:
+        units, labels = functional.normalize(samples.embeddings), samples.labels
         for kept, new in ((self.faces, units.detach()), (self.labels, labels)):
             kept.copy_(torch.cat([*gather_rows(new), kept])[:_FACES_KEPT])
         excess = units @ self.faces.T - self._threshold()

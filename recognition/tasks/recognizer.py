@@ -11,15 +11,18 @@ from PIL import Image
 from torch import Tensor
 
 from recognition.backbones import allowing_code
-from recognition.data.images import check_aligned, resize, to_tensor
+from recognition.data.images import check_aligned
 from recognition.data.photo import AnyPhoto, Photo, open_photo
 from recognition.errors import InputError
 from recognition.inference.detector import FaceDetector
 from recognition.inference.embedder import Embedder
+from recognition.inference.faces import cosine_of, face_pixels, no_face
 from recognition.inference.finder import RUNNERS_UP
 from recognition.inference.thresholds import Thresholds
 from recognition.inference.yunet import Face, prominence
 from recognition.models import open_model
+from recognition.tasks.identifying import Answer, Identifier, IdentifyOptions
+from recognition.tasks.running import Running
 
 _PHOTOS_AT_ONCE = 64
 _Detector: TypeAlias = Callable[[Image.Image], Sequence[Face]] | EllipsisType | None
@@ -51,6 +54,7 @@ class Recognizer:
     ) -> None:
         with allowing_code(allow_code):
             opened = open_model(model)
+        self._name, self._model, self._device = os.fspath(model), opened, torch.device(device)
         self._detector = detector
         self._embedder = Embedder(opened.network_on(torch.device(device)), torch.device(device))
         self.thresholds = Thresholds(opened.facts.thresholds, mirror=True)
@@ -67,6 +71,43 @@ class Recognizer:
         """The cosine between the two main faces."""
         return cosine_of(self.embed([first, second]))
 
+    def enrol(
+        self,
+        gallery: str | os.PathLike[str],
+        *,
+        far: float | None = None,
+        threshold: float | None = None,
+        min_quality: float | None = None,
+    ) -> Identifier:
+        """A gallery to pass to `identify`, so that many photographs need not each open it."""
+        detector = self._detector
+        if callable(detector) and not isinstance(detector, FaceDetector):
+            detector = FaceDetector(find=detector)
+        identifier = Identifier(
+            self._model,
+            self._name,
+            os.fspath(gallery),
+            detector if isinstance(detector, FaceDetector) else None,
+            Running(device=self._device, if_larger=_IF_LARGER if detector is ... else None),
+            IdentifyOptions(far=far, threshold=threshold, min_quality=min_quality),
+        )
+        if identifier.limit.cosine is None:
+            raise InputError(f"{identifier.limit.basis} In Python, that is threshold=COSINE.")
+        return identifier
+
+    def identify(
+        self, photo: AnyPhoto, gallery: str | os.PathLike[str] | Identifier, **options: float | None
+    ) -> list[Answer]:
+        """An answer for each face, as `recognition identify` gives. `options` are `enrol`'s."""
+        if not isinstance(gallery, Identifier):
+            gallery = self.enrol(gallery, **options)
+        elif options:
+            raise InputError(f"This gallery is enrolled already. Give {min(options)} to enrol().")
+        if self._detector is ...:
+            opened = open_photo(photo)
+            check_aligned(opened.size, self._embedder.model.image_size, opened.where, _IF_LARGER)
+        return gallery(photo)
+
     def _rows(self, photos: Iterable[AnyPhoto], graded: bool) -> Tensor:
         if isinstance(photos, str | os.PathLike | Image.Image):
             method = "quality" if graded else "embed"
@@ -77,19 +118,6 @@ class Recognizer:
         while batch := list(islice(faces, _PHOTOS_AT_ONCE)):
             rows.append(embedder.embed_here(torch.stack(batch), graded))
         return torch.cat(rows)
-
-
-def cosine_of(pair: Tensor) -> float:
-    return float((pair[0].double() @ pair[1].double()).clamp(-1, 1))
-
-
-def face_pixels(photo: Photo, face: Face | None, size: int) -> Tensor:
-    """uint8 (3, size, size). With no face, the photograph is aligned already."""
-    return to_tensor(photo.aligned(face.landmarks, size) if face else resize(photo.picture(), size))
-
-
-def no_face(photo: Photo) -> InputError:
-    return InputError(f"No face was found in {photo.where}. Give another photograph.")
 
 
 def _main_face(photo: Photo, detector: _Detector, size: int) -> Tensor:

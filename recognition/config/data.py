@@ -1,0 +1,72 @@
+"""The settings of the training set, and of how batches are drawn from it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from recognition.config.checks import HUGE, check_keys, check_paths
+from recognition.config.own_classes import OwnClass
+from recognition.errors import InputError, check_choice, check_range
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    root: Any = None
+    """The training set, or a list of sets to mix. It may move, but its content may not change."""
+    exclude: Any = None
+    """A list of images and people to leave out, or one such list for each set."""
+    images: Any = None
+    """The folder that a list's paths start in, or one folder for each set."""
+    path_column: str | None = None
+    """A list's column of paths, by its header or by its number from 1."""
+    label_column: str | None = None
+    """A list's column of identities, by its header or by its number from 1."""
+    labels_from: Any = None
+    """Where a folder or an archive has its people, if that is unclear. Or one for each set."""
+    same_names: str | None = None
+    """`join` makes one person of a name that stands in several sets, and `apart` makes several."""
+    weights: list[float] | None = None
+    """For each set of a mix, a factor on how often its images are drawn."""
+    balance: float = 0.0
+    """0 draws every image equally often, and 1 draws every identity equally often."""
+    images_per_identity: int | None = None
+    """K, for batches of P people with K images each. P is `train.batch_size` / K."""
+    sampler: dict[str, Any] = field(default_factory=dict)
+    """`data.sampler.type` names a class of yours that chooses each step's images."""
+    aligned: bool = False
+    """Set it if images that are larger than 112×112 and than the model's input are aligned too."""
+    workers: int | None = None
+    """Loader processes for each rank. By default there are none on a CPU, and up to 8 on a GPU."""
+    cache: str | None = None
+    """Where a host keeps its copy of data from a URL. The default is in `~/.cache/recognition`."""
+    max_unreadable_share: float = 0.01
+    """The run stops if a larger share of the images is unreadable."""
+    synthetic_classes: int | None = None
+    """With no `data.root`, train on made-up images of this many identities."""
+    synthetic_images: int = 100_000
+    """How many made-up images there are."""
+
+    def __post_init__(self) -> None:
+        for name in ("root", "exclude", "images"):
+            check_paths(f"data.{name}", getattr(self, name))
+        if self.same_names is not None:
+            check_choice("data.same_names", self.same_names, ("join", "apart"))
+        sets = len(self.root) if isinstance(self.root, list) else 1
+        if self.weights is not None and len(self.weights) != sets:
+            raise InputError(f"data.weights is {self.weights}. Give one for each of {sets} set(s).")
+        for weight in self.weights or []:
+            check_range("each of data.weights", weight, above=0, at_most=HUGE)
+        check_keys("data", self, "workers", at_least=0, at_most=256)
+        check_keys("data", self, "max_unreadable_share", "balance", at_least=0, at_most=1)
+        check_keys("data", self, "synthetic_classes", "synthetic_images", at_least=1)
+        check_keys("data", self, "images_per_identity", at_least=1)
+        ways_to_draw = {
+            "data.sampler.type": self.own_sampler,
+            "data.images_per_identity": self.images_per_identity,
+            "data.weights or data.balance": self.weights or self.balance,
+        }
+        if len(chosen := [key for key, value in ways_to_draw.items() if value]) > 1:
+            raise InputError(f"{chosen[0]} and {chosen[1]} both choose the batches. Give one.")
+
+    @property
+    def own_sampler(self) -> OwnClass | None:
+        return OwnClass.of("data.sampler", self.sampler)
