@@ -21,7 +21,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from recognition.errors import InputError, PassingError, explanation
+from recognition.errors import KINDS, InputError, PassingError, explanation, kind_of
 
 logger = logging.getLogger(__name__)
 _OLDEST_DRIVERS = {"11": 450, "12": 525, "13": 580}  # by CUDA's major version
@@ -148,10 +148,11 @@ def failing_together(group: Group = None) -> Iterator[None]:
         yield
     except (InputError, OSError) as error:
         failure = error
-    may_pass = isinstance(failure, PassingError) or getattr(failure, "errno", 0) in _PASSING_ERRNOS
-    for found in gather_json(None if failure is None else [explanation(failure), may_pass], group):
+    kind = PassingError if getattr(failure, "errno", 0) in _PASSING_ERRNOS else kind_of(failure)
+    own = None if failure is None else [explanation(failure), KINDS.index(kind)]
+    for found in gather_json(own, group):
         if found is not None:
-            raise (PassingError if found[1] else InputError)(found[0]) from failure
+            raise KINDS[found[1]](found[0]) from failure
 
 
 def driver_problem() -> str | None:

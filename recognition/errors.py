@@ -11,6 +11,8 @@ from contextlib import contextmanager
 from numbers import Real
 from types import ModuleType
 
+from recognition.aliases import as_named
+
 _LOST_RANK = re.compile(
     "Connection (closed|reset) by (remote )?peer|Broken pipe|Timed out waiting|Socket closed"
     "|ncclRemoteError|Watchdog caught collective operation timeout|retrieving ncclUniqueId"
@@ -30,6 +32,17 @@ class PassingError(InputError):
     """A fault that may be gone at the next attempt, so that a launcher should try again."""
 
 
+class StoreUnavailable(PassingError):
+    """A bucket has stayed away for longer than we wait."""
+
+
+class LeaseLost(InputError):
+    """Another job has taken over the run. To start this one again would not help."""
+
+
+KINDS = (StoreUnavailable, PassingError, LeaseLost, InputError)
+
+
 class SlowPathWarning(RuntimeWarning):
     """A fast path cannot be used here, and a slower one takes over."""
 
@@ -40,8 +53,12 @@ def about(subject: object) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        kind = PassingError if isinstance(error, PassingError) else InputError
-        raise kind(f"{subject}: {error}") from error
+        raise kind_of(error)(f"{subject}: {error}") from error
+
+
+def kind_of(error: Exception | None) -> type[InputError]:
+    """Among those that a launcher tells apart."""
+    return next((kind for kind in KINDS if isinstance(error, kind)), InputError)
 
 
 def is_out_of_memory(error: Exception) -> bool:
@@ -71,7 +88,7 @@ def explanation(error: Exception) -> str | None:
             f"{place} could not be written: {error.strerror}. Free some space, and run this again."
         )
     if isinstance(error, InputError | OSError):
-        return str(error)
+        return as_named(error)
     if is_out_of_memory(error):
         return f"Out of memory. {error}".strip()
     # NCCL gives the cause on its last line, and PyTorch may add a C++ stack after that.

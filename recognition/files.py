@@ -82,21 +82,28 @@ def remove_abandoned(folder: Path, name: str | None = None) -> None:
 
 
 @contextmanager
+def private_folder(beside: Path) -> Iterator[Path]:
+    """It is deleted afterwards, or if this job is killed, by the next that asks for one there."""
+    folder = partial_path(beside)
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    remove_abandoned(folder.parent, beside.name)
+    with ExitStack() as stack:
+        stack.callback(remove, folder)
+        folder.mkdir(mode=0o700)
+        lock = stack.enter_context((folder / _LOCK).open("a"))
+        with suppress(OSError):  # Some file systems have no locks.
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        yield folder
+
+
+@contextmanager
 def atomic_path(destination: Path) -> Iterator[Path]:
     """Yield an unused path at which to make a file or folder; it becomes `destination` on success.
 
     An existing file is replaced, and its permissions stay. So is an existing folder, whole: this is
     for folders that are ours alone. For others, see `recognition.outputs`.
     """
-    workshop = partial_path(destination)
-    with naming_failures(destination), ExitStack() as stack:
-        workshop.parent.mkdir(parents=True, exist_ok=True)
-        remove_abandoned(workshop.parent, destination.name)
-        stack.callback(remove, workshop)
-        workshop.mkdir(mode=0o700)
-        lock = stack.enter_context((workshop / _LOCK).open("a"))
-        with suppress(OSError):  # Some file systems have no locks.
-            fcntl.flock(lock, fcntl.LOCK_EX)
+    with naming_failures(destination), private_folder(destination) as workshop:
         yield (made := workshop / f"new{destination.suffix}")
         for path in [*made.rglob("*"), made]:
             flush_to_disk(path)

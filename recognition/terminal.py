@@ -12,6 +12,8 @@ from rich.table import Table
 from rich.text import Text
 from tqdm import tqdm
 
+from recognition.aliases import as_named
+
 
 class ResultTable(NamedTuple):
     title: str
@@ -21,7 +23,7 @@ class ResultTable(NamedTuple):
 
 def printable(text: str) -> str:
     """Spell out control characters, which a terminal would obey, and what it cannot encode."""
-    text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in as_named(text))
     encoding = sys.stdout.encoding or "utf-8"
     return text.encode(encoding, "backslashreplace").decode(encoding)
 
@@ -33,6 +35,10 @@ def printable_lines(text: str) -> str:
 class PrintableFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         return printable_lines(super().format(record))
+
+
+def amount(size: float) -> str:
+    return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:,.0f} MiB"
 
 
 def say(line: str) -> None:

@@ -1,5 +1,6 @@
 """Real gloo processes that outlive a test, because importing PyTorch takes seconds."""
 
+import functools
 import multiprocessing
 import os
 import pickle
@@ -33,6 +34,23 @@ def _serve(connection, environment):
         if dist.is_initialized():
             dist.destroy_process_group()
         connection.send(reply)
+
+
+def in_another_process(test):
+    """For a test that signals its own process, which must never be pytest's."""
+
+    @functools.wraps(test)
+    def forked(*arguments, **fixtures):
+        job = multiprocessing.get_context("fork").Process(
+            target=test, args=arguments, kwargs=fixtures
+        )
+        job.start()
+        job.join(TIMEOUT_SECONDS)
+        job.kill()
+        job.join()
+        assert job.exitcode == 0
+
+    return forked
 
 
 class RankPool:

@@ -18,7 +18,7 @@ from recognition.backbones.vit import SHAPES, VisionTransformer
 from recognition.errors import InputError
 
 _BUILDERS: dict[str, Callable[..., Backbone]] = {
-    **{name: partial(IResNet, blocks) for name, blocks in BLOCKS_PER_STAGE.items()},
+    **{name: partial(IResNet, blocks=blocks) for name, blocks in BLOCKS_PER_STAGE.items()},
     "mobilefacenet": MobileFaceNet,
     **{name: partial(VisionTransformer, shape) for name, shape in SHAPES.items()},
     "small": SmallNet,
@@ -118,6 +118,9 @@ def complete_spec(spec: Mapping[str, Any]) -> dict[str, Any]:
             value = list(value)
         _check(key, value, _RULES[key])
         complete[key] = value
+    if name in BLOCKS_PER_STAGE:  # The published shapes go by their names alone.
+        usual = {"width": defaults["width"], "blocks": list(defaults["blocks"])}
+        return {key: value for key, value in complete.items() if (key, value) not in usual.items()}
     return complete
 
 

@@ -9,6 +9,7 @@ from itertools import chain
 from torch import Tensor, nn
 
 from recognition.backbones.base import Backbone, fixed_scale_batch_norm, halved
+from recognition.errors import InputError
 
 BLOCKS_PER_STAGE = {
     "iresnet18": (2, 2, 2, 2),
@@ -65,24 +66,26 @@ def _stage(inputs: int, outputs: int, blocks: int, blocks_before: int) -> nn.Seq
 class IResNet(Backbone):
     def __init__(
         self,
-        blocks: Sequence[int],
-        /,
         *,
         embedding_dim: int = 512,
         image_size: int = 112,
         dropout: float = 0.0,
         activation_checkpointing: bool = False,
+        width: int = 64,
+        blocks: Sequence[int] = BLOCKS_PER_STAGE["iresnet50"],
     ) -> None:
         super().__init__(embedding_dim, image_size, activation_checkpointing)
-        self.conv1, self.bn1 = _conv_and_norm(3, 64, 3)
-        self.prelu = nn.PReLU(64)
-        self.layer1 = _stage(64, 64, blocks[0], blocks_before=0)
-        self.layer2 = _stage(64, 128, blocks[1], blocks_before=blocks[0])
-        self.layer3 = _stage(128, 256, blocks[2], blocks_before=blocks[1])
-        self.layer4 = _stage(256, 512, blocks[3], blocks_before=blocks[2])
-        self.bn2 = _batch_norm(512, 1 + blocks[3])
+        if len(blocks) != 4:
+            raise InputError(f"backbone.blocks is {list(blocks)}; an IResNet needs 4 numbers.")
+        self.conv1, self.bn1 = _conv_and_norm(3, width, 3)
+        self.prelu = nn.PReLU(width)
+        self.layer1 = _stage(width, width, blocks[0], blocks_before=0)
+        self.layer2 = _stage(width, 2 * width, blocks[1], blocks_before=blocks[0])
+        self.layer3 = _stage(2 * width, 4 * width, blocks[2], blocks_before=blocks[1])
+        self.layer4 = _stage(4 * width, 8 * width, blocks[3], blocks_before=blocks[2])
+        self.bn2 = _batch_norm(8 * width, 1 + blocks[3])
         self.dropout = nn.Dropout(dropout)
-        self.fc = nn.Linear(512 * halved(image_size, 4) ** 2, embedding_dim)
+        self.fc = nn.Linear(8 * width * halved(image_size, 4) ** 2, embedding_dim)
         self.features = fixed_scale_batch_norm(embedding_dim)
 
     def extract(self, images: Tensor) -> Tensor:

@@ -29,7 +29,7 @@ from recognition.errors import InputError
 from recognition.head import PartialFC
 from recognition.jobs.composition import compose_config
 from recognition.runs.checkpoints import BackgroundWriter, Checkpoints
-from recognition.runs.folder import RunFolder
+from recognition.runs.claiming import RunPlace
 from recognition.training.batches import build_batches, build_dataset
 from recognition.training.build import build_trainer
 from recognition.training.memory import spare_host_memory
@@ -126,10 +126,10 @@ def measure_checkpoint(folder: Path, overrides: Sequence[str]) -> Iterator[list[
 
     `added_mb` is that of the rank which adds most.
     """
-    run, device = RunFolder(folder), torch.device("cpu")
+    device = torch.device("cpu")
     config = compose_config([*_SETTINGS, "head.sample_rate=0.01", *overrides])
     dataset = build_dataset(config.data, config.backbone["image_size"])
-    with run.claimed():
+    with RunPlace(folder).claimed() as run:
         writer = BackgroundWriter(spare_host_memory, config.train.timeout_seconds)
         checkpoints = Checkpoints(run, {"overrides": overrides}, keep=1, writer=writer)
         is_new = checkpoints.is_new()

@@ -188,7 +188,7 @@ def _judging(group: Any) -> None:
 
     summary = "list training runs, with the settings that differ beside the results"
     command = _Command(group, "runs", "figures.list_runs", summary, csv=REPORT, plot=FILE)
-    command.add("folders", "FOLDER", "a run, or a folder above runs", _path, nargs="+")
+    command.add("folders", "FOLDER", "a run, or a folder above runs; or the URL of one", nargs="+")
     command.add("--csv", "FILE.csv", "the table, with every figure", _path)
     command.add("--plot", "FILE.png", "the runs' curves, in one picture", _path)
 

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from recognition.aliases import as_named
 from recognition.cli.options import (
     list_options,
     on_all_ranks,
@@ -27,6 +28,7 @@ from recognition.evaluation.report.page import report_page
 from recognition.evaluation.report.paper import as_latex, as_markdown, paper_rows
 from recognition.evaluation.report.plots import runs_picture
 from recognition.files import atomic_path
+from recognition.models.remote import model_path
 from recognition.outputs import write_report
 from recognition.runs.migration import migrated
 from recognition.runs.results import (
@@ -72,7 +74,9 @@ def evaluate(arguments: argparse.Namespace) -> None:
         _write_table(arguments.table, paper_rows(comparisons))
         say(f"Wrote {arguments.table}")
     if is_first and arguments.report:
-        curves = {name: training_curves(Path(path)) for name, path in evaluation.paths.items()}
+        curves = {
+            name: training_curves(model_path(path)) for name, path in evaluation.paths.items()
+        }
         if not arguments.faces:
             count = f"The command printed {len(warnings)} warning(s), which may name people."
             warnings = [count] if warnings else []
@@ -123,7 +127,7 @@ def list_runs(arguments: argparse.Namespace) -> None:
         if path is not None and path.suffix.lower() != suffix:
             raise InputError(f"{path} must end in {suffix}.")
     check_outputs(arguments)
-    runs = [read_run(path) for path in find_runs(arguments.folders)]
+    runs = [read_run(path) for path in find_runs(map(model_path, arguments.folders))]
     names, settings = short_names(runs), [migrated(flattened(run.settings)) for run in runs]
     differences = {
         key: [_as_override(run[key]) if key in run else None for run in settings]
@@ -133,7 +137,7 @@ def list_runs(arguments: argparse.Namespace) -> None:
     rows = [[_shown(cell) for cell in row] for row in zip(*columns.values(), strict=True)]
     print_table(ResultTable(f"{len(runs):,} run(s), each at its best step", list(columns), rows))
     if arguments.csv:
-        paths = [str(run.path) for run in runs]
+        paths = [as_named(run.path) for run in runs]
         figures = results(runs, every_figure=True)
         columns = {"run": paths, **differences, **figures}
         _write_table(arguments.csv, [list(columns), *zip(*columns.values(), strict=True)])

@@ -10,10 +10,9 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
-from pathlib import Path
 
 from recognition.cli.arguments import make_parser
-from recognition.errors import explanation
+from recognition.errors import StoreUnavailable, explanation
 from recognition.terminal import PrintableFormatter, printable_lines
 
 _SECONDS_FOR_FIRST_RANK = 10
@@ -31,9 +30,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run_and_explain(arguments: argparse.Namespace) -> int:
     if logging.lastResort is not None:
         logging.lastResort.setFormatter(PrintableFormatter())
-        if os.environ.get("RANK", "0") == "0":  # It says where each set's labels came from.
+        if os.environ.get("RANK", "0") == "0":  # It says what is fetched, and whence the labels.
             logging.lastResort.setLevel(logging.INFO)
-            logging.getLogger("recognition.data").setLevel(logging.INFO)
+            for room in ("data", "storage"):
+                logging.getLogger(f"recognition.{room}").setLevel(logging.INFO)
     try:
         with _exiting_on_signals():
             return _run(arguments) or 0
@@ -48,15 +48,16 @@ def _run_and_explain(arguments: argparse.Namespace) -> int:
             # If rank 0 has the error too, it prints it, and torchrun ends this process first.
             time.sleep(_SECONDS_FOR_FIRST_RANK)
         print(printable_lines(f"error: {words}"), file=sys.stderr)
-        return 1
+        return os.EX_TEMPFAIL if isinstance(error, StoreUnavailable) else 1
     except KeyboardInterrupt:
         return 130
 
 
 def _run(arguments: argparse.Namespace) -> int | None:
     from recognition.backbones import allowing_code  # Only now, as it brings PyTorch.
+    from recognition.storage import copying_to
 
-    with allowing_code(getattr(arguments, "allow_code", ())):
+    with allowing_code(getattr(arguments, "allow_code", ())), copying_to():
         module, function = arguments.run.split(".")
         return getattr(import_module(f"recognition.cli.{module}"), function)(arguments)
 
@@ -86,7 +87,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     if "sets" in arguments and not any(word.startswith("-") for word in left_over):
         arguments.sets = [*arguments.sets, *left_over]
     elif "folders" in arguments and not any(word.startswith("-") for word in left_over):
-        arguments.folders += map(Path, left_over)
+        arguments.folders += left_over
     elif left_over:
         parser.error(f"unrecognized arguments: {' '.join(left_over)}")
     return arguments

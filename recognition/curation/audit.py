@@ -7,7 +7,6 @@ embedding, which removes what all its faces have in common.
 import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -25,6 +24,7 @@ from recognition.data.sources import is_list_file
 from recognition.data.text.pair_lists import is_cfp_split
 from recognition.evaluation.protocols.ijb import is_ijb, open_ijb_images
 from recognition.inference.neighbours import linked_groups, members_of, neighbours
+from recognition.storage import local_path
 
 _NEIGHBOURS, _ROWS_AT_ONCE, _PICTURES = 12, 16384, 4
 _MISFILED = (Reason.WRONG_LABEL, Reason.TWO_PEOPLE, Reason.STRANGER, Reason.TEST_PERSON)
@@ -32,7 +32,7 @@ _MISFILED = (Reason.WRONG_LABEL, Reason.TWO_PEOPLE, Reason.STRANGER, Reason.TEST
 
 def open_people(source: str) -> LabelledImages:
     """In a set of pairs, a person is the images that genuine pairs connect."""
-    path = Path(source).expanduser().absolute()
+    path = local_path(source).absolute()
     if is_ijb(path):
         images, templates = open_ijb_images(path)
         return LabelledImages(images, templates.of_image, [f"template {i}" for i in templates.ids])

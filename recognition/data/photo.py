@@ -3,7 +3,6 @@
 import math
 import os
 from contextlib import suppress
-from pathlib import Path
 from typing import TypeAlias
 
 import numpy as np
@@ -22,6 +21,7 @@ from recognition.data.images import (
     to_tensor,
 )
 from recognition.errors import InputError
+from recognition.storage import local_path
 
 # (x, y) of the eyes, the nose and the mouth's corners, each from the left of the picture.
 ALIGNMENT_TEMPLATE = np.array(
@@ -177,7 +177,7 @@ def open_photo(photo: AnyPhoto) -> Photo:
     if isinstance(photo, Photo):
         return photo
     if isinstance(photo, str | os.PathLike):
-        path = Path(photo).expanduser()
+        path = local_path(photo)
         return Photo(read_image_file(path, MAX_PHOTO_BYTES), str(path))
     if isinstance(photo, Tensor) and photo.dtype == torch.uint8 and photo.shape[:-2] == (3,):
         photo = Image.fromarray(photo.permute(1, 2, 0).cpu().numpy())

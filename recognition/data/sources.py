@@ -12,7 +12,7 @@ from recognition.data.files import ImageFiles
 from recognition.data.formats.built_in import DemoDataset, is_demo
 from recognition.data.formats.lists import open_image_list, open_path_list
 from recognition.data.formats.parquet import ParquetShards, find_parquet
-from recognition.data.formats.recordio import RecordImages, RecordIODataset, find_rec
+from recognition.data.formats.recordio import RecordImages, RecordIODataset, companions_of, find_rec
 from recognition.data.images import is_image_name
 from recognition.data.text.columns import ListOptions
 from recognition.data.text.exclusions import without_excluded
@@ -22,6 +22,7 @@ from recognition.data.trees.sets import images_in, people_in
 from recognition.data.trees.tree import Tree, archive_around, open_tree
 from recognition.data.views import JoinedImages, MixedDataset, UnlabelledDataset
 from recognition.errors import InputError
+from recognition.storage import fetched, is_url, local_path
 
 logger = logging.getLogger(__name__)
 Source: TypeAlias = str | Path
@@ -33,7 +34,10 @@ def resolve_source(source: Source) -> Path:
     """The absolute path, which exists. A linked file keeps its name and its neighbours."""
     if not str(source).strip():
         raise InputError("The path of a data set is empty. Name a folder or a file.")
-    path = Path(source).expanduser()
+    path = local_path(source)
+    if is_url(source) and path.is_file() and (rec := find_rec(path)):
+        for companion in companions_of(rec):
+            fetched(companion)
     path = path.resolve() if path.is_dir() else path.parent.resolve() / path.name
     if not path.exists() and not archive_around(path):
         raise InputError(f"{path} does not exist. Check the path.")

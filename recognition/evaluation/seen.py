@@ -17,6 +17,7 @@ from recognition.errors import InputError
 from recognition.inference.copies import copy_groups, thumbnails
 from recognition.models import find_model_folder
 from recognition.runs.folder import RunLayout
+from recognition.storage import fetched, is_url
 
 MOST_COMPARED_IMAGES = 20_000
 # A set of more people is slow to open, and a sample of its images would show little.
@@ -68,13 +69,16 @@ class Lineage:
 
 
 def _ancestors(model: str, visited: set[Path]) -> Iterator[TrainingPeople]:
-    if (folder := find_model_folder(model)) is None or (folder := folder.resolve()) in visited:
+    folder = None
+    with suppress(InputError):  # It may be gone by now.
+        folder = find_model_folder(model)
+    if folder is None or (folder := folder.resolve()) in visited:
         return
     run = RunLayout.around(folder)
-    files = [file for file in (folder / run.class_names.name, run.class_names) if file.is_file()]
-    if not files:
+    files = map(fetched, (folder / run.class_names.name, run.class_names))
+    if (file := next(filter(Path.is_file, files), None)) is None:
         return
-    with files[0].open(encoding="ascii") as lines:
+    with file.open(encoding="ascii") as lines:
         names = list(map(json.loads, lines))
     settings: Any = {}
     images = None
@@ -82,7 +86,8 @@ def _ancestors(model: str, visited: set[Path]) -> Iterator[TrainingPeople]:
     with suppress(InputError, OSError, LookupError, TypeError):
         settings = run.stored_settings()
         data, labelled = settings["data"], names != [""]
-        if data["root"] and len(names) <= _MOST_REOPENED_PEOPLE:
+        is_local = "://" not in str(data)  # Nobody has asked for that set to be fetched.
+        if data["root"] and is_local and len(names) <= _MOST_REOPENED_PEOPLE:
             keys = ("exclude", "images", "path_column", "label_column", "labels_from")
             options = {key: data.get(key) for key in keys}
             found = open_dataset(data["root"], labelled=labelled, announce=False, **options)
@@ -90,7 +95,9 @@ def _ancestors(model: str, visited: set[Path]) -> Iterator[TrainingPeople]:
                 images = found
     yield TrainingPeople(names, images)
     for key in ("init_from", "continue_from"):
-        yield from _ancestors(settings[key], visited | {folder}) if settings.get(key) else ()
+        # A run's file must not send us to a bucket, unless the user has named one.
+        if settings.get(key) and (is_url(model) or not is_url(settings[key])):
+            yield from _ancestors(settings[key], visited | {folder})
 
 
 def sample_of(images: ImageSet) -> ImageSet:

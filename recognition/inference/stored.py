@@ -19,6 +19,7 @@ from recognition.errors import InputError
 from recognition.files import atomic_path
 from recognition.inference.embedder import Embedder
 from recognition.outputs import replacing_folder
+from recognition.storage import local_path
 
 _NAMES_AT_ONCE = _ROWS_AT_ONCE = _FACES_COMPARED = 4096
 _ONE_PERSONS_LEAD = 0.2  # of the mean cosine, over that of two people
@@ -61,7 +62,7 @@ class StoredFaces:
 
 def open_stored(source: str) -> StoredFaces | None:
     """None if `source` is no such file. A face's person is its label, folder or file's name."""
-    path = Path(source).expanduser()
+    path = local_path(source)
     try:
         if (path / "embeddings.npy").is_file():
             return _stored(source, {file.stem: np.load(file, "r") for file in path.glob("*.npy")})

@@ -82,7 +82,7 @@ def _show(composer: "Composer", arguments: argparse.Namespace) -> None:
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser, words = _parser(), list(argv)
     if os.environ.get("WANDB_SWEEP_ID"):  # `wandb agent` writes a setting as --key=value.
-        words = [word[2:] if re.match(r"--\+*[\w./]+=", word) else word for word in words]
+        words = [word[2:] if re.match(r"--(?!cfg=)\+*[\w./]+=", word) else word for word in words]
     for place, word in enumerate(words):
         following = words[place + 1 : place + 2]
         if word in ("--cfg", "-c") and not set(following) & set(_CFG_PARTS):

@@ -59,7 +59,10 @@ def in_hydras_grammar(overrides: Sequence[str], sweeping: bool = False) -> list[
         section, dot, _ = key.partition(".")
         if dot and section in _SECTIONS_WITH_TYPE and f"{section}.type" in typed:
             key = f"++{key}"  # Only the user's class knows its keys.
-        elif any(f"{key}.".startswith(f"{name}.") for name in _OPEN_SECTIONS):
+        elif any(f"{key}.".startswith(f"{name}.") for name in _OPEN_SECTIONS) or key in (
+            "backbone.width",
+            "backbone.blocks",
+        ):
             key = f"++{key}"
         is_sweep = sweeping and not key.startswith("hydra.")
         if key in _PATH_KEYS and not _QUOTED_VALUE.match(value):
@@ -100,11 +103,9 @@ def explain(error: BaseException, overrides: Sequence[str], folders: Sequence[Pa
     """Hydra's message without its internals."""
     text = str(error).split("Config search path:")[0].split("\nSee https://")[0].strip()
     if file := _file_without_package(text, overrides, folders):
-        return (
-            f'{file} does not start with the line "# @package _global_", so Hydra puts its '
-            f"settings under {file.parent.name}, where nothing reads them. Make that its first "
-            "line, with no byte order mark before it."
-        )
+        return _lacks_package(file)
+    if "Multiple values for experiment" in text:
+        return "experiment is a group already. Write experiment=NAME, without a plus."
     for override in overrides:
         if re.search(r"[=\[,]-?\d{300}", override):
             return f"{key_of(override)} is too large a number. Give a smaller one."
@@ -115,6 +116,14 @@ def explain(error: BaseException, overrides: Sequence[str], folders: Sequence[Pa
         text += f"\n{cause}"
     lines = [line.strip() for line in text.splitlines() if "_type=" not in line and line.strip()]
     return "The settings are not valid. " + "\n  ".join(lines)
+
+
+def _lacks_package(file: Path) -> str:
+    return (
+        f'{file} does not start with the line "# @package _global_", so Hydra puts its '
+        f"settings under {file.parent.name}, where nothing reads them. Make that its first "
+        "line, with no byte order mark before it."
+    )
 
 
 def _file_without_package(
@@ -255,7 +264,9 @@ class Composer:
             root = config_folder() / "train.yaml"
             name = store(self.file, root) if self.file else root.stem
             yield Hydra("train", Loader(search_path)), name
-        except InputError:
+        except InputError as error:
+            if file := _file_without_package("", overrides, self.folders):
+                raise InputError(_lacks_package(file)) from error
             raise
         except _HYDRAS_ERRORS as error:
             message = explain(error, overrides, [*self.folders, config_folder()])

@@ -18,7 +18,14 @@ import torch.distributed as dist
 
 from recognition.data.loading.workers import STOP_SIGNALS
 from recognition.distributed import exit_if_group_is_open, is_first_to
-from recognition.errors import InputError, PassingError, explanation, is_lost_rank, is_out_of_memory
+from recognition.errors import (
+    InputError,
+    PassingError,
+    StoreUnavailable,
+    explanation,
+    is_lost_rank,
+    is_out_of_memory,
+)
 from recognition.terminal import printable_lines
 from recognition.training.step.trainer import StopRequest
 
@@ -35,6 +42,7 @@ class Ending(Enum):
     INTERRUPTED = "interrupted"  # saved after Ctrl-C or W&B's Stop button, which are both SIGINT
     BAD_INPUT = "bad input"
     LOST_RANK = "lost rank"
+    STORE_AWAY = "store away"
     FAULT = "fault"
 
 
@@ -119,7 +127,7 @@ def reporting_once() -> Iterator[None]:
             with suppress(OSError):
                 print(printable_lines(text), file=sys.stderr, flush=True)
         tell_launcher(ending)
-        _exit(1)
+        _exit(os.EX_TEMPFAIL if ending is Ending.STORE_AWAY else 1)
 
 
 def _explained(error: Exception) -> tuple[Ending, str]:
@@ -135,6 +143,8 @@ def _explained(error: Exception) -> tuple[Ending, str]:
     ending = Ending.LOST_RANK if is_lost_rank(error) else Ending.FAULT
     if isinstance(error, InputError) and not isinstance(error, PassingError):
         ending = Ending.BAD_INPUT
+    if isinstance(error, StoreUnavailable):
+        ending = Ending.STORE_AWAY
     return ending, f"error: {words}"
 
 

@@ -48,4 +48,4 @@ def fit(
     if ended.stop_signal:
         tell_launcher(Ending.SAVED)
         raise SystemExit(128 + ended.stop_signal)
-    return ended.folder.path
+    return ended.place

@@ -31,7 +31,9 @@ from recognition.jobs.endings import (
 )
 from recognition.jobs.launcher import main as launch
 from recognition.jobs.schemas import checked
+from recognition.models.remote import model_path
 from recognition.runs.results import read_run
+from recognition.storage import is_url
 from recognition.terminal import remark
 from recognition.training.run import train
 
@@ -41,6 +43,7 @@ class Job:
     composer: Composer
     processes: int
     sweeper_pid: int
+    shared_url: str | None = None  # the `output_dir` below which all jobs have their runs
 
     def __call__(self, composed: Any) -> float | None:
         """Start or resume the run, and return its best figure, or None if it has no eval.sets."""
@@ -50,7 +53,10 @@ class Job:
         group = os.environ.get("WANDB_RUN_GROUP") or Path(section.sweep.dir).absolute().name
         try:
             with reporting_once(), env_override({"WANDB_RUN_GROUP": group}):
-                composed.output_dir = str(folder)
+                if self.shared_url:
+                    composed.output_dir = f"{self.shared_url}/{folder.name}"
+                elif not is_url(composed.output_dir):
+                    composed.output_dir = str(folder)
                 with self.composer.opened(section.overrides.task):
                     config = checked(
                         composed, self.composer.stated_keys(section.overrides.task, section)
@@ -67,12 +73,13 @@ class Job:
             raise SystemExit(status)
         if status:
             raise InputError(
-                f"The job in {folder} did not finish, for the reason shown above. The same "
-                "command resumes it, and skips the jobs that did."
+                f"The job in {composed.output_dir} did not finish, for the reason shown above. "
+                "The same command resumes it, and skips the jobs that did."
             )
         value = None
         with failing_together():
-            if rank() == 0 and (value := (best := read_run(folder).best).value) is not None:
+            best = read_run(model_path(composed.output_dir)).best if rank() == 0 else None
+            if best and (value := best.value) is not None:
                 remark(f"The best {best.metric} is {value:.4f}, at step {best.step:,}.")
         return gather_json(value)[0]
 

@@ -59,6 +59,8 @@ def _explained(
     """`has_peers` is whether the job has other hosts."""
     if ending is Ending.BAD_INPUT:
         return BAD_INPUT, ""
+    if ending is Ending.STORE_AWAY:
+        return TRY_AGAIN, ""
     if ending is Ending.INTERRUPTED:
         return INTERRUPTED, ""
     if isinstance(error, SignalException):

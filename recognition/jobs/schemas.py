@@ -105,7 +105,10 @@ def _in_their_types(prefix: str, kind: Any, values: Mapping[str, Any]) -> dict[s
         typed[key] = _converted(f"{prefix}{key}", types[key], value)
     lacking = [key for key, value in (defaults_of(kind) | typed).items() if value == NOT_SET]
     if lacking and kind is not Config:
-        raise InputError(f"{prefix}{lacking[0]} is not set. Give it a value.")
+        raise InputError(
+            f"{prefix}{lacking[0]} is not set. Give it a value, or choose a whole option with "
+            f"{prefix[:-1]}= and not with {prefix}name=."
+        )
     return typed
 
 

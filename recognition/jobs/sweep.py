@@ -32,6 +32,7 @@ from recognition.jobs.job import Job
 from recognition.runs.best import Metric
 from recognition.runs.folder import RunLayout
 from recognition.runs.migration import default_output_dir
+from recognition.storage import is_url
 from recognition.terminal import remark
 
 _LONGEST_NAME = 100
@@ -65,6 +66,10 @@ def run_sweep(composer: Composer, overrides: Sequence[str], processes: int) -> A
         overrides += _direction(common, typed)
         if os.environ.get("RANK", "0") != "0":
             overrides.append("hydra.hydra_logging.root.level=ERROR")
+        if is_url(common.hydra.sweep.dir):
+            raise InputError("hydra.sweep.dir is a local folder. Give the URL as output_dir.")
+        url = as_written(common, "output_dir")
+        shared_url = url.rstrip("/") if is_url(url) and "${" not in url else None
         if not (folder := common.hydra.sweep.dir):
             folder = _sweep_folder(common)
             overrides.append(f"hydra.sweep.dir={quoted(folder)}")
@@ -74,9 +79,11 @@ def run_sweep(composer: Composer, overrides: Sequence[str], processes: int) -> A
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         device = choose_device(common.train.device if "WORLD_SIZE" in os.environ else "cpu")
         with process_group(device, min(common.train.timeout_seconds, LONGEST_WAIT)):
-            results = hydra.multirun(name, Job(composer, processes, os.getpid()), overrides)
+            job = Job(composer, processes, os.getpid(), shared_url)
+            results = hydra.multirun(name, job, overrides)
     has_runs = any(map(Path.is_dir, Path(folder).glob("*")))  # Not if output_dir is swept.
-    remark(f"The sweep has ended. To compare: recognition runs {folder if has_runs else 'FOLDER'}")
+    place = shared_url or (folder if has_runs else "FOLDER")
+    remark(f"The sweep has ended. To compare: recognition runs {place}")
     return results
 
 
@@ -108,7 +115,8 @@ def _check_ranks_can_share(section: Any, processes: int) -> None:
 def _sweep_folder(common: Any) -> str:
     """The same for the same command, and when values are added to the sweep."""
     written = as_written(common, "output_dir")
-    if written and "${" not in written and not RunLayout(Path(written)).config.exists():
+    is_folder = written and "${" not in written and not is_url(written)
+    if is_folder and not RunLayout(Path(written)).config.exists():
         return os.path.expanduser(written)  # noqa: PTH111
     settings: Any = OmegaConf.to_container(common)
     del settings["hydra"]
@@ -125,7 +133,8 @@ def _job_folder(fixed_keys: frozenset[str], *, _root_: Any) -> str:
         override for override in _root_.hydra.overrides.task if key_of(override) not in fixed_keys
     )
     written = str(as_written(_root_, "output_dir"))
-    if "output_dir" in keys_of(swept) or ("${" in written and "${hydra:" not in written):
+    is_own = "output_dir" in keys_of(swept) or ("${" in written and "${hydra:" not in written)
+    if is_own and not is_url(written):
         return str(Path(_root_.output_dir).expanduser().absolute())
     # Without "=" and ",", which would need quotes when the folder is named in a command.
     name = "_".join(override.lstrip("+").replace("=", "-", 1) for override in swept) or "job"

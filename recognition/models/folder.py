@@ -24,6 +24,7 @@ from recognition.models.description import (
     Threshold,
     parse_description,
 )
+from recognition.storage import fetched
 
 WEIGHTS_FILE = "model.safetensors"
 DESCRIPTION_FILE = "model.json"
@@ -76,7 +77,8 @@ def save_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
     except safetensors.SafetensorError as error:
         number = int(str(error).partition("os error ")[2].partition(")")[0] or errno.EIO)
         raise OSError(number, os.strerror(number), str(path)) from error
-    path.chmod(mode)
+    with suppress(PermissionError):  # SMB has no modes.
+        path.chmod(mode)
 
 
 def add_thresholds(folder: Path, thresholds: tuple[Threshold, ...]) -> None:
@@ -104,8 +106,13 @@ def best_model_in(run: Path) -> Path | None:
     with suppress(OSError, ValueError, LookupError, TypeError):
         recorded = json.loads((run / BEST_RECORD).read_bytes())["model"]
         if re.fullmatch(r"checkpoints/step-[0-9]+(/average)?|inherited", recorded):
-            places.append(run / recorded)
+            # A copy of the run may have turned the link into a folder, which has since gone stale.
+            places.insert(1 if places[0].is_symlink() else 0, run / recorded)
     return next((place for place in places if (place / DESCRIPTION_FILE).is_file()), None)
+
+
+def _is_checkpoint(folder: Path) -> bool:
+    return (folder / "manifest.json").is_file()
 
 
 def latest_model_folder(path: str | os.PathLike[str]) -> Path | None:
@@ -116,14 +123,14 @@ def latest_model_folder(path: str | os.PathLike[str]) -> Path | None:
     path = Path(path).expanduser()
     if path.name in (WEIGHTS_FILE, DESCRIPTION_FILE) and path.is_file():
         path = path.parent
-    if path.name == BEST and not path.exists():
+    if path.name == BEST and not path.is_symlink() and (not path.exists() or _is_checkpoint(path)):
         path = best_model_in(path.parent) or path
     candidates = [path, path / FINAL_MODEL, *checkpoints_in(path).values()]
     return next((folder for folder in candidates if (folder / DESCRIPTION_FILE).is_file()), None)
 
 
 def read_model_folder(folder: Path) -> StoredModel:
-    described, weights = folder / DESCRIPTION_FILE, folder / WEIGHTS_FILE
+    described, weights = folder / DESCRIPTION_FILE, fetched(folder / WEIGHTS_FILE)
     description = read_description(folder)
     advice = "Copy the folder again, or name another checkpoint."
     if description.spec is None:

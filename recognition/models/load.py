@@ -48,6 +48,8 @@ from recognition.models.pixels import (
     pixels_by_portraits,
 )
 from recognition.models.recommended import better_than_last
+from recognition.models.remote import model_path
+from recognition.storage import fetched, is_url
 from recognition.terminal import remark
 
 
@@ -150,8 +152,8 @@ def open_model(
     model: str | os.PathLike[str], pixels: Mapping[str, Any] | None = None, warn: bool = True
 ) -> OpenedModel:
     """`pixels` has those of `PIXEL_KEYS` that the caller knows better than the file."""
-    path, licence = fetch(os.fspath(model)) if is_hub_address(model) else (Path(model), None)
-    path, spec = path.expanduser(), None
+    path, licence = fetch(os.fspath(model)) if is_hub_address(model) else (_local(model), None)
+    spec = None
     if (path / "model.onnx").is_file() and not latest_model_folder(path):  # A bundle's folder.
         path /= "model.onnx"
     if best := better_than_last(path):
@@ -193,6 +195,18 @@ def open_model(
             "`recognition import --color-order ORDER --mean R G B --std R G B`."
         )
     return opened
+
+
+def _local(model: str | os.PathLike[str]) -> Path:
+    """At a URL, the files of others' formats are fetched here. Ours are as they are read."""
+    path = model_path(model)
+    if is_url(model) and not latest_model_folder(path):
+        inner = (fetched(path / name) for name in ("model.onnx", "model.pt", WEIGHTS_FILE))
+        file = path if path.is_file() else next(filter(Path.is_file, inner), None)
+        if file and file.suffix.lower() == ".onnx":
+            for name in weight_files(file):
+                fetched(file.parent / name)
+    return path
 
 
 def _remembered_trial(model: OpenedModel) -> Pixels:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from recognition.models.folder import best_model_in, checkpoints_in, latest_model_folder
+from recognition.models.remote import model_path
 
 METRICS_FILE = "metrics.jsonl"  # in a run's folder
 # On a line of the log: this step is not proven to beat the model that the run began with.
@@ -24,7 +25,8 @@ _Line = dict[str, Any]
 
 def find_model_folder(path: str | os.PathLike[str]) -> Path | None:
     """The folder with the model that `path` stands for, or None if it is not one of ours."""
-    return better_than_last(Path(path).expanduser()) or latest_model_folder(path)
+    local = model_path(path)
+    return better_than_last(local) or latest_model_folder(local)
 
 
 def better_than_last(run: Path) -> Path | None:

@@ -27,6 +27,7 @@ from recognition.files import flush_to_disk, sha256_of
 from recognition.models.description import Facts
 from recognition.models.folder import DESCRIPTION_FILE, WEIGHTS_FILE, save_tensors, save_weights
 from recognition.runs.migration import migrated_manifest
+from recognition.storage import fetched, read_bytes
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -90,14 +91,19 @@ class CheckpointReader:
         self.manifest = migrated_manifest(self.manifest)
 
     def verify(self, name: str) -> Path:
-        path = self._existing(name)
-        self._compare(path, sha256_of(path))
+        path = fetched(self.folder / name)
+        if not path.is_file():
+            raise DamagedCheckpoint(f"{path} is missing")
+        self._compare(path, path.stat().st_size, sha256_of(path))
         return path
 
     def tensors(self, name: str) -> dict[str, Tensor]:
-        path = self._existing(name)
-        data = path.read_bytes()
-        self._compare(path, hashlib.sha256(data).hexdigest())
+        path = self.folder / name
+        try:
+            data = read_bytes(path)
+        except (FileNotFoundError, IsADirectoryError):
+            raise DamagedCheckpoint(f"{path} is missing") from None
+        self._compare(path, len(data), hashlib.sha256(data).hexdigest())
         return safetensors.torch.load(data)
 
     def class_names(self) -> Iterator[str]:
@@ -121,16 +127,11 @@ class CheckpointReader:
                     part = target[start - first_row : stop - first_row]
                     part.copy_(block.pop(key)[start - rows.start : stop - rows.start])
 
-    def _existing(self, name: str) -> Path:
-        path, size = self.folder / name, self.manifest["files"][name]["bytes"]
-        if not path.is_file():
-            raise DamagedCheckpoint(f"{path} is missing")
-        if path.stat().st_size != size:
-            raise DamagedCheckpoint(f"{path} has {path.stat().st_size:,} bytes, not {size:,}")
-        return path
-
-    def _compare(self, path: Path, digest: str) -> None:
-        if digest != self.manifest["files"][path.name]["sha256"]:
+    def _compare(self, path: Path, size: int, digest: str) -> None:
+        expected = self.manifest["files"][path.name]
+        if size != expected["bytes"]:
+            raise DamagedCheckpoint(f"{path} has {size:,} bytes, not {expected['bytes']:,}")
+        if digest != expected["sha256"]:
             raise DamagedCheckpoint(f"{path} does not match its checksum")
 
 

@@ -15,10 +15,10 @@ from typing import Any, Protocol, cast
 
 import torch.distributed as dist
 
+from recognition.aliases import as_named
 from recognition.distributed import Group, failing_together, gather_json, rank, world_size
-from recognition.errors import InputError
+from recognition.errors import InputError, LeaseLost
 from recognition.files import (
-    flush_to_disk,
     naming_failures,
     partial_path,
     remove,
@@ -35,7 +35,7 @@ from recognition.runs.checkpoint_files import (
     listed,
     write_manifest,
 )
-from recognition.runs.folder import AVERAGE, NO_PARENT, Parent, RunLayout
+from recognition.runs.folder import AVERAGE, NO_PARENT, Parent, RunFolder, RunLayout
 from recognition.runs.migration import migrated
 
 logger = logging.getLogger(__name__)
@@ -138,7 +138,7 @@ class Checkpoints:
 
     def __init__(
         self,
-        run: RunLayout,
+        run: RunFolder,
         settings: Mapping[str, Any],
         keep: int,
         content: str | None = None,
@@ -227,6 +227,11 @@ class Checkpoints:
         else:
             self._write(state.snapshot(lasting=False), None)
 
+    def is_behind(self) -> bool:
+        """Whether the last save is still being retried, on any rank."""
+        is_busy = self._writer is not None and self._writer.is_busy
+        return any(gather_json(is_busy and self._run.is_struggling))
+
     def wait(self) -> None:
         """Until a save in the background is done."""
         if self._writer is not None:
@@ -254,9 +259,12 @@ class Checkpoints:
         unfinished = final.with_name(f".partial-{final.name}")
         try:
             with failing_together(group):
+                self._run.check_held()
+            with failing_together(group):
                 unfinished.mkdir(parents=True, exist_ok=True)
                 with naming_failures(final):
                     written = snapshot.write(unfinished, self._run.class_names)
+                self._run.store_part([unfinished / name for name in written], final)
             files = dict(item for part in gather_json(written, group) for item in part.items())
             with failing_together(group):
                 if rank() == 0:
@@ -270,19 +278,22 @@ class Checkpoints:
                     with naming_failures(final):
                         self._complete_if_best(step, unfinished)
                         write_manifest(unfinished, {**snapshot.values, **run, "files": files})
-                    unfinished.rename(final)
-                    flush_to_disk(final.parent)
+                    self._run.finish_checkpoint(unfinished, final, files)
+        except LeaseLost:
+            raise
         except InputError as error:
             remove(unfinished)
             raise type(error)(
                 f"Step {step:,} is not saved: {error}\nThe earlier checkpoints are whole, and the "
                 "same command resumes from them."
             ) from error
-        with failing_together(group), self._pruning:
-            self._is_writing = False
-            self._prune()  # First, as it makes room on a full disk.
+        with failing_together(group):
+            with self._pruning:
+                self._is_writing = False
+                self._prune()  # First, as it makes room on a full disk.
             if rank() == 0:
                 write_text_atomically(self._run.saved_step, f"{step}\n")
+                self._run.publish()
 
     def _complete_if_best(self, step: int, checkpoint: Path) -> None:
         with self._pruning:
@@ -304,13 +315,23 @@ class Checkpoints:
                     )
                 self._has_warned = True
         for step in list(found)[self._keep :]:
-            if step != best and not self._is_for_good(step) and _holds_only_its_own(found[step]):
-                # Renamed first, so that a half-deleted one is never taken for a checkpoint.
-                remove(found[step].rename(found[step].with_name(f".partial-old-{step}")))
+            if step != best and not self._is_for_good(step) and self._is_only_ours(found[step]):
+                self._run.delete(found[step])
+
+    def _is_only_ours(self, checkpoint: Path) -> bool:
+        own = {MANIFEST, THRESHOLDS_FILE, AVERAGE}
+        try:
+            own.update(CheckpointReader(checkpoint).manifest["files"])
+        except DamagedCheckpoint:
+            return False
+        # Hidden files are a file browser's, or unfinished ones of ours.
+        return all(name in own or name.startswith(".") for name in self._run.names_in(checkpoint))
 
     def _open(self, folder: Path) -> CheckpointReader:
         reader = CheckpointReader(folder)
-        advice = f"new run, add continue_from={shlex.quote(str(folder))} and another output_dir."
+        advice = (
+            f"new run, add continue_from={shlex.quote(as_named(folder))} and another output_dir."
+        )
         if changed := changes(reader.manifest["settings"], self._settings):
             raise InputError(
                 f"{folder} belongs to a run with other settings or data:\n{listed(changed)}\n"
@@ -327,21 +348,11 @@ class Checkpoints:
         with failing_together():
             for folder, fault in damaged.items() if rank() == 0 else []:
                 aside = folder.with_name(f"damaged-{os.urandom(2).hex()}-{folder.name}")
-                folder.rename(aside)
+                self._run.move(folder, aside)
                 logger.warning(
                     f"A checkpoint is damaged: {fault}. An older one is used. It is now {aside}, "
                     "which you can delete."
                 )
-
-
-def _holds_only_its_own(checkpoint: Path) -> bool:
-    own = {MANIFEST, THRESHOLDS_FILE, AVERAGE}
-    try:
-        own.update(CheckpointReader(checkpoint).manifest["files"])
-    except DamagedCheckpoint:
-        return False
-    # Hidden files are a file browser's, or unfinished ones of ours.
-    return all(path.name in own or path.name.startswith(".") for path in checkpoint.iterdir())
 
 
 def point_best_at(

@@ -1,23 +1,20 @@
-"""A run's folder: its layout, and the checks that it is this job's alone and seen by all hosts."""
+"""A run's folder: its layout, and what a job does in it."""
 
 import json
 import logging
 import os
 import re
-import socket
-import time
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml  # type: ignore[import-untyped]
-from filelock import FileLock, Timeout
 
-from recognition.distributed import failing_together, gather_json, rank, world_size
-from recognition.errors import InputError, PassingError
-from recognition.files import atomic_path, remove, write_text_atomically
+from recognition.distributed import failing_together, gather_json, rank
+from recognition.errors import InputError
+from recognition.files import atomic_path, flush_to_disk, remove, write_text_atomically
 from recognition.models.folder import (
     BEST,
     BEST_RECORD,
@@ -29,12 +26,13 @@ from recognition.models.folder import (
     read_model_folder,
 )
 from recognition.models.recommended import METRICS_FILE
+from recognition.models.remote import model_path
 from recognition.runs.checkpoint_files import MANIFEST
+from recognition.storage import fetched
+from recognition.storage.lease import LEASE_FILE, Lease
 
 logger = logging.getLogger(__name__)
 _CONFIG_HEADER = "# The settings of this run's latest start.\n"
-# A job that was just stopped may still be saving, and a network file system may lag.
-_PATIENCE_SECONDS = 10.0
 _NEVER_SAVED = "none"
 AVERAGE = "average"  # the averaged model, in a run or in the checkpoint at which it was best
 
@@ -119,32 +117,48 @@ def checkpoint_of(source: str | Path) -> Path | None:
     return next(iter(run.saved_checkpoints().values()), None) if is_final else None
 
 
-def _sign(lock: int) -> None:
-    os.write(lock, f"process {os.getpid()} on {socket.gethostname()}".encode())
-
-
 class RunFolder(RunLayout):
-    def __init__(self, path: Path) -> None:
-        super().__init__(path.expanduser().resolve())
+    """On a disk. In other storage, `MirroredRunFolder` has its own ways to change files."""
 
-    @contextmanager
-    def claimed(self) -> Iterator[None]:
-        """All ranks enter. Rank 0 holds a lock, which the system frees however the job ends."""
-        with ExitStack() as stack:
-            with failing_together():
-                if rank() == 0:
-                    self._lock(stack)
-                    self._remove_leftovers()
-            if world_size() > 1:
-                self._check_all_ranks_see_it()
-            yield
+    def __init__(self, path: Path, lease: Lease | None = None) -> None:
+        super().__init__(path)
+        self.name, self._lease = str(path), lease
 
-    def check_apart_from(self, source: str) -> None:
-        if self.path == RunLayout.around(Path(source).expanduser().resolve()).path:
-            raise InputError(
-                f"output_dir {self.path} is the run of continue_from, which is never changed. "
-                "Choose another output_dir."
-            )
+    @property
+    def is_struggling(self) -> bool:
+        """Whether a write has failed, and is being tried again."""
+        return False
+
+    def check_held(self) -> None:
+        """Raises if another job has taken over."""
+        if self._lease and rank() == 0:
+            self._lease.check()
+
+    def holds(self, path: Path) -> bool:
+        return path.exists()
+
+    def names_in(self, folder: Path) -> set[str]:
+        return {path.name for path in folder.glob("*")}
+
+    def delete(self, path: Path) -> None:
+        if path.parent == self.checkpoints:  # A half-deleted one must never be taken for whole.
+            path = path.rename(path.with_name(f".partial-old-{path.name.removeprefix('step-')}"))
+        remove(path)
+
+    def move(self, path: Path, destination: Path) -> None:
+        path.rename(destination)
+
+    def store_part(self, written: Collection[Path], checkpoint: Path) -> None:
+        """Make this rank's files of a checkpoint last. On a disk, they do already."""
+
+    def finish_checkpoint(self, unfinished: Path, final: Path, names: Iterable[str]) -> None:
+        """`names` are those of all ranks' files."""
+        self.check_held()
+        unfinished.rename(final)
+        flush_to_disk(final.parent)
+
+    def publish(self) -> None:
+        """Make all that was written last. On a disk, it does already."""
 
     def check_unused(self) -> None:
         """For a run with no checkpoint: starting it must not overwrite anything of value."""
@@ -157,10 +171,12 @@ class RunFolder(RunLayout):
         is_whole = False
         with failing_together():
             if rank() == 0 and self.model.exists():
+                fetched(self.model)  # A store that is away is no damage.
                 with suppress(InputError, FileNotFoundError, NotADirectoryError):
                     is_whole = bool(read_model_folder(self.model))
                 if not is_whole:
-                    aside = self.model.rename(self.path / f"damaged-{os.urandom(2).hex()}-model")
+                    aside = self.path / f"damaged-{os.urandom(2).hex()}-model"
+                    self.move(self.model, aside)
                     logger.warning(
                         f"{self.model} is not a whole model, so the run goes on from its "
                         f"checkpoint. That folder is now {aside}, which you can delete."
@@ -173,13 +189,14 @@ class RunFolder(RunLayout):
                 write_text_atomically(self.config, _CONFIG_HEADER + config_yaml)
                 with atomic_path(self.class_names) as partial:
                     write_class_names(partial, class_names)
+                self.publish()
 
     def inherit(self, parent: Parent) -> None:
         """With the parent's lines, this folder alone holds the whole history."""
         with failing_together():
             if rank() == 0:
                 write_text_atomically(self.parent, json.dumps(parent._asdict(), indent=1) + "\n")
-                if (earlier := RunLayout.around(Path(parent.checkpoint)).metrics).is_file():
+                if (earlier := RunLayout.around(model_path(parent.checkpoint)).metrics).is_file():
                     write_text_atomically(self.metrics, earlier.read_text("utf-8", "replace"))
 
     def _check_unused(self) -> None:
@@ -191,7 +208,7 @@ class RunFolder(RunLayout):
             [] if is_ours else [*written, self.inherited, self.best_record, self.incidents]
         )
         for path in (self.model, self.average, *ours_to_replace):
-            if path.exists():
+            if self.holds(path):
                 raise InputError(
                     f"{path} exists, but there is no checkpoint to resume from. Choose another "
                     "output_dir, or move it away."
@@ -205,16 +222,19 @@ class RunFolder(RunLayout):
                 "Mount or move them back to resume. To start again, choose another output_dir."
             )
         if logged:
-            aside = next(path for path in map(self.earlier_metrics, count(1)) if not path.exists())
-            self.metrics.rename(aside)
+            aside = next(
+                path for path in map(self.earlier_metrics, count(1)) if not self.holds(path)
+            )
+            self.move(self.metrics, aside)
             logger.warning(
                 f"An earlier start ended at about step {logged:,} without a checkpoint, so the "
                 f"run starts again. Its lines are now in {aside}."
             )
 
-    def _remove_leftovers(self) -> None:
+    def remove_leftovers(self) -> None:
         """Only what a killed job of ours can have left."""
-        names = "|".join(re.escape(path.name) for path in vars(self).values() if path != self.path)
+        own = [path.name for path in vars(RunLayout(self.path)).values() if path != self.path]
+        names = "|".join(map(re.escape, [*own, LEASE_FILE, "trial"]))
         patterns = {
             self.path: rf"[0-9a-f]{{8}}-({names})|seen-[0-9a-f]{{16}}",
             self.checkpoints: r"(step|old)-[0-9]+",
@@ -223,53 +243,6 @@ class RunFolder(RunLayout):
             for path in folder.glob(".partial-*"):
                 if re.fullmatch(pattern, path.name.removeprefix(".partial-")):
                     remove(path)
-
-    def _lock(self, stack: ExitStack) -> None:
-        file = self.lock
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            file.open("a").close()
-        except OSError as error:
-            raise InputError(
-                f"output_dir {self.path} cannot be written ({error.strerror}). "
-                "Choose another folder."
-            ) from error
-        try:
-            # A soft lock would outlive a killed job, and bar its restart.
-            stack.enter_context(
-                FileLock(file, _PATIENCE_SECONDS, fallback_to_soft=False, on_acquired=_sign)
-            )
-        except Timeout:
-            raise PassingError(
-                f"Another job ({file.read_text()}) is already running in {self.path}. "
-                "Wait for it, or choose another output_dir. If its host is gone, a network file "
-                f"system can keep its lock for minutes: try again, or delete {file}."
-            ) from None
-        except OSError as error:
-            logger.warning(
-                f"{self.path} cannot be locked ({error.strerror}), so a second job in it "
-                "would go unnoticed."
-            )
-
-    def _check_all_ranks_see_it(self) -> None:
-        token = f".partial-seen-{os.urandom(8).hex()}"
-        with failing_together():
-            if rank() == 0:
-                (self.path / token).touch()
-        probe, deadline = self.path / gather_json(token)[0], time.monotonic() + _PATIENCE_SECONDS
-        try:
-            with failing_together():
-                while not probe.exists():
-                    if time.monotonic() > deadline:
-                        raise InputError(
-                            f"output_dir {self.path} on rank {rank()} ({socket.gethostname()}) is "
-                            "not the folder that rank 0 sees. Every rank writes its part of a "
-                            "checkpoint, so choose a file system that all hosts share."
-                        )
-                    time.sleep(0.1)
-        finally:
-            if rank() == 0:
-                probe.unlink(missing_ok=True)
 
 
 def records(path: Path, warns: bool = True) -> Iterator[dict[str, Any]]:

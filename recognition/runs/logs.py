@@ -1,5 +1,6 @@
 """A run's records, to the console, metrics.jsonl, W&B and TensorBoard. Only rank 0 writes them."""
 
+import fnmatch
 import json
 import logging
 import math
@@ -81,6 +82,7 @@ class Log:
             values = {key: value for key, value in values.items() if key not in last_values}
         if not (self._writes and values):
             return
+        self.folder.check_held()
         finite = {key: value if math.isfinite(value) else None for key, value in values.items()}
         self._file.append({"step": step, **finite})
         self._console.show(step, values)
@@ -141,8 +143,8 @@ class Board:
 
         folder, suffix = run.path / "tensorboard", ".recognition"
         folder.mkdir(exist_ok=True)
-        for earlier in folder.glob(f"events.*{suffix}"):
-            earlier.unlink()
+        for earlier in fnmatch.filter(run.names_in(folder), f"events.*{suffix}"):
+            run.delete(folder / earlier)
         self._event, self._summary = Event, Summary
         file = folder / f"events.out.tfevents.{time.time_ns() // 1000}{suffix}"
         self.writer = RecordWriter(file.open("wb"))

@@ -76,7 +76,7 @@ def migrated_manifest(manifest: dict[str, Any]) -> dict[str, Any]:
     manifest["settings"] = migrated(manifest["settings"])
     if progress := manifest.pop("progress", None):
         manifest["window"] = progress["window"]
-        manifest["verification"] = {"first_accuracies": progress.get("first_accuracies", {})}
+        manifest["regression"] = {"first_accuracies": progress.get("first_accuracies", {})}
         manifest["best"] = {key: progress.get(f"best_{key}") for key in ("metric", "merit", "step")}
         manifest["best"]["is_lower_better"] = str(progress.get("best_metric")).endswith("/eer")
     return manifest

@@ -1,7 +1,6 @@
 """Naming the faces in photographs, from a gallery."""
 
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -16,6 +15,7 @@ from recognition.inference.stored import StoredFaces, open_stored
 from recognition.inference.thresholds import Thresholds
 from recognition.inference.verdicts import Limit, limit_for_gallery
 from recognition.models import OpenedModel
+from recognition.storage import local_path
 from recognition.tasks.running import Running, open_enroller
 
 
@@ -63,7 +63,7 @@ class Identifier:
         if stored:
             model = model.as_in(stored.model)
         else:
-            with uncached(Path(gallery).expanduser().resolve()):
+            with uncached(local_path(gallery).resolve()):
                 people = open_dataset(gallery, **lists)
             model = model if detector else model.tried_on(people)
         maker = open_enroller(options.gallery_model, {model_name: model}, stored)

@@ -43,6 +43,7 @@ from recognition.training.start.models import (
     open_start,
 )
 from recognition.training.step.adapters import add_lora, freeze
+from recognition.training.step.network import spare_narrow_shortcuts
 from recognition.training.step.trainer import StepSettings, Trainer
 
 logger = logging.getLogger(__name__)
@@ -85,6 +86,8 @@ def build_trainer(
         backbone = _build_backbone(config, is_new, start).to(device)
         if config.train.precision == "auto" and device.type == "cuda":
             settings = replace(settings, dtype=_half_precision_for(backbone, settings.dtype))
+        if device.type == "cpu":
+            spare_narrow_shortcuts(backbone)
         needs = partial(_needs, config, backbone, teacher, dataset, settings, device)
         may_recompute = not config.states("backbone.activation_checkpointing")
         memory.make_fit(backbone, needs, device, may_recompute)

@@ -5,11 +5,11 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 from fractions import Fraction
-from pathlib import Path
 from typing import Any
 
 import torch
 
+from recognition.aliases import as_named
 from recognition.config import SCHEDULES, Config, TrainConfig, section_of
 from recognition.data import FaceDataset
 from recognition.data.formats.built_in import is_demo
@@ -18,12 +18,14 @@ from recognition.errors import InputError, about, is_out_of_memory
 from recognition.files import atomic_path
 from recognition.models import open_model, save_model
 from recognition.models.folder import best_model_in
+from recognition.models.remote import model_path
 from recognition.runs.arcface_torch import RANK_FILES, ArcfaceCheckpoint, rank_files_in
 from recognition.runs.best import BestSoFar, Metric
 from recognition.runs.checkpoint_files import CheckpointReader, changes, listed
 from recognition.runs.checkpoints import point_best_at
 from recognition.runs.fingerprints import DATA_FINGERPRINT
 from recognition.runs.folder import Parent, RunFolder, RunLayout, checkpoint_of
+from recognition.storage import fetched
 from recognition.training.build import build_schedule
 from recognition.training.start.baseline import Baseline
 from recognition.training.start.centers import start_centers
@@ -42,11 +44,13 @@ _NEVER_TAKEN = ("best", "incidents", "stalls")
 def open_source(config: Config, dataset: FaceDataset, settings: Mapping[str, Any]) -> Source:
     """All ranks take the checkpoint that rank 0 finds, as its run may still be saving."""
     assert config.continue_from
-    path = Path(config.continue_from).expanduser().resolve()
-    found = gather_json(str(checkpoint_of(path) or ""))[0]
+    with failing_together(), about("continue_from"):
+        path = model_path(config.continue_from).resolve()
+    found = gather_json(as_named(checkpoint_of(path) or ""))[0]
     with failing_together(), about("continue_from"):
         if found:
-            return CheckpointReader(Path(found))
+            return CheckpointReader(model_path(found))
+        fetched(path.parent if path.match(RANK_FILES) else path)
         if files := rank_files_in(path):
             return ArcfaceCheckpoint(files[0].parent, dataset, settings, config.train.accumulate)
         raise InputError(
@@ -72,7 +76,7 @@ def parent_of(source: Source, config: Config, settings: Mapping[str, Any]) -> Pa
         epochs = Fraction((step + before.data_shift) * length["batch_size"], saved[images])
         factor = earlier(step)
     shift = math.ceil(epochs * settings[images] / config.train.batch_size) - step
-    parent = Parent(str(source.folder), step, shift, None, changed)
+    parent = Parent(as_named(source.folder), step, shift, None, changed)
     schedule = build_schedule(config.schedule, config.train, settings[images], parent)
     if schedule.total_steps <= step:
         raise InputError(

@@ -3,15 +3,13 @@
 import logging
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from recognition.backbones import Pixels
 from recognition.config import Config
 from recognition.data import FaceDataset
-from recognition.runs.checkpoints import newest_manifest
+from recognition.runs.claiming import RunPlace
 from recognition.runs.fingerprints import DATA_FINGERPRINT, TEACHER_DIGEST
-from recognition.runs.folder import RunFolder
 from recognition.runs.migration import (
     as_first_read,
     began_with_exact_gradient,
@@ -59,7 +57,7 @@ def _with_teachers_pixels(config: Config, inputs: Inputs) -> Inputs:
 
 def _stored_settings(config: Config, inputs: Inputs) -> dict[str, Any]:
     settled, _ = with_gradient(config, inputs)
-    return newest_manifest(folder_for(settled, inputs)).get("settings", {})
+    return place_of(settled, inputs).newest_manifest().get("settings", {})
 
 
 def with_gradient(config: Config, inputs: Inputs) -> tuple[Config, bool]:
@@ -74,16 +72,16 @@ def with_gradient(config: Config, inputs: Inputs) -> tuple[Config, bool]:
     given = {key: value for key, value in config.margin.items() if value is not None}
     keyless = replace(config, margin=given)
     for earlier in (chosen(False), keyless):
-        folder = folder_for(earlier, inputs)
-        if began_with_exact_gradient(newest_manifest(folder)):
+        place = place_of(earlier, inputs)
+        if began_with_exact_gradient(place.newest_manifest()):
             settled = chosen(False)
-            if folder_for(settled, inputs).path != folder.path:
-                settled = replace(settled, output_dir=str(folder.path))
+            if place_of(settled, inputs).name != place.name:
+                settled = replace(settled, output_dir=place.name)
             return settled, True
     margin: Any = build_margin(config.margin)
     return chosen(margin.straight_through), False
 
 
-def folder_for(config: Config, inputs: Inputs) -> RunFolder:
+def place_of(config: Config, inputs: Inputs) -> RunPlace:
     default = default_output_dir(config.name, agreed_settings(config, inputs))
-    return RunFolder(Path(config.output_dir or default))
+    return RunPlace(config.output_dir or default)

@@ -18,6 +18,7 @@ from recognition.data import FaceDataset, ImageSet, PairSet
 from recognition.data.formats.built_in import is_demo
 from recognition.data.images import may_be_photograph
 from recognition.data.loading.workers import map_overlapping, scan
+from recognition.data.sources import resolve_source
 from recognition.data.views import shared_people
 from recognition.distributed import failing_together, gather_json, rank
 from recognition.errors import InputError, about
@@ -29,6 +30,7 @@ from recognition.optim import Schedule
 from recognition.runs.arcface_torch import rank_files_in
 from recognition.runs.fingerprints import DATA_FINGERPRINT
 from recognition.runs.migration import UNTIL_A_RUN_IS_FOUND
+from recognition.storage import is_url
 from recognition.training.batches import build_dataset
 from recognition.training.start.models import Teaching, open_teaching
 from recognition.training.verification import SETTLING_STEPS, Verification
@@ -45,6 +47,7 @@ class Inputs:
 
 
 def open_inputs(config: Config, has_callbacks: bool = False) -> Inputs:
+    _stage_sets(config)
     # A host's first process builds the index, and the others then find it in the cache.
     is_first = os.environ.get("LOCAL_RANK", "0") == "0"
     for turn in (True, False):
@@ -77,6 +80,18 @@ def open_inputs(config: Config, has_callbacks: bool = False) -> Inputs:
     )
     verification.check_best_metric(may_be_users=has_callbacks)
     return Inputs(dataset, verification, teaching)
+
+
+def _stage_sets(config: Config) -> None:
+    """All ranks of a host share the work of copying those at URLs."""
+    data, teacher = config.data, config.teacher
+    named = {"data.root": data.root, "data.images": data.images}
+    named["teacher.data"] = teacher.data if teacher.is_used else None
+    with failing_together():
+        for key, places in named.items():
+            with about(key):
+                for url in filter(is_url, places if isinstance(places, list) else [places]):
+                    resolve_source(url)
 
 
 def _seen_sets(config: Config, dataset: FaceDataset, sets: Mapping[str, PairSet]) -> list[str]:
@@ -119,7 +134,7 @@ def check_ranks_agree(values: Mapping[str, Any]) -> None:
     first, *others = gather_json(values)
     for number, other in enumerate(others, start=1):
         for key in first | other:
-            if other.get(key) != first.get(key):
+            if repr(other.get(key)) != repr(first.get(key)):  # NaN is not equal to itself.
                 raise InputError(
                     f"{key} is {first.get(key)} on rank 0 but {other.get(key)} on rank {number}. "
                     "Give every host the same command and the same data, and leave nothing that "

@@ -94,7 +94,8 @@ class Loop:
         with record_function("data"):
             batch = None if self._checkpoints.has_failed else feed.take(stop)
         minutes = self._config.checkpoint.every_minutes or math.inf
-        trainer.launch(batch, stop, wants_save=time.monotonic() > self._saved_at + 60 * minutes)
+        wants_save = time.monotonic() > self._saved_at + 60 * minutes
+        trainer.launch(batch, stop, wants_save)
         if batch is not None:
             run.logs.advance(batch.unreadable)
         is_last = run.step == self._last_step
@@ -118,6 +119,12 @@ class Loop:
     def _save(self) -> None:
         run = self.run
         in_background = run.step < self._last_step and not run.is_interrupted
+        may_skip = in_background and not run.is_due(self._config.checkpoint.keep_every_steps)
+        if may_skip and self._checkpoints.is_behind():
+            logger.warning(
+                f"Step {run.step:,} is not saved, as the last save is still being tried."
+            )
+            return
         self._checkpoints.save(run.state, background=in_background)
         self._saved_at = time.monotonic()
         run.logs.list_unreadable()

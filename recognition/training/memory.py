@@ -18,6 +18,7 @@ from recognition.backbones import Backbone
 from recognition.config import HeadConfig
 from recognition.errors import InputError
 from recognition.head.kernels import Kernels
+from recognition.terminal import amount
 from recognition.training.step.trainer import StepSettings
 
 logger = logging.getLogger(__name__)
@@ -84,13 +85,13 @@ def make_fit(
         fewer = estimate()
         backbone.activation_checkpointing, needs = fewer != needs, fewer  # Not every backbone can.
     total = sum(need.size for need in needs)
-    parts = ", ".join(f"{need.name} {_amount(need.size)}" for need in needs)
-    summary = f"{_amount(total)} a rank ({parts})"
+    parts = ", ".join(f"{need.name} {amount(need.size)}" for need in needs)
+    summary = f"{amount(total)} a rank ({parts})"
     if total > limit:
         largest = sorted(needs, key=lambda need: -need.size)
         remedies = dict.fromkeys(need.remedy for need in largest if need.size > total / 10)
         raise InputError(
-            f"This run needs about {summary}, but a rank has {_amount(limit)} on {device}. "
+            f"This run needs about {summary}, but a rank has {amount(limit)} on {device}. "
             f"To make it fit, {'; or '.join(remedies)}."
         )
     logger.info(f"Expected memory, besides PyTorch's own: {summary}.")
@@ -138,7 +139,3 @@ def spare_host_memory() -> float:
     return min(
         limits + ([] if address_space == resource.RLIM_INFINITY else [address_space - used.vms])
     )
-
-
-def _amount(size: float) -> str:
-    return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:,.0f} MiB"

@@ -167,6 +167,7 @@ class OptimizerState:
             return value
         if value.dim() and value.shape == parameter.shape:
             # Fused optimizers take the state to be laid out like its parameter.
-            return torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+            dtype = parameter.dtype if value.is_floating_point() else value.dtype
+            return torch.empty_like(parameter, dtype=dtype).copy_(value)
         stays_on_host = not value.dim() and not skips_on_device(self._optimizer)
         return value.to("cpu" if stays_on_host else parameter.device, copy=True)

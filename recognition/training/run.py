@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import asdict, dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -28,6 +29,7 @@ from recognition.runs.folder import Parent, RunFolder
 from recognition.runs.logs import Log, replay
 from recognition.runs.migration import EARLIER_DEFAULTS
 from recognition.runs.wandb import Tracker, is_under_agent, resolve_mode
+from recognition.storage import copying_to, is_url
 from recognition.training.batches import build_batches
 from recognition.training.build import (
     build_schedule,
@@ -39,7 +41,7 @@ from recognition.training.callback import Line
 from recognition.training.callbacks.users import UsersCallbacks
 from recognition.training.callbacks.wiring import all_callbacks
 from recognition.training.continuation import inherit_best, open_source, parent_of, take_over
-from recognition.training.finding import as_begun_with, folder_for, with_gradient
+from recognition.training.finding import as_begun_with, place_of, with_gradient
 from recognition.training.inputs import (
     Inputs,
     agreed_settings,
@@ -60,12 +62,13 @@ from recognition.training.state import RunState, Source
 from recognition.training.step.trainer import StopRequest
 
 logger = logging.getLogger(__name__)
+_LONGEST_OUTAGE_SECONDS = 600
 # It is entered for as long as the loop runs, and yields where a request to stop will appear.
 Listener = Callable[[], AbstractContextManager[StopRequest]]
 
 
 class Ended(NamedTuple):
-    folder: RunFolder
+    place: Path | str  # the run's folder, or its URL
     stop_signal: int  # or 0
 
 
@@ -78,7 +81,12 @@ def train(
     config.check_can_train()
     device = choose_device(config.train.device, for_training=True)
     timeout = min(config.train.timeout_seconds, LONGEST_WAIT)
-    with process_group(device, timeout), printing_messages(rank() == 0):
+    patience = min(_LONGEST_OUTAGE_SECONDS, timeout / 2)  # The other ranks wait for `timeout`.
+    with (
+        process_group(device, timeout),
+        printing_messages(rank() == 0),
+        copying_to(config.data.cache, patience),
+    ):
         with failing_together():  # What is cheap to refuse comes before the data.
             build_margin(config.margin)
             dtype = build_step_settings(config, device).dtype
@@ -90,10 +98,13 @@ def train(
         inputs = as_begun_with(config, open_inputs(config, has_callbacks=bool(users)))
         config, has_earlier_defaults = with_gradient(config, inputs)
         # Named before init_from is read, so that a run is found again without that model.
-        folder = folder_for(config, inputs)
+        place = place_of(config, inputs)
         if config.continue_from:
-            folder.check_apart_from(config.continue_from)
-        with folder.claimed(), closing(BackgroundWriter(spare_host_memory, timeout)) as writer:
+            place.check_apart_from(config.continue_from)
+        with (
+            place.claimed(patience) as folder,
+            closing(BackgroundWriter(spare_host_memory, timeout)) as writer,
+        ):
             resolved = _resolve(config, inputs, folder)
             saving = resolved.config.checkpoint
             checkpoints = Checkpoints(
@@ -110,7 +121,8 @@ def train(
                 },
             )
             attempt = _Attempt(resolved, device, inputs, folder, checkpoints, users)
-            return Ended(folder, attempt.go_on(listener))
+            stop_signal = attempt.go_on(listener)
+    return Ended(place.name if is_url(place.name) else Path(place.name), stop_signal)
 
 
 @dataclass(frozen=True)

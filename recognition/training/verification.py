@@ -58,6 +58,7 @@ class Verification:
             f"eval/{name}/{ALL_PAIRS_KEY if name in self._crowds else 'accuracy'}"
             for name in sorted(sets, key=lambda name: name in seen)
         )
+        self._chosen_metric = best_metric
         self.best_metric = best_metric or next(deciding, None)
         self.has_scored_large = False  # in the latest `run`
         # It writes the weights' average as a model folder, as of the latest verification.
@@ -66,7 +67,7 @@ class Verification:
     def check_best_metric(self, may_be_users: bool) -> None:
         """With callbacks, any key that is not of one of the sets may be theirs."""
         of_sets = tuple(f"eval/{name}/" for name in (*self.sets, *self.large))
-        metric = self.best_metric
+        metric = self._chosen_metric
         if metric is None or (may_be_users and not metric.startswith(of_sets)):
             return
         unscored = {

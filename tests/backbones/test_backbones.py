@@ -43,7 +43,10 @@ def test_each_name_has_a_config_that_lists_all_its_arguments():
     for name in BACKBONE_NAMES:
         config = OmegaConf.load(CONFIGS / f"{name}.yaml")
         assert config.name == name
-        assert complete_spec(config) == OmegaConf.to_container(config)
+        listed = OmegaConf.to_container(config)
+        if name.startswith("iresnet"):  # Its usual shape is left out, as stored runs have it.
+            listed = {key: own for key, own in listed.items() if key not in ("width", "blocks")}
+        assert complete_spec(config) == complete_spec({"name": name}) | listed == listed
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -122,7 +125,7 @@ def test_any_image_size_fits(name, size):
     ("spec", "message"),
     [
         ({"name": "r50"}, "no backbone 'r50'.*iresnet50"),
-        ({"name": "iresnet18", "width": 8}, "backbone.width is not a setting of iresnet18"),
+        ({"name": "iresnet18", "scale": 8}, "backbone.scale is not a setting of iresnet18"),
         ({"name": "small", "dropout": 1}, "backbone.dropout is 1"),
         ({"name": "small", "dropout": float("nan")}, "backbone.dropout is nan"),
         ({"name": "small", "embedding_dim": True}, "backbone.embedding_dim"),

@@ -174,12 +174,6 @@ def test_one_job_at_a_time_writes_a_folder(here):
     assert not Path("new").exists()
 
 
-def test_an_error_offers_a_lists_options_only_where_the_command_has_them(here):
-    Path("lost.txt").write_text("nowhere/1.png\nnowhere/2.png\n")
-    assert "with --images." in refusal("embed", "run", "lost.txt", "--out", "a.npz")
-    assert "--" not in refusal("export", "run", "--int8", "lost.txt", "--out", "a.onnx")
-
-
 def test_one_output_does_not_replace_another_of_the_same_command(here):
     assert "Name two" in refusal("data", "check", "faces", "--json=a", "--write-exclusions=./a")
     assert not Path("a").exists()

@@ -10,7 +10,7 @@ from recognition.data import open_dataset, read_exclusions
 from recognition.inference import neighbours as search
 from tests.browser import in_chromium, needs_chromium
 from tests.cli.commands import refusal, succeed
-from tests.drawn_faces import draw, naive_features, unit, write_model, write_people
+from tests.drawn_faces import TINY, draw, naive_features, unit, write_model, write_people
 
 WRONG = {"p001/wrong.png": 9, "p004/wrong.png": 2, "=1+1/wrong.png": 5}
 
@@ -19,7 +19,7 @@ WRONG = {"p001/wrong.png": 9, "p004/wrong.png": 2, "=1+1/wrong.png": 5}
 def folder(tmp_path_factory):
     """Three wrong labels, a twin of p003, and two people who are in the test set too."""
     folder = tmp_path_factory.mktemp("audit")
-    write_model(folder / "model")
+    write_model(folder / "model", TINY | {"embedding_dim": 256, "width": 16}, images=256)
     write_people(folder / "train", range(20), range(6))
     write_people(folder / "train", {"=1+1": 20}, range(6))
     write_people(folder / "train", {"twin": 3}, range(10, 14))
@@ -95,7 +95,11 @@ def test_it_excludes_what_a_merge_would_move_or_drop(folder, tmp_path):
         "data", "merge", folder / "model", folder / "train", "--out", tmp_path / "clean", *against
     )
     rows = read_list(tmp_path / "clean" / "decisions.csv")
-    stays = {row["path"].lstrip("'") for row in rows if row["identity"] == row["label"]}
+    stays = {
+        row["path"].lstrip("'")
+        for row in rows
+        if row["identity"] == row["label"] or row["reason"] == "copy"
+    }
     kept = open_dataset(folder / "train", exclude=tmp_path / "audit" / "exclusions.txt")
     assert set(map(kept.image_name, range(len(kept)))) == {
         name.removeprefix("./") for name in stays

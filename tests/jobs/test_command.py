@@ -102,8 +102,9 @@ def test_a_bad_file_is_explained(tmp_path, refused, text, expected):
     assert expected in refused("-cn", tmp_path / "mine.yaml", "--cfg")
 
 
-def test_cfg_in_hydras_spellings(shown):
-    recipe = ["+experiment=finetune", "init_from=there", "data.root=faces"]
+def test_cfg_in_hydras_spellings(shown, refused):
+    assert "without a plus" in refused("+experiment=finetune")
+    recipe = ["experiment=finetune", "init_from=there", "data.root=faces"]
     job = shown("--cfg", *recipe)
     assert job["name"] == "finetune"
     assert shown("-c", "job", "--resolve", *recipe) == shown(*recipe, "--cfg=job") == job

@@ -16,6 +16,7 @@ from recognition.jobs.sweep import _direction, run_sweep
 from recognition.train import main
 from recognition.training.step.trainer import Trainer
 from tests.cli.commands import succeed
+from tests.ranks import in_another_process
 from tests.training.runs import (
     ROOT,
     assert_identical,
@@ -99,6 +100,7 @@ def test_paths_are_swept_and_a_failing_job_spares_the_others(faces, tmp_path, ca
     assert len(list(tmp_path.glob("data.root-*/model"))) == 1
 
 
+@in_another_process
 def test_a_signal_ends_the_whole_sweep(faces, tmp_path, monkeypatch):
     step = Trainer.launch
     monkeypatch.setattr(
@@ -110,6 +112,7 @@ def test_a_signal_ends_the_whole_sweep(faces, tmp_path, monkeypatch):
     assert [checkpoint_steps(tmp_path / f"seed-{seed}") for seed in (0, 1)] == [[1], []]
 
 
+@in_another_process
 def test_submitits_warning_saves_and_then_reaches_submitit(faces, tmp_path, monkeypatch):
     step, found = Trainer.launch, []
     monkeypatch.setattr(

@@ -19,8 +19,9 @@ from recognition.jobs.job import run_job as train
 from recognition.runs.checkpoints import Checkpoints
 from recognition.runs.logs import Log
 from recognition.runs.wandb import Tracker, resolve_mode
-from recognition.training.step import trainer as stopwatch
+from recognition.training.step import stopwatch
 from recognition.training.step.trainer import Trainer
+from tests.ranks import in_another_process
 from tests.training.runs import metrics, run, settings
 
 
@@ -142,6 +143,7 @@ def service(monkeypatch):
     return state
 
 
+@in_another_process
 def test_a_preempted_run_says_so_and_its_end_has_the_best_figures_and_the_model(
     faces, unseen, tmp_path, monkeypatch
 ):

@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from recognition import config, load_model
+from recognition.jobs import schemas
 from recognition.runs.migration import KEYS_ADDED_LATER, UNTIL_A_RUN_IS_FOUND, as_first_read
 from recognition.train import main
 from recognition.training.batches import build_dataset
@@ -33,19 +34,20 @@ def stopped(fixtures, tmp_path, monkeypatch):
     return folder
 
 
-@dataclass
+@dataclass(frozen=True)
 class LaterHead(config.HeadConfig):
     later: float | None = 1.0
 
 
-@dataclass
+@dataclass(frozen=True)
 class LaterConfig(config.Config):
     head: LaterHead = field(default_factory=LaterHead)
 
 
 @pytest.fixture
 def later_key(monkeypatch):
-    monkeypatch.setitem(config.SCHEMAS, (None, "schema"), LaterConfig)
+    monkeypatch.setattr(schemas, "Config", LaterConfig)
+    monkeypatch.setitem(schemas.BASES, (None, "schema"), schemas.defaults_of(LaterConfig))
     monkeypatch.setitem(KEYS_ADDED_LATER, "head.later", 1.0)
 
 

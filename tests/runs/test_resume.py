@@ -2,6 +2,7 @@ import errno
 import json
 import os
 import shutil
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -12,9 +13,9 @@ from recognition.distributed import rank
 from recognition.jobs.composition import compose_config
 from recognition.jobs.job import run_job
 from recognition.runs import checkpoint_files as checkpoint_format
-from recognition.runs import folder as run_folder
 from recognition.runs.checkpoint_files import CheckpointReader
 from recognition.runs.checkpoints import Checkpoints
+from recognition.runs.claiming import RunPlace
 from recognition.runs.folder import RunFolder
 from recognition.training.batches import build_dataset
 from recognition.training.build import build_trainer
@@ -56,7 +57,7 @@ def test_a_run_stopped_at_every_step_ends_bit_identical(
     ranks(size, run, settings(faces, whole, *extra))
     config = compose_config(settings(faces, stopped, *extra))  # Once, as Hydra is slow.
     for step in range(1, 7):
-        config.train.stop_after_steps = step
+        config = replace(config, train=replace(config.train, stop_after_steps=step))
         assert ranks(size, run_job, config) == [0] * size
         assert checkpoint_steps(stopped)[-1] == step
     assert_identical(saved_tensors(checkpoint(stopped, 6)), saved_tensors(checkpoint(whole, 6)))
@@ -130,7 +131,7 @@ def test_damage_to_any_file_falls_back_to_the_checkpoint_before(faces, tmp_path,
         copy = shutil.copytree(tmp_path / "stopped", tmp_path / name)
         DAMAGE[damage](checkpoint(copy, 4) / name)
         capsys.readouterr()
-        config.output_dir = str(copy)
+        config = replace(config, output_dir=str(copy))
         assert run_job(config) == 0
         shown = capsys.readouterr()
         assert "Resuming from step 2." in shown.out
@@ -187,20 +188,20 @@ def test_a_folder_with_someone_elses_files_is_not_overwritten(faces, tmp_path):
 
 
 def impatient_refusal(overrides_by_rank):
-    with mock.patch.object(run_folder, "_PATIENCE_SECONDS", 0.2):
+    with mock.patch("recognition.runs.claiming._PATIENCE_SECONDS", 0.2):
         return refusal(overrides_by_rank[torch.distributed.get_rank()])
 
 
 def test_a_second_job_in_the_folder_is_refused(ranks, faces, tmp_path):
-    with RunFolder(tmp_path).claimed():
+    with RunPlace(tmp_path).claimed():
         messages = ranks(2, impatient_refusal, 2 * [settings(faces, tmp_path)])
     assert all(f"Another job (process {os.getpid()} on" in message for message in messages)
 
 
-def test_a_file_system_without_locks_only_gives_a_warning(faces, tmp_path, capsys):
+def test_a_file_system_without_locks_has_the_lease(faces, tmp_path):
     with mock.patch("fcntl.flock", side_effect=OSError(errno.ENOSYS, "Not implemented")):
         run(settings(faces, tmp_path, "train.max_steps=1"))
-    assert "cannot be locked" in capsys.readouterr().err
+    assert checkpoint_steps(tmp_path) == [1]
 
 
 def test_a_folder_that_a_rank_cannot_see_is_refused(ranks, faces, tmp_path):
@@ -282,8 +283,9 @@ def test_any_named_object_is_saved_and_restored(faces, tmp_path):
     own, folder = mock.Mock(), RunFolder(tmp_path)
     own.state_dict.return_value = {"a/b": torch.tensor(3), "seen": [1, "x"]}
     folder.describe("", ["name"])
-    Checkpoints(folder, {}, keep=1).save(RunState(trainer, config.backbone, mine=own))
-    Checkpoints(folder, {}, keep=1).resume(RunState(trainer, config.backbone, mine=own))
+    (state := RunState(trainer, config.backbone)).add("mine", own)
+    Checkpoints(folder, {}, keep=1).save(state)
+    Checkpoints(folder, {}, keep=1).resume(state)
     own.load_state_dict.assert_called_once_with({"a/b": 3, "seen": [1, "x"]})
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -50,7 +51,7 @@ def metrics(folder):
 
 def untimed(lines):
     return [
-        {key: value for key, value in line.items() if "second" not in key and "time" not in key}
+        {key: value for key, value in line.items() if not re.search("second|time|slowest", key)}
         for line in lines
     ]
 

@@ -1,7 +1,7 @@
 import re
 import subprocess
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import pytest
 import torch
@@ -39,7 +39,7 @@ def test_a_misspelt_key_is_refused_in_every_group(option):
 @pytest.mark.parametrize("experiment", EXPERIMENTS)
 def test_every_experiment_needs_only_its_inputs_and_takes_a_step(experiment, tmp_path):
     with pytest.raises(InputError, match=r"data\.root is not set"):
-        compose_config([experiment])
+        compose_config([experiment]).check_can_train()
     assert f"experiment={compose_config([experiment, 'data.root=faces']).name}" == experiment
     scaled_down = ["backbone.image_size=27", "train.batch_size=4", "train.accumulate=1"]
     synthetic = ["data.synthetic_classes=50", "wandb.mode=disabled", "train.device=cpu"]
@@ -234,14 +234,10 @@ def test_naming_a_recipes_own_option_keeps_its_values():
     )
 
 
-def test_a_url_is_no_output_dir():
-    with pytest.raises(InputError, match="output_dir is the URL s3://bucket/run"):
-        compose_config(["output_dir=s3://bucket/run"])
-
-
 @pytest.mark.parametrize("path", ["a${b}", "a\\${b}", "a\\b${", "${oc.env:HOME}"])
 def test_saved_settings_read_back_whatever_their_paths_hold(tmp_path, path):
     config = compose_config([])
-    config.data.root, config.eval.sets = path, [path]
+    data, verifying = replace(config.data, root=path), replace(config.eval, sets=[path])
+    config = replace(config, data=data, eval=verifying)
     (tmp_path / "config.yaml").write_text(as_yaml(config))
     assert Composer.find(str(tmp_path / "config.yaml"), None).single_run([])[0] == config

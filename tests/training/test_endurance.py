@@ -80,12 +80,15 @@ def lose_the_data():
 
 
 def stall():
-    ImageFiles.encoded = lambda *_: time.sleep(1000)
+    ImageFiles.encoded = lambda *_: threading.Event().wait()
 
 
 def stall_and_terminate():
-    stall()
-    threading.Timer(0.5, os.kill, [os.getpid(), signal.SIGTERM]).start()
+    def terminate_and_stall(*_):
+        os.kill(os.getpid(), signal.SIGTERM)
+        threading.Event().wait()
+
+    ImageFiles.encoded = terminate_and_stall
 
 
 def kill_the_workers():
@@ -125,7 +128,7 @@ def freeze_the_workers():
     children = psutil.Process().children()
     for child in children:
         child.suspend()
-    threading.Timer(1, os.kill, [os.getpid(), signal.SIGTERM]).start()
+    os.kill(os.getpid(), signal.SIGTERM)
 
 
 def outcome_with_a_stuck_worker(overrides):
@@ -159,8 +162,7 @@ def test_a_background_save_holds_its_own_step_while_training_goes_on(ranks, face
         found, expected = (checkpoint(tmp_path / own, step) for own in "ab")
         assert_identical(saved_tensors(found), saved_tensors(expected))
         windows = [
-            json.loads((own / "manifest.json").read_text())["progress"]["window"]
-            for own in (found, expected)
+            json.loads((own / "manifest.json").read_text())["window"] for own in (found, expected)
         ]
         assert windows[0]["sums"] == windows[1]["sums"]
 
@@ -260,7 +262,8 @@ def test_the_users_own_files_in_the_folder_stay(faces, unseen, tmp_path, capsys,
 
 def test_in_a_copied_run_best_moves_on(faces, unseen, tmp_path):
     extra = [f"eval.sets=[{unseen}]", "eval.every_steps=4"]
-    with mock.patch("recognition.training.loop.merit", side_effect=[1, 0, 2]):
+    scores = [{"eval/unseen/accuracy": score} for score in (0.5, 0.8, 0.6, 0.9)]
+    with mock.patch("recognition.training.verification._values", side_effect=scores):
         run(settings(faces, tmp_path / "run", *extra, "train.stop_after_steps=5"))
         copy = shutil.copytree(tmp_path / "run", tmp_path / "copy", symlinks=False)
         run(settings(faces, copy, *extra))

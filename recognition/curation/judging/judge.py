@@ -1,6 +1,7 @@
 """Deciding who is who in labelled sets, from their embeddings alone. `merge` and `audit` do so."""
 
 import heapq
+import logging
 from collections.abc import Sequence
 
 import numpy as np
@@ -17,6 +18,7 @@ from recognition.curation.store import FOUND, UNREADABLE, TestPeople
 from recognition.inference.copies import is_near_copy
 from recognition.inference.neighbours import members_of
 
+logger = logging.getLogger(__name__)
 _RECENT_ORIGINALS, _COMPARED_ORIGINALS = 2000, 3
 
 
@@ -41,6 +43,13 @@ def judge(
     test_people = centre(rows, clear, labels, sets, [people.means for people in tested])
     scale = Scale(rows, clear, labels, limits)
     parts = Parts(rows, clear, labels, sets, scale)
+    if not parts.is_judged.all():
+        numbers = ", ".join(str(number + 1) for number in np.flatnonzero(~parts.is_judged))
+        which = f"set {numbers}" if len(parts.is_judged) > 1 else "this set"
+        logger.warning(
+            f"The model cannot hold the people of {which} together, so no image there leaves its "
+            "label. A better model would find more."
+        )
     people = People(parts, scale)
     settled = settle(parts, people, scale, test_people)
 

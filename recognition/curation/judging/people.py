@@ -40,6 +40,9 @@ class People(Groups):
         apart = (in_one_set.clip(max=limits.may_be_copy) - self.limit).clip(
             min=limits.apart_in_a_set * scale.deviation
         )
+        # A model with a wide spread must not be asked for more than copies of one face score.
+        room = max(0, limits.may_be_copy - self.limit)
+        apart = np.where(parts.is_judged, apart.clip(max=room), apart)
         is_another = cosines < self.limit + apart[parts.set, None]
         bars = np.where(is_another, cosines, 0).max(axis=1) + scale.deviation
         self._apart = torch.from_numpy(apart).float()

@@ -45,6 +45,12 @@ def find_rec(path: Path) -> Path | None:
     return found[0] if found else None
 
 
+def companions_of(rec: Path) -> list[Path]:
+    """All the files that may belong to one set."""
+    index = rec.with_suffix(".IDX" if rec.suffix.isupper() else ".idx")
+    return [rec, index, rec.with_name(IDENTITIES_FILE), rec.with_name(ORIGINS_FILE)]
+
+
 class RecordImages(ImageSet):
     """The images of a .rec file in key order, whatever their labels are."""
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from recognition.data.images import find_file, has_image_suffix, starts_like_image
 from recognition.errors import InputError
+from recognition.storage import fetched
 
 # What a reader would take for a line end, a folder's slash, padding or an escape, or cannot decode.
 _NEVER_PLAIN = r"[\0-\x1f\\\ud800-\udfff\ufeff]"
@@ -20,7 +21,8 @@ _FORMULA = re.compile(r"'*(?:\s*[=+\-@]|[\t\r])")
 _SEARCHED_FOLDERS, _WRAPPED_FOLDERS = 64, 4
 _REMEMBERED_MISSES = 256
 NAME_THE_FOLDER = (
-    "Put the list in their folder. Or name that with --images (in training, data.images)."
+    "Put the list in their folder, or name that folder with --images where a command has it (in "
+    "training, data.images)."
 )
 
 
@@ -70,6 +72,8 @@ class Places:
     def __init__(self, path: Path, images: Path | None = None) -> None:
         if images is not None and not images.is_dir():
             raise InputError(f"{images} is not a folder. Name the folder of {path.name}'s images.")
+        if images is None:
+            fetched(path.parent)
         self._path, self._images = path, images
         self.missed: list[Path] = []  # Were one of these there, the list would read otherwise.
 

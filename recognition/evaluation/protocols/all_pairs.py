@@ -1,7 +1,6 @@
 """Pair verification on every pair of a labelled set's images."""
 
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,6 +19,7 @@ from recognition.evaluation.protocols.pair_verification import PairVerification,
 from recognition.inference.embedder import Embedder
 from recognition.inference.finder import FaceFinder
 from recognition.inference.neighbours import members_of
+from recognition.storage import local_path
 
 # Their scores are held, at about 100 bytes each.
 MOST_GENUINE_PAIRS = 10_000_000
@@ -115,7 +115,7 @@ def _some_genuine_pairs(labels: np.ndarray) -> np.ndarray:
 
 def open_all_pairs(source: str, **list_options: Any) -> AllPairs:
     """`list_options` are those of `open_dataset`."""
-    path = Path(source).expanduser()
+    path = local_path(source)
     if (path.suffix.lower() == ".bin" and path.is_file()) or is_ijb(path):
         raise InputError(f"{source} holds chosen pairs, and does not say who is who. {_NEEDS}")
     try:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 
 import numpy as np
 import torch
@@ -21,6 +21,7 @@ from recognition.evaluation.metrics.verification import (
 from recognition.evaluation.protocols.ijb import is_ijb
 from recognition.inference.embedder import Embedder
 from recognition.inference.finder import FaceFinder
+from recognition.storage import local_path
 
 _PAIRS_AT_ONCE = 4096
 _LEAST_AGREEMENT = 0.98  # Published lists have a few wrong labels.
@@ -28,7 +29,7 @@ _SWAPPED_AUC, _FEWEST_TO_TELL = 0.15, 10  # with that many pairs of each kind
 
 
 def open_checked_pairs(path: str, images: str | None = None) -> PairSet:
-    if is_ijb(Path(path).expanduser().absolute()):
+    if is_ijb(local_path(path).absolute()):
         raise InputError(
             f"{path} is an IJB set, which has no pairs of images. Name a .bin, a pair list or "
             "folders of identities here."

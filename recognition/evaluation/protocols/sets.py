@@ -16,6 +16,7 @@ from recognition.evaluation.protocols.pair_verification import (
 )
 from recognition.evaluation.protocols.templates import TemplateSet
 from recognition.evaluation.protocols.tinyface import open_tinyface, tinyface_images
+from recognition.storage import local_path
 
 # Each has `run(embedder, title)`, which all ranks call together for the same outcome. A third
 # argument is another embedder, for the gallery or the first image of each pair.
@@ -27,7 +28,7 @@ def open_evaluation_set(
     source: str, images: str | None = None, one_to_many: bool = False
 ) -> EvaluationSet:
     """`images` is the folder of a pair list's images, if they are not near it."""
-    folder = Path(source).expanduser().absolute()
+    folder = local_path(source).absolute()
     if is_ijb(folder):
         return open_ijb(folder, one_to_many)
     if root := tinyface_images(folder):
@@ -63,7 +64,7 @@ def name_sets(specs: Iterable[str]) -> dict[str, str]:
 def _default_name(source: str) -> str:
     if source.startswith("demo:"):
         return "demo"
-    path = Path(source).expanduser()
+    path = local_path(source)
     if path.name in ("", ".."):
         path = path.resolve()
     return path.name if path.is_dir() else path.stem

@@ -60,10 +60,17 @@ def _arcface_torch(weights: Mapping[str, Tensor], prefix: str) -> tuple[dict[str
     names: dict[tuple[int, ...], str] = {known: name for name, known in BLOCKS_PER_STAGE.items()}
     blocks = tuple(count_children(weights, f"layer{stage}.") for stage in (1, 2, 3, 4))
     last = weights["fc.weight"]
-    sizes = {"embedding_dim": last.shape[0], "image_size": image_size_of(last, 512)}
+    width = len(weights["conv1.weight"])
+    spec = {
+        "name": names.get(blocks, "iresnet18"),
+        "embedding_dim": last.shape[0],
+        "image_size": image_size_of(last, 8 * width),
+    }
+    if blocks not in names or width != 64:
+        spec |= {"width": width, "blocks": list(blocks)}
     if prefix.split(".")[-2:] == ["features", ""]:
-        return {"name": names[blocks], **sizes, **_MAGFACE_PIXELS}, True
-    return {"name": names[blocks], **sizes}, True
+        return spec | _MAGFACE_PIXELS, True
+    return spec, True
 
 
 def _transformer(weights: Mapping[str, Tensor]) -> dict[str, Any]:

@@ -4,7 +4,6 @@ import logging
 from pathlib import Path
 
 from recognition.config import Config
-from recognition.files import remove
 from recognition.models.folder import add_thresholds
 from recognition.models.recommended import UNPROVEN_KEY
 from recognition.runs.best import BestSoFar, Metric
@@ -62,6 +61,6 @@ class BestModel(Callback):
         def complete(checkpoint: Path) -> None:
             if thresholds:
                 add_thresholds(checkpoint, thresholds)
-            (save_average or remove)(checkpoint / AVERAGE)
+            (save_average or run.logs.folder.delete)(checkpoint / AVERAGE)
 
         run.checkpoints.save_as_best(run.state, self._best, complete)

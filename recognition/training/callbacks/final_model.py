@@ -21,7 +21,9 @@ class FinalModel(Callback):
         folder = run.logs.folder
         with failing_together():
             if run.rank == 0:
+                folder.check_held()
                 run.state.save_model(run.backbone, self._verification.thresholds(), folder.model)
+                folder.publish()
                 logger.info(f"Finished. The model is {find_model_folder(folder.path)}")
         if self._is_sent_to_wandb:
             run.logs.send_model()

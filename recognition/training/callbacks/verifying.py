@@ -1,22 +1,15 @@
 """Scores the verification sets when they are due, and tells the callbacks."""
 
-import logging
-from collections.abc import Mapping
 from functools import partial
-from typing import Any
 
 from recognition.config import Config
-from recognition.runs.best import BestSoFar
 from recognition.training.callback import Callback, Run
 from recognition.training.verification import Verification
 
-logger = logging.getLogger(__name__)
-
 
 class Verifying(Callback):
-    def __init__(self, config: Config, verification: Verification, best: BestSoFar) -> None:
-        self._config, self._verification, self._best = config, verification, best
-        self._first_accuracies: dict[str, float] = {}  # by set, at step 0
+    def __init__(self, config: Config, verification: Verification) -> None:
+        self._config, self._verification = config, verification
 
     def on_start(self, run: Run) -> None:
         if run.line.verified is None:  # The checkpoint was saved before its step was verified.
@@ -31,33 +24,6 @@ class Verifying(Callback):
         if run.will_save:  # Verifying can take long, and can fail.
             run.checkpoints.save(run.state, background=not run.is_finished)
         run.line.verified = verification.run(run.backbone, run.device, with_large)
-        if run.step == 0:
-            self._first_accuracies = verification.accuracies()
         pictures = partial(verification.pictures, self._config.wandb.log_faces)
         run.logs.attach(pictures, verification.rocs)
         run.tell("on_verified")
-
-    def on_end(self, run: Run) -> None:
-        # A fine-tune whose last step is its best has proven a gain, and any loss is within luck.
-        has_gained = self._config.init_from and self._best.step == run.total_steps
-        if not run.is_finished or has_gained:
-            return
-        for name, last in self._verification.accuracies().items():
-            if last < (first := self._first_accuracies.get(name, 0)) - 1e-9:
-                logger.warning(
-                    f"The run ends worse than it began on {name}: its accuracy fell from "
-                    f"{first:.2%} to {last:.2%}. {self._where_best_is(run)}A lower optimizer.lr "
-                    "forgets less, and so does a higher teacher.weight in experiment=finetune."
-                )
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"first_accuracies": self._first_accuracies}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._first_accuracies = state["first_accuracies"]
-
-    def _where_best_is(self, run: Run) -> str:
-        if self._best.step is None:
-            return ""
-        kept = run.logs.folder.checkpoint(self._best.step)
-        return f"The best checkpoint is {kept if kept.exists() else run.logs.folder.best}. "

@@ -12,6 +12,7 @@ from recognition.training.callbacks.incidents import Incidents
 from recognition.training.callbacks.profiler import Profiler
 from recognition.training.callbacks.progress import Progress
 from recognition.training.callbacks.ranks import RankWatch
+from recognition.training.callbacks.regression import RegressionCheck
 from recognition.training.callbacks.stalls import StallWatch
 from recognition.training.callbacks.verifying import Verifying
 from recognition.training.start.baseline import Baseline
@@ -28,14 +29,15 @@ def all_callbacks(
     return {
         "profiler": Profiler(config.log.profile_steps),
         "window": Progress(config.log.every_steps),
-        "ranks": RankWatch(config.log.every_steps),
+        "rank watch": RankWatch(config.log.every_steps),
         "incidents": Incidents(),
         "stalls": StallWatch(config),
+        "regression": RegressionCheck(config, verification, best),
         "collapse": CollapseCheck(config),
         "average": Average(config.train.average, verification),
         "final model": FinalModel(config, verification),
         "fine-tuning": FineTuningReport(config, verification, baseline, best),
         "users": users,
-        "verification": Verifying(config, verification, best),
+        "verification": Verifying(config, verification),
         "best model": BestModel(config, verification, best),
     }

@@ -4,6 +4,7 @@ import inspect
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -25,6 +26,23 @@ def under_ddp(backbone: nn.Module, device: torch.device) -> DistributedDataParal
         gradient_as_bucket_view=True,
         **options,
     )
+
+
+def spare_narrow_shortcuts(backbone: nn.Module) -> None:
+    """Have strided 1×1 convolutions of few channels pick their pixels first, to the same effect.
+
+    With AVX-512, oneDNN's backward pass for such a layer writes out of bounds in channels-last.
+    """
+    for layer in backbone.modules():
+        if not isinstance(layer, nn.Conv2d) or layer.in_channels >= 16:
+            continue
+        if layer.kernel_size == (1, 1) and layer.padding == (0, 0) and layer.stride != (1, 1):
+            layer.register_forward_pre_hook(partial(_pick_pixels, layer.stride))
+            layer.stride = (1, 1)
+
+
+def _pick_pixels(stride: tuple[int, ...], _: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+    return inputs[0][:, :, :: stride[0], :: stride[1]]
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from recognition.distributed import rank
 from recognition.inference.embedder import Embedder
 from recognition.jobs.composition import compose_config
 from recognition.training import build, memory
+from recognition.training.batches import build_batches
 from recognition.training.step.trainer import StopRequest
 from tests.training.runs import TINY_NET, assert_identical, refusal, settings
 
@@ -23,7 +24,7 @@ def trainer_for(*overrides, steps=0):
     config = compose_config([*TINY_NET, "train.batch_size=8", *overrides])
     dataset = SyntheticDataset(16, 4, config.backbone["image_size"])
     trainer = build.build_trainer(config, dataset, CPU)
-    with closing(build.build_batches(config, dataset, CPU).starting_at(0)) as batches:
+    with closing(build_batches(config, dataset, CPU).starting_at(0)) as batches:
         for _ in range(steps):
             assert trainer.step(next(batches), StopRequest()).values
     return trainer

@@ -11,7 +11,7 @@ import torch
 from recognition.distributed import rank
 from recognition.jobs.composition import compose_config
 from recognition.training import build
-from recognition.training.batches import build_dataset
+from recognition.training.batches import build_batches, build_dataset
 from recognition.training.step.trainer import StopRequest
 from tests.pretend_device import CPU, DEVICE, pretending
 from tests.training.runs import settings
@@ -30,7 +30,7 @@ def take_steps(overrides, device, poisoned=(), products=None):
         trainer.head.product_dtype, trainer.head.tile_size = products, 8
         trainer.guard.scale = min(trainer.guard.scale, 4.0)
         before = [trainer.backbone.projection.weight.detach().cpu().clone()]
-        with closing(build.build_batches(config, dataset, CPU).starting_at(0)) as batches:
+        with closing(build_batches(config, dataset, CPU).starting_at(0)) as batches:
             for step in range(3):
                 is_poisoned = step in poisoned and rank() == 0
                 hook = poison(trainer.backbone, "loss") if is_poisoned else mock.Mock()

@@ -1,5 +1,6 @@
 import shutil
 from contextlib import closing
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -36,14 +37,14 @@ def naive_loss(embeddings, labels, earlier=()):
 @pytest.mark.parametrize("length", [8, 24, 512])  # The longest meets the lowest threshold.
 def test_it_is_the_formula_over_all_faces_so_far(length):
     torch.manual_seed(length)
-    term, kept = PairLoss(length), []
+    term, kept = PairLoss(length, 1), []
     for size in (30, 7, 40):
         embeddings, labels = (
             torch.randn(size, length, requires_grad=True),
             torch.randint(9, (size,)),
         )
         found, (expected, kept) = (
-            term(None, embeddings, labels),
+            term(SimpleNamespace(embeddings=embeddings, labels=labels)),
             naive_loss(embeddings, labels, kept),
         )
         torch.testing.assert_close(found, expected, rtol=1e-4, atol=0)
@@ -52,9 +53,11 @@ def test_it_is_the_formula_over_all_faces_so_far(length):
 
 
 def test_a_batch_of_one_person_has_a_finite_loss_and_old_faces_make_room():
-    term = PairLoss(8)
+    term = PairLoss(8, 1)
     for person in range(3):
-        assert term(None, torch.randn(2048, 8), torch.full((2048,), person)).isfinite()
+        assert term(
+            SimpleNamespace(embeddings=torch.randn(2048, 8), labels=torch.full((2048,), person))
+        ).isfinite()
     assert term.labels.tolist() == [2] * 2048 + [1] * 2048
 
 
@@ -68,7 +71,7 @@ def one_step(overrides, spoil=False):
     if spoil:
         next(trainer.backbone.parameters()).data.fill_(torch.nan)
     result = trainer.step(batch, StopRequest())
-    return whole, result, trainer.backbone.state_dict(), trainer.losses.pairs.state_dict()
+    return whole, result, trainer.backbone.state_dict(), trainer.losses.terms[0].state_dict()
 
 
 @pytest.mark.parametrize("size", [1, 3])
@@ -92,7 +95,7 @@ def test_any_ranks_take_the_step_of_the_formula(ranks, faces, trained, tmp_path,
 def test_a_skipped_step_is_not_remembered(faces, tmp_path):
     _, result, _, kept = one_step(settings(faces, tmp_path, "head.pair_weight=1"), spoil=True)
     assert not result.values
-    assert_identical(kept, PairLoss(16).state_dict())
+    assert_identical(kept, PairLoss(16, 1).state_dict())
 
 
 def test_a_fine_tune_resumes_exactly_and_continues_without_it(ranks, faces, trained, tmp_path):

@@ -7,7 +7,6 @@ from unittest import mock
 
 import pytest
 import torch
-from recognition.training.step.losses import Losses, LossTerm
 from torch.nn import functional
 
 from recognition.data import normalize_images
@@ -15,6 +14,8 @@ from recognition.distributed import gather_rows
 from recognition.jobs.composition import compose_config
 from recognition.training.batches import build_batches, build_dataset
 from recognition.training.build import build_trainer
+from recognition.training.losses.own import OwnTerm
+from recognition.training.losses.weighted_sum import Losses
 from recognition.training.step.trainer import StopRequest
 from tests.training.runs import assert_identical, metrics, run, settings
 
@@ -56,7 +57,7 @@ def test_uneven_ranks_and_micro_batches_take_the_dense_step(
         faces, tmp_path, "train.batch_size=17", "optimizer.lr=1e-3", "head.lr=2e-3"
     )
     split = [f"train.accumulate={accumulate}", f"head.margin_warmup_steps={warmup}"]
-    terms = [LossTerm("pull", pull, weight)] if weight else []
+    terms = [OwnTerm(pull, "pull", weight)] if weight else []
     results = ranks(size, steps_in_eval_mode, [*overrides, *split], terms)
     start, steps, end = results[-1]
 
@@ -88,7 +89,7 @@ def test_uneven_ranks_and_micro_batches_take_the_dense_step(
         loss.backward()
         assert torch.nn.utils.clip_grad_norm_(backbone.parameters(), 5.0) > 5
         optimizer.step()
-        losses = {"loss": loss} | ({"loss_head": of_head, "loss_pull": of_term} if weight else {})
+        losses = {"loss": loss} | ({"loss_head": of_head, "loss_own": of_term} if weight else {})
         assert {key: value for key, value in found.items() if "loss" in key} == pytest.approx(
             {key: value.item() for key, value in losses.items()}, rel=1e-4
         )
