@@ -90,7 +90,7 @@ class Backbone(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         features = self.extract(self.pixels.convert(images))
         device = features.device.type
-        if not (torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)):
+        if device == "meta" or not torch.is_autocast_enabled(device):
             return self.project(features)
         with torch.autocast(device, enabled=False):
             return self.project(features.float())

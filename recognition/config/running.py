@@ -28,7 +28,8 @@ class TrainConfig:
     channels_last: bool = True
     """Use the memory layout in which convolutions are faster."""
     compile: bool | None = None
-    """Compile the backbone. By default that is done on a GPU."""
+    """Compile the backbone. By default that is done on a GPU, and on a CPU if the run is long
+    enough to repay it."""
     cuda_graphs: bool = False
     """Replay the compiled backbone as CUDA graphs. This has never run on a GPU."""
     sync_batchnorm: bool = False

@@ -66,7 +66,10 @@ class OpenedModel:
         self.check_usable()
         if isinstance(self.network, OnnxModel) and device.type == "cuda" and not has_cuda():
             with suppress(InputError):
-                return trainable_form(self.network).to(device)
+                network, size = trainable_form(self.network).to(device), self.network.image_size
+                with torch.no_grad():
+                    network(torch.zeros(2, 3, size, size, device=device))
+                return network
         return self.network.to(device)
 
     def check_usable(self) -> None:

@@ -24,10 +24,12 @@ from recognition.distributed import derive_seed, failing_together, world_size
 from recognition.errors import InputError
 from recognition.head import PartialFC
 from recognition.models import OpenedModel
+from recognition.models.onnx.model import OnnxModel
 from recognition.models.onnx.trainable import OnnxNetwork
 from recognition.optim import Schedule
 from recognition.runs.folder import NO_PARENT, Parent
 from recognition.training import memory
+from recognition.training.compiling import repays_on_a_cpu
 from recognition.training.losses.own import OwnTerm
 from recognition.training.losses.pairs import PairLoss
 from recognition.training.losses.teacher import Teacher
@@ -90,7 +92,11 @@ def build_trainer(
             spare_narrow_shortcuts(backbone)
         needs = partial(_needs, config, backbone, teacher, dataset, settings, device)
         may_recompute = not config.states("backbone.activation_checkpointing")
-        memory.make_fit(backbone, needs, device, may_recompute)
+        sizes = memory.make_fit(backbone, needs, device, may_recompute)
+    schedule = build_schedule(config.schedule, config.train, len(dataset))
+    if config.train.compile is None and device.type == "cpu":
+        activations = sizes.get("activations", 0) * settings.accumulate
+        settings = replace(settings, compile=repays_on_a_cpu(activations, schedule.total_steps))
     if config.train.sync_batchnorm:
         backbone = torch.nn.SyncBatchNorm.convert_sync_batchnorm(backbone)
     if settings.channels_last and backbone.takes_channels_last:
@@ -102,9 +108,11 @@ def build_trainer(
         losses,
         build_optimizer(config.optimizer, backbone, list(losses.named_parameters().values())),
         build_center_optimizer(config.optimizer, config.head, head) if head else None,
-        build_schedule(config.schedule, config.train, len(dataset)),
+        schedule,
         settings,
     )
+    if teacher is not None and not isinstance(teacher.model, OnnxModel):  # That is onnxruntime.
+        teacher.may_compile = trainer.settings.compile
     choices = {
         str(settings.dtype).removeprefix("torch."): True,
         "compiled": trainer.settings.compile,

@@ -76,8 +76,11 @@ def make_fit(
     estimate: Callable[[], list[Need]],
     device: torch.device,
     may_recompute: bool,
-) -> None:
-    """Recompute activations only if they would not fit otherwise. Refuse what still does not."""
+) -> dict[str, float]:
+    """Recompute activations only if they would not fit otherwise. Refuse what still does not.
+
+    Returns the bytes of each need.
+    """
     needs, limit = estimate(), capacity(device)
     is_tight = sum(need.size for need in needs) > _COMFORTABLE_SHARE * limit
     if is_tight and may_recompute and not backbone.activation_checkpointing:
@@ -95,6 +98,7 @@ def make_fit(
             f"To make it fit, {'; or '.join(remedies)}."
         )
     logger.info(f"Expected memory, besides PyTorch's own: {summary}.")
+    return {need.name: need.size for need in needs}
 
 
 def keep_freed_memory() -> None:

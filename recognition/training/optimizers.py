@@ -169,5 +169,7 @@ class OptimizerState:
             # Fused optimizers take the state to be laid out like its parameter.
             dtype = parameter.dtype if value.is_floating_point() else value.dtype
             return torch.empty_like(parameter, dtype=dtype).copy_(value)
+        if key == "step" and skips_on_device(self._optimizer):
+            value = value.float()  # The first release's LAMB counted in whole numbers.
         stays_on_host = not value.dim() and not skips_on_device(self._optimizer)
         return value.to("cpu" if stays_on_host else parameter.device, copy=True)

@@ -20,25 +20,25 @@ def _plain(value: Any) -> Any:
 
 
 def _pad(
-    x: Tensor, pads: Any, value: Any = 0.0, axes: Any = None, mode: bytes = b"constant"
+    x: Tensor, pads: Any, value: Any = 0.0, axes: Any = None, mode: str = "constant"
 ) -> Tensor:
     pads, widths = _plain(pads), [(0, 0)] * x.dim()
     for place, axis in enumerate(_plain(axes) or range(-len(pads) // 2, 0)):
         widths[axis] = pads[place], pads[place + len(pads) // 2]
     flat = [width for pair in reversed(widths) for width in pair]
-    if mode != b"constant":
-        return functional.pad(x, flat[:4], {b"reflect": "reflect", b"edge": "replicate"}[mode])
+    if mode != "constant":
+        return functional.pad(x, flat[:4], {"reflect": "reflect", "edge": "replicate"}[mode])
     return functional.pad(x, flat, value=0 if value is None else float(value))
 
 
 def _padded(
-    x: Tensor, kernel: Any, strides: Any, pads: Any, auto_pad: bytes, fill: float = 0.0
+    x: Tensor, kernel: Any, strides: Any, pads: Any, auto_pad: str, fill: float = 0.0
 ) -> tuple[Tensor, list[int]]:
     """PyTorch pads both sides alike, so any other padding is done here."""
-    if auto_pad.startswith(b"SAME"):
+    if auto_pad.startswith("SAME"):
         axes = zip(x.shape[2:], kernel, strides, strict=False)
         totals = [max(0, width - (length % stride or stride)) for length, width, stride in axes]
-        before = [(total + (auto_pad == b"SAME_LOWER")) // 2 for total in totals]
+        before = [(total + (auto_pad == "SAME_LOWER")) // 2 for total in totals]
         pads = [*before, *(total - first for total, first in zip(totals, before, strict=True))]
     pads, half = pads or [0] * 2 * len(kernel), len(kernel)
     return (x, pads[:half]) if pads[:half] == pads[half:] else (_pad(x, pads, fill), [0] * half)
@@ -47,7 +47,7 @@ def _padded(
 def _conv(x: Tensor, weight: Tensor, bias: Tensor | None = None, **given: Any) -> Tensor:
     ones = [1] * (x.dim() - 2)
     strides, dilations = given.get("strides", ones), given.get("dilations", ones)
-    x, pads = _padded(x, weight.shape[2:], strides, given.get("pads"), given.get("auto_pad", b""))
+    x, pads = _padded(x, weight.shape[2:], strides, given.get("pads"), given.get("auto_pad", ""))
     convolve = functional.conv2d if len(ones) == 2 else functional.conv1d
     return convolve(x, weight, bias, strides, pads, dilations, given.get("group", 1))
 
@@ -55,7 +55,7 @@ def _conv(x: Tensor, weight: Tensor, bias: Tensor | None = None, **given: Any) -
 def _pool(
     x: Tensor, is_max: bool, kernel_shape: Any, strides: Any = (1, 1), **given: Any
 ) -> Tensor:
-    padding = given.get("pads"), given.get("auto_pad", b""), -math.inf if is_max else 0.0
+    padding = given.get("pads"), given.get("auto_pad", ""), -math.inf if is_max else 0.0
     x, pads = _padded(x, kernel_shape, strides, *padding)
     window = x, kernel_shape, strides, pads
     if is_max:
@@ -104,25 +104,26 @@ def _reshape(x: Tensor, shape: Any, allowzero: int = 0) -> Tensor:
 
 
 def _unsqueeze(x: Tensor, axes: Any) -> Tensor:
-    axes = torch.as_tensor(axes).flatten()
-    return reduce(torch.unsqueeze, sorted((axes % (x.dim() + len(axes))).tolist()), x)
+    axes = _plain(axes)
+    axes = axes if isinstance(axes, list) else [axes]
+    for axis in sorted(axis % (x.dim() + len(axes)) for axis in axes):
+        x = x.unsqueeze(axis)
+    return x
 
 
 def _gather(x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
     earlier_axes: list[Any] = [slice(None)] * (axis % x.dim())
-    return x[(*earlier_axes, indices.long())]
+    return x[(*earlier_axes, indices.long().to(x.device))]
 
 
 def _slice(x: Tensor, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> Tensor:
     axes, steps = _plain(axes) or range(len(starts)), _plain(steps) or [1] * len(starts)
     for axis, *limits in zip(axes, _plain(starts), _plain(ends), steps, strict=True):
         places = range(x.shape[axis])[slice(*limits)]
-        is_run = places.step == 1 and places
-        x = (
-            x.narrow(axis, places[0], len(places))
-            if is_run
-            else _gather(x, torch.tensor(places), axis)
-        )
+        if places.step == 1 and len(places) > 0:
+            x = x.narrow(axis, places[0], len(places))
+        else:
+            x = _gather(x, torch.tensor(list(places)), axis)
     return x
 
 
@@ -135,6 +136,11 @@ def _cast(x: Tensor, to: int, **_: Any) -> Tensor:
     return x.to(torch.float32 if to in _FLOATS else torch.bool if to == _BOOL else torch.int64)
 
 
+# All their inputs but the first are shapes, axes or limits, which the host must read.
+TAKE_SETTINGS = (
+    *("Reshape", "Squeeze", "Unsqueeze", "Expand", "Tile", "Split", "Slice", "Pad", "Clip"),
+    *("ReduceMean", "ReduceSum", "ReduceMax", "ReduceL2", "CumSum"),
+)
 OPERATORS: dict[str, Callable[..., Any]] = {
     **{
         name: getattr(torch, name.lower())
@@ -188,7 +194,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "HardSigmoid": lambda x, alpha=0.2, beta=0.5: (alpha * x + beta).clamp(0, 1),
     "HardSwish": functional.hardswish,
     "Softplus": functional.softplus,
-    "Gelu": lambda x, approximate=b"none": functional.gelu(x, approximate=approximate.decode()),
+    "Gelu": lambda x, approximate="none": functional.gelu(x, approximate=approximate),
     "Softmax": lambda x, axis=-1: x.softmax(axis),
     "ReduceMean": partial(_reduce, torch.mean),
     "ReduceSum": partial(_reduce, torch.sum),

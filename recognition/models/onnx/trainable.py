@@ -19,7 +19,7 @@ from recognition.data import normalize_images
 from recognition.errors import InputError, import_extra
 from recognition.models.description import METADATA_KEY, Description, Facts
 from recognition.models.onnx.model import OWN_FACTS_KEY, OWN_PIXELS_KEY, Input, OnnxModel
-from recognition.models.onnx.operators import OPERATORS
+from recognition.models.onnx.operators import OPERATORS, TAKE_SETTINGS
 from recognition.models.onnx.plain import attributes_of
 from recognition.models.onnx.proof import drawn_faces
 from recognition.models.onnx.runtime import import_onnx, inner_values, load_graph
@@ -28,6 +28,12 @@ _STATE_KEY, _PORTS_KEY = "_extra_state", "recognition.ports"
 _FLOATS = (1, 10, 11)  # ONNX's numbers for fp32, fp16 and fp64
 _LARGEST_SETTING = 4  # Fewer numbers are a mean colour, a limit or an epsilon, and no weights.
 _LAYERS = ("Conv", "Gemm", "MatMul")
+# A graph of these takes any batch, even if it was exported for one image.
+_IMAGE_BY_IMAGE = (
+    *("Conv", "Gemm", "BatchNormalization", "Flatten", "Concat", "Add", "Sub", "Mul", "Div"),
+    *("Relu", "PRelu", "LeakyRelu", "Clip", "Sigmoid", "HardSigmoid", "HardSwish"),
+    *("MaxPool", "AveragePool", "GlobalAveragePool", "Identity", "Dropout"),
+)
 _ADVICE = (
     "Give the float model that this file was made from, or teach another network with "
     "experiment=distill teacher.model=FILE."
@@ -39,6 +45,15 @@ class _Node(NamedTuple):
     inputs: list[str]
     outputs: list[str]
     attributes: dict[str, Any]
+
+    def run(self, inputs: list[Any]) -> tuple[Tensor, ...]:
+        try:
+            found = OPERATORS[self.operator](*inputs, **self.attributes)
+        except (TypeError, ValueError, LookupError, RuntimeError) as error:
+            if isinstance(error, torch.OutOfMemoryError):
+                raise
+            raise self.fault(f"cannot be trained in this form ({error!r:.200})") from error
+        return found if isinstance(found, tuple) else (found,)
 
     def fault(self, problem: str) -> InputError:
         return InputError(f"{self.operator}, which gives {self.outputs[0]!r}, {problem}. {_ADVICE}")
@@ -70,6 +85,20 @@ class OnnxNetwork(Backbone):
             for field in ("raw_data", "float_data", "double_data", "int32_data"):
                 tensor.ClearField(field)
         self._graph: bytes = graph.SerializeToString()
+        self._varying = _varying_values(self._nodes, {self.input.name, *self._keys})
+        self.takes_any_batch = not self.input.batch or (
+            self.input.batch == 1 and all(map(self._keeps_images_apart, self._nodes))
+        )
+        self._last_users = {name: i for i, node in enumerate(self._nodes) for name in node.inputs}
+        # By the images' shape and device: each node's inputs that follow from those alone.
+        self._settled: dict[tuple[Any, ...], dict[tuple[int, int], Any]] = {}
+
+    def _keeps_images_apart(self, node: _Node) -> bool:
+        if node.operator == "Reshape":
+            shape = self._constants.get(node.inputs[-1])
+            return shape is not None and len(shape) in (2, 4) and int(shape[0]) in (-1, 0, 1)
+        moves_batch = node.attributes.get("transA") or node.attributes.get("axis", 1) != 1
+        return node.operator in _IMAGE_BY_IMAGE and not moves_batch
 
     @staticmethod
     def restored(spec: Mapping[str, Any], weights: Mapping[str, Tensor]) -> "OnnxNetwork":
@@ -93,8 +122,8 @@ class OnnxNetwork(Backbone):
             images = images.round().clamp(0, 255)
         if self.input.channels_last:
             images = images.permute(0, 2, 3, 1)
-        if not (batch := self.input.batch):
-            return self.values(images)[self.output].flatten(1)
+        if self.takes_any_batch or not (batch := self.input.batch):
+            return self.values(images)[self.output].reshape(len(images), -1)
         # A fixed batch is written into the graph's shapes, so each such batch must seem alone.
         filled = (
             torch.cat([images, *[images[:1]] * fill]) if (fill := -len(images) % batch) else images
@@ -108,25 +137,45 @@ class OnnxNetwork(Backbone):
         return features
 
     def values(self, images: Tensor, keep_all: bool = False) -> dict[str, Tensor]:
-        """By name, for an input as the graph takes it."""
+        """By name, for an input as the graph takes it.
+
+        What follows from shapes alone is worked out on the host, in the first pass at each shape.
+        So later passes make no GPU wait, and a compiler sees plain numbers.
+        """
         values = {name: self.weights[key] for name, key in self._keys.items()} | self._constants
         values[self.input.name] = images
-        last_users = {name: node for node in self._nodes for name in node.inputs}
-        for node in self._nodes:
-            inputs = [_beside(values[name], images) if name else None for name in node.inputs]
-            try:
-                found = OPERATORS[node.operator](*inputs, **node.attributes)
-            except (TypeError, ValueError, LookupError, RuntimeError) as error:
-                if isinstance(error, torch.OutOfMemoryError):
-                    raise
-                raise node.fault(f"cannot be trained in this form ({error!r:.200})") from error
-            values |= zip(
-                node.outputs, found if isinstance(found, tuple) else [found], strict=False
-            )
-            for name in () if keep_all else node.inputs:
-                if last_users[name] is node:
+        key = (*images.shape, images.device.type, images.device.index)
+        is_first = keep_all or key not in self._settled
+        settled = {} if is_first else self._settled[key]
+        for number, node in enumerate(self._nodes):
+            is_varying = node.outputs[0] in self._varying
+            if not (is_varying or is_first):
+                continue
+            inputs = []
+            for place, name in enumerate(node.inputs):
+                if not name or name in self._varying or not is_varying:
+                    inputs.append(values[name] if name else None)
+                    continue
+                if is_first:
+                    settled[number, place] = self._as_input(node, place, values[name], images)
+                inputs.append(settled[number, place])
+            for name, value in zip(node.outputs, node.run(inputs), strict=False):
+                values[name] = value
+            for name in node.inputs:
+                if self._last_users[name] == number and not keep_all:
                     values.pop(name, None)
+        if is_first:
+            self._settled[key] = settled
         return values
+
+    def _as_input(self, node: _Node, place: int, value: Tensor, images: Tensor) -> Any:
+        if place == 0 or node.operator not in TAKE_SETTINGS:
+            with torch.inference_mode(False):  # Training may use it later.
+                return value.to(images.device, copy=True)
+        setting: Any = value.tolist()
+        if node.operator == "Reshape" and self.input.batch and self.takes_any_batch:
+            return [len(images) if setting[0] == 1 else setting[0], *setting[1:]]
+        return setting
 
     @property
     def can_be_described(self) -> bool:
@@ -212,9 +261,13 @@ def _as_tensor(stored: Any) -> Tensor:
     return tensor.float() if tensor.is_floating_point() else tensor
 
 
-def _beside(value: Tensor, images: Tensor) -> Tensor:
-    """Shapes and single numbers stay on the CPU, where reading them makes no GPU wait."""
-    return value.to(images.device) if value.dim() and value.dtype != torch.int64 else value
+def _varying_values(nodes: list[_Node], sources: set[str]) -> set[str]:
+    """Those that depend on the pixels or the weights, and not on their shapes alone."""
+    varying = set(sources)
+    for node in nodes:
+        if node.operator != "Shape" and varying.intersection(node.inputs):
+            varying.update(node.outputs)
+    return varying
 
 
 def _nodes_for(graph: Any, output: str) -> list[_Node]:
@@ -225,7 +278,11 @@ def _nodes_for(graph: Any, output: str) -> list[_Node]:
             continue
         needed.update(filter(None, stored.input))
         operator = f"{stored.domain}.{stored.op_type}".removeprefix("ai.onnx.").lstrip(".")
-        node = _Node(operator, [*stored.input], [*stored.output], attributes_of(stored))
+        attributes = {
+            name: value.decode() if isinstance(value, bytes) else value
+            for name, value in attributes_of(stored).items()
+        }
+        node = _Node(operator, [*stored.input], [*stored.output], attributes)
         if operator not in OPERATORS:
             raise node.fault("is an operator that cannot be trained")
         if operator == "Split":

@@ -1,6 +1,7 @@
 """A frozen model whose embeddings the backbone is drawn toward."""
 
 import logging
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from recognition.data.views import readable_sample
 from recognition.distributed import broadcast_from_first, derive_seed, failing_together
 from recognition.inference.embedder import Embedder
 from recognition.runs.fingerprints import TEACHER_DIGEST
+from recognition.training.compiling import compiled_if_alike
 from recognition.training.losses.term import Samples, Term
 
 logger = logging.getLogger(__name__)
@@ -44,6 +46,8 @@ class Teacher(Term):
         # Not a submodule, as it is no part of the run's state.
         vars(self)["model"] = model.to(device).eval().requires_grad_(False)
         self._device, self._dtype = device, dtype
+        self.may_compile = False
+        self._compiled: Callable[[Tensor], Tensor] | None = None
         shape = (model.embedding_dim, student_dim)
         is_projected = model.embedding_dim != student_dim
         self.register_buffer(
@@ -52,9 +56,17 @@ class Teacher(Term):
 
     @torch.no_grad()
     def targets(self, images: Tensor) -> Tensor:
-        with torch.autocast(self._device.type, self._dtype, enabled=self._dtype != torch.float32):
-            embeddings = self.model(model_input(images, self.model.image_size)).float()
+        if self.may_compile and self._compiled is None:
+            network = compiled_if_alike(
+                self.model, lambda *given: [self._embed(*given)], images, name="teacher"
+            )
+            self._compiled = network.__call__
+        embeddings = self._embed(self._compiled or self.model, images)
         return embeddings if self.projection is None else embeddings @ self.projection
+
+    def _embed(self, network: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
+        with torch.autocast(self._device.type, self._dtype, enabled=self._dtype != torch.float32):
+            return network(model_input(images, self.model.image_size)).float()
 
     def forward(self, samples: Samples) -> Tensor:
         cosines = functional.cosine_similarity(samples.embeddings, self.targets(samples.images))

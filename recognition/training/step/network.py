@@ -1,9 +1,6 @@
-"""The backbone as a step runs it: under DDP, and compiled where that gives the same results."""
+"""The backbone as a step runs it: under DDP, and on a CPU clear of oneDNN's weak spots."""
 
 import inspect
-import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -11,9 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from recognition.errors import is_out_of_memory
-
-logger = logging.getLogger(__name__)
+_WIDE_GROUP = 16
 
 
 def under_ddp(backbone: nn.Module, device: torch.device) -> DistributedDataParallel:
@@ -45,45 +40,23 @@ def _pick_pixels(stride: tuple[int, ...], _: nn.Module, inputs: tuple[Tensor]) -
     return inputs[0][:, :, :: stride[0], :: stride[1]]
 
 
-@contextmanager
-def compiler_settings() -> Iterator[None]:
-    """The fp32 ending's backward pass stays in fp32, and dropout draws as it does uncompiled."""
-    from torch._functorch import config as autograd
-    from torch._inductor import config as inductor
+class _WidenedConv(nn.Conv2d):
+    """Its groups are joined into ones of 16 channels, with zeros between them."""
 
-    with (
-        autograd.patch(backward_pass_autocast="off"),  # type: ignore[attr-defined]
-        inductor.patch(fallback_random=True),  # type: ignore[attr-defined]
-    ):
-        yield
+    def forward(self, features: Tensor) -> Tensor:
+        joined = _WIDE_GROUP * self.groups // self.in_channels
+        group = torch.arange(self.out_channels) * self.groups // self.out_channels
+        is_own = nn.functional.one_hot(group % joined, joined).to(self.weight)
+        weight = (is_own[:, :, None, None, None] * self.weight[:, None]).flatten(1, 2)
+        settings = self.stride, self.padding, self.dilation, self.groups // joined
+        return nn.functional.conv2d(features, weight, self.bias, *settings)
 
 
-def compiled_if_alike(
-    network: nn.Module,
-    try_pass: Callable[[Any, Tensor], list[Tensor]],
-    images: Tensor,
-    cuda_graphs: bool,
-) -> Any:
-    """`try_pass` gives the embeddings and the gradient, and holds no collective.
-
-    Rounding grows through a deep network. So the compiled one may differ from the plain one as
-    much as a few grey levels in the images would make it.
-    """
-    expected, nudged = try_pass(network, images), try_pass(network, images ^ 1)
-    try:
-        compiled = torch.compile(network, mode="reduce-overhead" if cuda_graphs else None)
-        found = try_pass(compiled, images)
-    except Exception as error:  # Whatever a compiler, or the lack of one, raises.
-        if is_out_of_memory(error):
-            raise
-        problem = f"failed ({' '.join(str(error).split())[:300]})"
-    else:
-        if all(
-            (result - plain).norm() <= 3 * (other - plain).norm() + 0.02 * plain.norm()
-            for result, plain, other in zip(found, expected, nudged, strict=True)
-            if plain.isfinite().all()
-        ):
-            return compiled
-        problem = "changed its results"
-    logger.warning(f"Compiling the backbone {problem}, so it runs uncompiled.")
-    return network
+def widen_narrow_groups(backbone: nn.Module) -> None:
+    """oneDNN has no fast code for groups of two channels, which MobileFaceNet has in one layer."""
+    for layer in backbone.modules():
+        if type(layer) is not nn.Conv2d or layer.padding_mode != "zeros":
+            continue
+        has_pairs = layer.in_channels == layer.out_channels == 2 * layer.groups
+        if has_pairs and layer.in_channels % _WIDE_GROUP == 0:
+            layer.__class__ = _WidenedConv

@@ -21,9 +21,10 @@ from recognition.data.images import model_input
 from recognition.distributed import balanced_shard, derive_seed, rank, timing_waits, world_size
 from recognition.head import CenterOptimizer
 from recognition.optim import Lamb, Schedule
+from recognition.training.compiling import compiled_if_alike, compiler_settings
 from recognition.training.losses.weighted_sum import Losses, MicroBatch
 from recognition.training.step.guard import Notices, Statistics, StepGuard, Verdict
-from recognition.training.step.network import compiled_if_alike, compiler_settings, under_ddp
+from recognition.training.step.network import under_ddp
 from recognition.training.step.results import Evidence, StepResult
 from recognition.training.step.stopwatch import WAITING, Stopwatch
 
@@ -212,6 +213,10 @@ class Trainer:
             parts = self.micro_batches(batch)
         if self.backbone.training == frozen:
             self.backbone.train(not frozen)
+        if self.settings.cuda_graphs and len(parts) > 1 and not frozen:
+            # Or the first gradients would be the graph's own memory, which a replay overwrites.
+            for weight in self.backbone.parameters():
+                weight.grad = torch.zeros_like(weight) if weight.requires_grad else None
         means: dict[str, Any] = {}
         evidence = []
         for part in parts:
@@ -228,7 +233,8 @@ class Trainer:
         with torch.set_grad_enabled(not frozen), record_function("backbone"):
             embeddings = self.embed(part.images, self.backbone if frozen else self._network)
         # Two backward passes, so that the head's time can be told from the backbone's.
-        cut = embeddings.detach().requires_grad_(not frozen)
+        cut = embeddings.detach().clone() if self.settings.cuda_graphs else embeddings.detach()
+        cut.requires_grad_(not frozen)
         with record_function("head"):
             values = self.losses(part, cut, self.stopwatch.begin)
             self.stopwatch.begin("head" if self.head else "backbone")
@@ -334,7 +340,7 @@ class Trainer:
             with self.trial(), self._syncing(is_last=False):
                 torch.manual_seed(0)
                 embeddings = self.embed(images, network)
-                embeddings.sin().mean().backward()
+                (embeddings.sin().mean() * self.guard.scale).backward()
                 gradients = [
                     p.grad.flatten() for p in self.backbone.parameters() if p.grad is not None
                 ]
