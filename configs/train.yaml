@@ -9,6 +9,7 @@ defaults:
   - margin: arcface
   - optimizer: sgd
   - schedule: polynomial
+  - pace: plain
   - adapter: none
   - loss: null
   - experiment: null

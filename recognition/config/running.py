@@ -11,9 +11,10 @@ class TrainConfig:
     batch_size: int = 128
     """The images in a step, over all ranks and micro-batches."""
     epochs: float | None = None
-    """The run's length. The default is 20 epochs, or 300 steps if that is more."""
+    """The run's length. The default is 20 epochs, or 300 steps if that is more. With `pace=fast`
+    it is the length of the plain run that is to be matched."""
     max_steps: int | None = None
-    """The run's length in steps. It counts before `train.epochs`."""
+    """The run's length in steps. It counts before `train.epochs`, and no pace shortens it."""
     stop_after_steps: int | None = None
     """Save and stop at this step, and leave the schedule as it is."""
     accumulate: int = 1
@@ -28,8 +29,8 @@ class TrainConfig:
     channels_last: bool = True
     """Use the memory layout in which convolutions are faster."""
     compile: bool | None = None
-    """Compile the backbone. By default that is done on a GPU, and on a CPU if the run is long
-    enough to repay it."""
+    """Compile the backbone. By default that is done on a GPU, and on a CPU if the network has
+    PReLU layers and the run is long enough to repay it."""
     cuda_graphs: bool = False
     """Replay the compiled backbone as CUDA graphs. This has never run on a GPU."""
     sync_batchnorm: bool = False

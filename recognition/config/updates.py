@@ -125,6 +125,30 @@ class StepConfig(ScheduleConfig):
             check_range("each of schedule.milestones", milestone, above=0, at_most=HUGE)
 
 
+@dataclass(frozen=True)
+class PaceConfig:
+    name: str = "plain"
+    """`pace=` sets it. `fast` aims at the plain run's accuracy in a share of its steps."""
+    share: float = 0.2
+    """For `fast`: the share of the steps of `train.epochs` that the run takes."""
+    lr_factor: float = 1.0
+    """For `fast`: a factor on the learning rate of the convolutions and the linear layers."""
+
+    def __post_init__(self) -> None:
+        check_choice("pace.name", self.name, ("plain", "fast"))
+        check_keys("pace", self, "share", above=0, at_most=1)
+        check_keys("pace", self, "lr_factor", above=0, at_most=HUGE)
+        if not self.is_fast and (self.share, self.lr_factor) != (
+            PaceConfig.share,
+            PaceConfig.lr_factor,
+        ):
+            raise InputError("pace.share and pace.lr_factor need pace=fast. Add that.")
+
+    @property
+    def is_fast(self) -> bool:
+        return self.name == "fast"
+
+
 OPTIMIZERS: dict[str, type[OptimizerConfig]] = {
     "sgd": SgdConfig,
     "muon": MuonConfig,

@@ -18,7 +18,7 @@ from recognition.config.running import (
     TrainConfig,
     WandbConfig,
 )
-from recognition.config.updates import OptimizerConfig, ScheduleConfig
+from recognition.config.updates import OptimizerConfig, PaceConfig, ScheduleConfig
 from recognition.errors import InputError, check_range
 
 
@@ -46,6 +46,7 @@ class Config:
     """`margin.type` names the margin's class. The further keys are its arguments."""
     optimizer: OptimizerConfig = MISSING
     schedule: ScheduleConfig = MISSING
+    pace: PaceConfig = field(default_factory=PaceConfig)
     adapter: AdapterConfig = MISSING
     loss: dict[str, Any] = field(default_factory=lambda: dict(LOSS))
     """`loss.type` names a term of the loss of your own, and `loss.weight` is its weight."""
@@ -96,6 +97,16 @@ class Config:
                 )
             if self.adapter.name != "none":
                 raise InputError("adapter=lora needs a trained backbone. Set init_from.")
+        if self.pace.is_fast and (self.init_from or self.backbone.get("pretrained")):
+            raise InputError(
+                "pace=fast is for training from scratch: its large steps would undo what the "
+                "trained model knows. Leave pace=fast out."
+            )
+        if self.pace.is_fast and self.optimizer.type:
+            raise InputError(
+                "pace=fast trains the convolutions and linear layers with Muon, so optimizer.type "
+                "would have almost nothing to train. Leave one of them out."
+            )
         if self.teacher.sees_originals and self.teacher.model is None:
             raise InputError("There is no model to harden. Set init_from, or teacher.model.")
         if self.head.weight == 0 and not self.teacher.is_used:

@@ -18,6 +18,7 @@ class Schedule:
     gamma: float = 0.1
     joint: tuple[int, float] | None = None  # the step and the factor at which another left off
     min_warmup_steps: int = 0  # the slope of a warm-up this long caps the whole schedule
+    decay_start: int = 0  # the rate stays at its peak until this step
 
     def __call__(self, step: int) -> float:
         """The factor on the peak rate for the update that follows `step` finished ones."""
@@ -36,7 +37,8 @@ class Schedule:
             return (step + 1) / self.warmup_steps
         if self.name == "step":
             return self.gamma ** sum(step >= milestone for milestone in self.milestones)
-        done = min(1, (step - self.warmup_steps) / max(1, self.total_steps - self.warmup_steps))
+        start = max(self.warmup_steps, self.decay_start)
+        done = min(1, max(0, step - start) / max(1, self.total_steps - start))
         left = (
             (1 + math.cos(math.pi * done)) / 2
             if self.name == "cosine"

@@ -29,14 +29,26 @@ from recognition.errors import InputError, about
 # Keys that a resumed run must match, each with the value that runs from before it in effect had.
 KEYS_ADDED_LATER: dict[str, Any] = {
     "continue_from": None,
-    **{"head.weight": 1.0, "head.pair_weight": 0.0},
-    **{"train.frozen": [], "schedule.min_warmup_steps": 0},
-    **{"augmentation.type": None, "loss.type": None, "loss.weight": 1.0},
-    **{"teacher.weight": 40.0, "teacher.batch_size": 32, "teacher.blend": 0.0},
-    "teacher.sees_originals": False,
-    **{"augmentation.mask": 0.0, "augmentation.tiny": 0.0},
+    "adapter.name": "none",
+    "adapter.rank": 8,
+    "adapter.alpha": 16.0,
+    "augmentation.type": None,
+    "augmentation.mask": 0.0,
+    "augmentation.tiny": 0.0,
+    "head.weight": 1.0,
+    "head.pair_weight": 0.0,
+    "loss.type": None,
+    "loss.weight": 1.0,
     "optimizer.type": None,
-    **{"adapter.name": "none", "adapter.rank": 8, "adapter.alpha": 16.0},
+    "pace.name": "plain",
+    "pace.share": 0.2,
+    "pace.lr_factor": 1.0,
+    "schedule.min_warmup_steps": 0,
+    "teacher.weight": 40.0,
+    "teacher.batch_size": 32,
+    "teacher.blend": 0.0,
+    "teacher.sees_originals": False,
+    "train.frozen": [],
 }
 REMOVED_KEYS = ("augmentation.batched",)
 # Up to ee93380, a margin had the exact gradient unless this key was true. These had no such key.

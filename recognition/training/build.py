@@ -13,6 +13,7 @@ from recognition.backbones import ONNX, Backbone, build_backbone
 from recognition.config import (
     Config,
     CosineConfig,
+    PaceConfig,
     PolynomialConfig,
     ScheduleConfig,
     SgdConfig,
@@ -22,13 +23,13 @@ from recognition.config import (
 from recognition.data import FaceDataset
 from recognition.distributed import derive_seed, failing_together, world_size
 from recognition.errors import InputError
-from recognition.head import PartialFC
+from recognition.head import CenterOptimizer, PartialFC
 from recognition.models import OpenedModel
 from recognition.models.onnx.model import OnnxModel
 from recognition.models.onnx.trainable import OnnxNetwork
 from recognition.optim import Schedule
 from recognition.runs.folder import NO_PARENT, Parent
-from recognition.training import memory
+from recognition.training import memory, pace
 from recognition.training.compiling import repays_on_a_cpu
 from recognition.training.losses.own import OwnTerm
 from recognition.training.losses.pairs import PairLoss
@@ -93,10 +94,11 @@ def build_trainer(
         needs = partial(_needs, config, backbone, teacher, dataset, settings, device)
         may_recompute = not config.states("backbone.activation_checkpointing")
         sizes = memory.make_fit(backbone, needs, device, may_recompute)
-    schedule = build_schedule(config.schedule, config.train, len(dataset))
+    schedule = build_schedule(config.schedule, config.train, len(dataset), pace_config=config.pace)
     if config.train.compile is None and device.type == "cpu":
         activations = sizes.get("activations", 0) * settings.accumulate
-        settings = replace(settings, compile=repays_on_a_cpu(activations, schedule.total_steps))
+        repays = repays_on_a_cpu(backbone, activations, schedule.total_steps)
+        settings = replace(settings, compile=repays)
     if config.train.sync_batchnorm:
         backbone = torch.nn.SyncBatchNorm.convert_sync_batchnorm(backbone)
     if settings.channels_last and backbone.takes_channels_last:
@@ -104,13 +106,11 @@ def build_trainer(
     head = _build_head(config, dataset, settings, device) if config.head.weight else None
     losses = Losses(head, terms, config.head.weight)
     trainer = Trainer(
-        backbone,
-        losses,
-        build_optimizer(config.optimizer, backbone, list(losses.named_parameters().values())),
-        build_center_optimizer(config.optimizer, config.head, head) if head else None,
-        schedule,
-        settings,
+        backbone, losses, *_optimizers(config, backbone, losses, schedule), schedule, settings
     )
+    if config.pace.is_fast:
+        epochs = schedule.total_steps * config.train.batch_size / len(dataset)
+        logger.info(pace.description(config.pace, schedule, epochs))
     if teacher is not None and not isinstance(teacher.model, OnnxModel):  # That is onnxruntime.
         teacher.may_compile = trainer.settings.compile
     choices = {
@@ -125,6 +125,18 @@ def build_trainer(
         familiar = labelled_teaching_images(config.teacher) if from_embeddings else None
         start_centers(head, backbone, dataset, source, from_embeddings, familiar)
     return trainer
+
+
+def _optimizers(
+    config: Config, backbone: Backbone, losses: Losses, schedule: Schedule
+) -> tuple[torch.optim.Optimizer, CenterOptimizer | None]:
+    is_fast = config.pace.is_fast
+    muon_rates = pace.muon_rates(config.pace, schedule.total_steps) if is_fast else None
+    of_loss = list(losses.named_parameters().values())
+    optimizer = build_optimizer(config.optimizer, backbone, of_loss, muon_rates)
+    if losses.head is None:
+        return optimizer, None
+    return optimizer, build_center_optimizer(config.optimizer, config.head, losses.head, is_fast)
 
 
 def _build_terms(config: Config, teacher: Teacher | None, device: torch.device) -> list[Term]:
@@ -217,11 +229,19 @@ def _build_head(
 
 
 def build_schedule(
-    schedule: ScheduleConfig, train: TrainConfig, images: int, parent: Parent = NO_PARENT
+    schedule: ScheduleConfig,
+    train: TrainConfig,
+    images: int,
+    parent: Parent = NO_PARENT,
+    pace_config: PaceConfig | None = None,
 ) -> Schedule:
     def steps(epochs: float) -> int:
         return math.ceil(round(epochs * images / train.batch_size, 6)) - parent.data_shift
 
+    if pace_config and pace_config.is_fast:
+        plain_epochs = train.epochs or max(20, 300 * train.batch_size / images)
+        total = train.max_steps or steps(pace_config.share * plain_epochs)
+        return pace.fast_schedule(max(1, total), parent.joint, schedule.min_warmup_steps)
     total = train.max_steps or (steps(train.epochs) if train.epochs else max(300, steps(20)))
     warmup = total // 10 if schedule.warmup_epochs is None else steps(schedule.warmup_epochs)
     options: dict[str, Any] = {"joint": parent.joint, "min_warmup_steps": schedule.min_warmup_steps}

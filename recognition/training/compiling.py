@@ -18,9 +18,16 @@ logger = logging.getLogger(__name__)
 _REPAYING_BYTES = 5e11
 
 
-def repays_on_a_cpu(activation_bytes: float, steps: int) -> bool:
-    """By arithmetic and not by a clock, so that each start of a run decides alike."""
-    return activation_bytes * steps >= _REPAYING_BYTES
+def repays_on_a_cpu(network: nn.Module, activation_bytes: float, steps: int) -> bool:
+    """By arithmetic and not by a clock, so that each start of a run decides alike.
+
+    Most of the gain is in PReLU's backward pass. Networks with ReLU were slower when compiled.
+    """
+    layers = network.modules()
+    has_prelu = any(
+        isinstance(layer, nn.PReLU) or getattr(layer, "has_prelu", False) for layer in layers
+    )
+    return has_prelu and activation_bytes * steps >= _REPAYING_BYTES
 
 
 @contextmanager

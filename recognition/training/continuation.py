@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from recognition.aliases import as_named
-from recognition.config import SCHEDULES, Config, TrainConfig, section_of
+from recognition.config import SCHEDULES, Config, PaceConfig, TrainConfig, section_of
 from recognition.data import FaceDataset
 from recognition.data.formats.built_in import is_demo
 from recognition.distributed import failing_together, gather_json, rank
@@ -34,7 +34,7 @@ from recognition.training.state import RunState, Source
 from recognition.training.verification import Verification
 
 logger = logging.getLogger(__name__)
-_SHAPES = ("optimizer.name", "optimizer.type", "head.sub_centers", "adapter.name")
+_SHAPES = ("optimizer.name", "optimizer.type", "head.sub_centers", "adapter.name", "pace.name")
 # Each part of the state starts afresh if this key changes. The loss's terms name their own.
 _DEPENDS_ON = {"centers": DATA_FINGERPRINT, "margin": "margin.type", "sampler": "head.sampler.type"}
 # These judge a run by its own steps.
@@ -52,6 +52,8 @@ def open_source(config: Config, dataset: FaceDataset, settings: Mapping[str, Any
             return CheckpointReader(model_path(found))
         fetched(path.parent if path.match(RANK_FILES) else path)
         if files := rank_files_in(path):
+            if config.pace.is_fast:
+                raise InputError("pace=fast cannot go on from arcface_torch's run. Leave it out.")
             return ArcfaceCheckpoint(files[0].parent, dataset, settings, config.train.accumulate)
         raise InputError(
             f"{path} holds no checkpoint. Name a run, one of its checkpoints, or a folder with "
@@ -72,12 +74,13 @@ def parent_of(source: Source, config: Config, settings: Mapping[str, Any]) -> Pa
         before, section = Parent.of(source.manifest), section_of(saved, "schedule")
         length = {key: saved[f"train.{key}"] for key in ("batch_size", "epochs", "max_steps")}
         kind = SCHEDULES[section["name"]](**section)
-        earlier = build_schedule(kind, TrainConfig(**length), saved[images], before)
+        pace = PaceConfig(**section_of(saved, "pace"))
+        earlier = build_schedule(kind, TrainConfig(**length), saved[images], before, pace)
         epochs = Fraction((step + before.data_shift) * length["batch_size"], saved[images])
         factor = earlier(step)
     shift = math.ceil(epochs * settings[images] / config.train.batch_size) - step
     parent = Parent(as_named(source.folder), step, shift, None, changed)
-    schedule = build_schedule(config.schedule, config.train, settings[images], parent)
+    schedule = build_schedule(config.schedule, config.train, settings[images], parent, config.pace)
     if schedule.total_steps <= step:
         raise InputError(
             f"continue_from: {source.folder} is at step {step:,}, where this run would be over. "

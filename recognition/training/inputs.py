@@ -172,7 +172,7 @@ def check_settings_fit(config: Config, schedule: Schedule, classes: int) -> None
         "train.freeze_backbone_steps": config.train.freeze_backbone_steps,
         "log.profile_steps": max(config.log.profile_steps, default=0),
     }
-    if getattr(config.schedule, "milestones", None):
+    if schedule.milestones and getattr(config.schedule, "milestones", None):
         needed["schedule.milestones"] = max(schedule.milestones) + 1
     # A few steps of a whole recipe only try the set-up, and nobody expects its schedule of them.
     is_trial = config.train.epochs and config.train.max_steps and total < SETTLING_STEPS

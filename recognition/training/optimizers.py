@@ -14,7 +14,8 @@ from recognition.backbones.user_code import import_class, instantiate
 from recognition.config import AdamConfig, HeadConfig, MuonConfig, OptimizerConfig, SgdConfig
 from recognition.errors import InputError
 from recognition.head import CenterAdamW, CenterLamb, CenterOptimizer, CenterSGD, PartialFC
-from recognition.optim import Lamb, Muon, Sgd
+from recognition.optim import Joined, Lamb, Muon, Sgd
+from recognition.training import pace
 from recognition.training.step.adapters import layers_named
 from recognition.training.step.trainer import skips_on_device
 
@@ -24,10 +25,38 @@ _Group = dict[str, Any]
 
 
 def build_optimizer(
-    section: OptimizerConfig, backbone: Backbone, of_loss: list[nn.Parameter] | None = None
+    section: OptimizerConfig,
+    backbone: Backbone,
+    of_loss: list[nn.Parameter] | None = None,
+    muon_rates: Mapping[str, float] | None = None,
 ) -> Optimizer:
-    """`of_loss` are the parameters of the loss's terms, which get no weight decay."""
+    """`of_loss` are the parameters of the loss's terms, which get no weight decay.
+
+    With `muon_rates`, which `pace=fast` gives, the section's optimizer trains all but the matrices.
+    """
     trained = [parameter for parameter in backbone.parameters() if parameter.requires_grad]
+    factors = _factors(section.lr_factors, backbone)
+    if muon_rates is None:
+        return _sections_optimizer(section, trained, of_loss, factors)
+    matrices, rate = pace.matrices_of(backbone), muon_rates["lr"]
+    group = {"params": [weight for weight in trained if weight in matrices], **muon_rates}
+    others = [weight for weight in trained if weight not in matrices]
+    if not group["params"] or not others:
+        raise InputError(
+            "pace=fast needs a backbone that trains both convolutions or linear layers and other "
+            "parameters, such as biases. Leave pace=fast out, or freeze less."
+        )
+    groups = _split_by_factor([group], factors, rate)
+    muon = Muon([], groups, rate, pace.MOMENTUM, muon_rates["weight_decay"], is_relative=True)
+    return Joined(_sections_optimizer(section, others, of_loss, factors), muon)
+
+
+def _sections_optimizer(
+    section: OptimizerConfig,
+    trained: list[nn.Parameter],
+    of_loss: list[nn.Parameter] | None,
+    factors: Mapping[Tensor, float],
+) -> Optimizer:
     filters = []
     if isinstance(section, MuonConfig) and not section.type:
         filters = [weight for weight in trained if weight.dim() == 4]
@@ -35,7 +64,6 @@ def build_optimizer(
     groups = _decay_groups(section, trained)
     if of_loss:
         groups.append({"params": of_loss, "weight_decay": 0.0})
-    factors = _factors(section.lr_factors, backbone)
     groups = _split_by_factor(groups, factors, section.lr)
     if section.type:
         return _own_optimizer(section, groups)
@@ -110,9 +138,10 @@ def _own_optimizer(section: OptimizerConfig, groups: list[_Group]) -> Optimizer:
 
 
 def build_center_optimizer(
-    section: OptimizerConfig, overrides: HeadConfig, head: PartialFC
+    section: OptimizerConfig, overrides: HeadConfig, head: PartialFC, is_fast: bool = False
 ) -> CenterOptimizer:
-    lr = section.lr if overrides.lr is None else overrides.lr
+    usual_lr = section.lr * (pace.CENTER_RATE_FACTOR if is_fast else 1)
+    lr = usual_lr if overrides.lr is None else overrides.lr
     decay = section.weight_decay if overrides.weight_decay is None else overrides.weight_decay
     dtype = DTYPES[overrides.state_dtype]
     if isinstance(section, SgdConfig):

@@ -164,7 +164,9 @@ class _Attempt:
         self.resolved, self.config, self.device = resolved, resolved.config, device
         self.inputs, self.folder, self.checkpoints = inputs, folder, checkpoints
         config, images = self.config, len(inputs.dataset)
-        self.schedule = build_schedule(config.schedule, config.train, images, resolved.parent)
+        self.schedule = build_schedule(
+            config.schedule, config.train, images, resolved.parent, config.pace
+        )
         self.line, self.best = Line(), BestSoFar()
         self.baseline, self.users = Baseline(inputs.verification.sets), UsersCallbacks(users)
         self.callbacks = all_callbacks(

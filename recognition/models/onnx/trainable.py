@@ -89,6 +89,7 @@ class OnnxNetwork(Backbone):
         self.takes_any_batch = not self.input.batch or (
             self.input.batch == 1 and all(map(self._keeps_images_apart, self._nodes))
         )
+        self.has_prelu = any(node.operator == "PRelu" for node in self._nodes)
         self._last_users = {name: i for i, node in enumerate(self._nodes) for name in node.inputs}
         # By the images' shape and device: each node's inputs that follow from those alone.
         self._settled: dict[tuple[Any, ...], dict[tuple[int, int], Any]] = {}

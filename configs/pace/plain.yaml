@@ -1,0 +1,2 @@
+# The recipe as it is written.
+name: plain
