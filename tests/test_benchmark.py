@@ -8,11 +8,13 @@ import pytest
 import torch
 from PIL import Image
 
-from recognition import ArcFace
+from recognition import ArcFace, fit, load_model
 from recognition.benchmark import embeddings, measure, reading, templates
 from recognition.benchmark.__main__ import main
 from recognition.benchmark.head import timing as head
 from recognition.distributed import world_size
+from recognition.evaluation.protocols.all_pairs import open_all_pairs
+from recognition.inference.embedder import Embedder
 from tests.training.runs import TINY_NET
 
 
@@ -154,3 +156,15 @@ def test_the_head_takes_few_launches_and_moves_little(results, margin):
         assert (row["waits"], row["collectives"]) == (0, 3)
         # At the least, the update reads and writes the centres and their momentum.
         assert 16 * 512 * sampled < row["bytes"] <= limit
+
+
+def test_a_race_scores_what_evaluate_would(results, faces, unseen, tmp_path):
+    common = [*TINY_NET, f"data.root={faces}", "train.batch_size=16", "train.epochs=4"]
+    plot = tmp_path / "race.png"
+    rows = results("race", *common, "--sets", unseen, "--points=2", f"--plot={plot}")
+    steps = [(row["setting"], row["step"]) for row in rows]
+    assert steps == [("pace=plain", 12), ("pace=plain", 23), ("pace=fast", 3), ("pace=fast", 5)]
+    model = load_model(fit(*common, "pace=fast", f"output_dir={tmp_path}/run"))
+    roc = open_all_pairs(str(unseen)).run(Embedder(model, torch.device("cpu")), "").roc
+    assert rows[-1][str(unseen)] == pytest.approx(100 - 100 * roc.tar_at(0.01))
+    assert Image.open(plot).format == "PNG"

@@ -28,3 +28,9 @@ def test_the_report_goes_on_after_a_failure(tmp_path):
 def test_without_a_gpu_it_says_so(tmp_path):
     assert "sees no GPU" in check(tmp_path).stderr
     assert not list(tmp_path.iterdir())
+
+
+def test_parts_that_found_no_time_are_no_success_and_the_defaults_come_first(tmp_path):
+    ended = check(tmp_path, "--cpu", "--seconds=1")
+    assert ended.returncode == 3
+    assert "--only tests training speed collectives vit race" in ended.stdout

@@ -13,15 +13,16 @@ from recognition.errors import check_range
 from recognition.terminal import ResultTable, print_table
 
 _MODULES = {
-    **{"head": "head.timing", "growth": "head.timing", "launches": "head.launches"},
-    **{
-        "step": "training",
-        "checkpoint": "training",
-        "loader": "reading",
-        "index": "reading",
-        "archives": "reading",
-    },
-    **{"pairs": "embeddings", "search": "embeddings"},
+    "head": "head.timing",
+    "growth": "head.timing",
+    "launches": "head.launches",
+    "step": "training",
+    "checkpoint": "training",
+    "loader": "reading",
+    "index": "reading",
+    "archives": "reading",
+    "pairs": "embeddings",
+    "search": "embeddings",
 }
 _CONTENDERS = {
     "sgd": "ours with CenterSGD",
@@ -124,6 +125,21 @@ def _parser() -> argparse.ArgumentParser:
     add = command("step", "the trainer's whole step", on_devices=True)
     add("overrides", nargs="*", metavar="KEY=VALUE", help="on top of data=synthetic")
     add("--conventional", action="store_true", help="also time a conventional trainer's step")
+
+    add = command("race", "train several settings, and time them", repeats=0, on_devices=True)
+    add("overrides", nargs="*", metavar="KEY=VALUE", help="what the settings have in common")
+    add(
+        "--setting",
+        action="append",
+        dest="settings",
+        metavar="'KEY=VALUE ...'",
+        help="one contender's overrides; repeat it (default: pace=plain, and pace=fast)",
+    )
+    add(
+        "--sets", nargs="+", required=True, metavar="SET", help="unseen people, scored in all pairs"
+    )
+    add("--points", type=int, default=5, help="scorings of each run (default: %(default)s)")
+    add("--plot", type=Path, metavar="FILE", help="draw the rejects against the seconds")
 
     add = command("checkpoint", "save 1M classes; run it again to load them", repeats=0)
     add("folder", type=Path)

@@ -51,6 +51,7 @@ class Checks:
     device: str
     processes: int
     faces: list[str]  # overrides that name them
+    unseen: Path | None  # other people, for the race
     scratch: Path
     deadline: float = 0
 
@@ -103,7 +104,7 @@ class Checks:
 
     def vit(self) -> list[str]:
         backbone = "backbone=vit_b" if self.device == "cuda" else "backbone=vit_t"
-        return self._steps(f"train.compile=false {backbone}")
+        return self._steps(f"train.compile=true {backbone}")
 
     def compiling(self) -> list[str]:
         return self._steps("train.compile=false", "train.compile=true")
@@ -123,6 +124,18 @@ class Checks:
             f"**{row['samples_per_second']:,.0f} samples a second**, against a conventional "
             f"trainer's {row['conventional_samples_per_second']:,.0f}: {row['speedup']:.2f} times.",
         ]
+
+    def race(self) -> list[str]:
+        if self.unseen is None:
+            raise NotRun("It needs --faces, and other people to score as --unseen.")
+        settings = ["experiment=ms1mv3_r50", "backbone=iresnet18", "train.batch_size=128"]
+        if self.device == "cpu":
+            settings += ["backbone.width=4", "backbone.image_size=16", "train.epochs=1"]
+        # Uncompiled, as compiling would take longer than these runs.
+        settings += ["train.compile=false", self.faces[0]]
+        rows = self._benchmark("race", *settings, "--points=1", f"--sets={self.unseen}")
+        table = _table(rows, "setting", "step", "seconds", "time_ratio", str(self.unseen))
+        return [f"`{' '.join(settings)}`, with the rejects at a FAR of 1e-2:", "", *table]
 
     def _training_command(self, run: RunLayout, steps: int) -> list[str]:
         command = ["-m", "recognition.train", *self.faces, f"train.device={self.device}"]
@@ -176,18 +189,20 @@ class Checks:
         raise Failed(f"{' '.join(arguments)}\n{text[-3000:]}\n{ending}")
 
 
-# With each part's seconds at most. The first also compiles the kernels.
+# With each part's seconds at most. The first also compiles the kernels. What a run does by default
+# comes before the options, as the last parts may find no time left.
 PARTS: dict[str, tuple[Callable[[Checks], list[str]], str, int]] = {
     "tests": (Checks.tests, "The tests that need a GPU", 180),
     "training": (Checks.training, "Training, stopping and resuming on real faces", 150),
-    "teacher": (Checks.teacher, "Learning from a teacher", 60),
+    "speed": (Checks.speed, "Our step against a conventional trainer's", 180),
     "collectives": (Checks.collectives, "Collectives against the reference", 60),
+    "vit": (Checks.vit, "A compiled vision transformer", 180),
+    "race": (Checks.race, "The fast pace against the plain one", 180),
+    "teacher": (Checks.teacher, "Learning from a teacher", 60),
     "head": (Checks.head, "Our head against the dense one", 90),
-    "vit": (Checks.vit, "A vision transformer", 60),
     "precision": (Checks.precision, "bf16 against fp16", 90),
     "compiling": (Checks.compiling, "Compiled against plain", 240),
     "graphs": (Checks.graphs, "CUDA graphs", 150),
-    "speed": (Checks.speed, "Our step against a conventional trainer's", 180),
 }
 
 
@@ -225,9 +240,13 @@ def _parse() -> argparse.Namespace:
     add("--out", type=Path, default=Path("gpu-report.md"), help="default: %(default)s")
     add("--faces", type=Path, metavar="SET", help="to train on (default: the demo's)")
     add("--pairs", type=Path, metavar="SET", help="to verify on, with --faces")
+    add("--unseen", type=Path, metavar="SET", help="labelled faces of other people, for the race")
+    add("--seconds", type=float, default=SECONDS_IN_ALL, help="in all (default: %(default)s)")
     add("--only", nargs="+", choices=PARTS, default=list(PARTS), help="run just these parts")
     add("--cpu", action="store_true", help="try the script itself, at small sizes")
     arguments = parser.parse_args()
+    if arguments.unseen and not arguments.faces:
+        sys.exit("error: --unseen needs --faces, the set that the race trains on.")
     if not arguments.cpu and not torch.cuda.is_available():
         cause = driver_problem() or "PyTorch sees no GPU. Check that it is a CUDA build."
         sys.exit(f"error: {cause} To try the script without a GPU, add --cpu.")
@@ -239,23 +258,23 @@ def _parse() -> argparse.Namespace:
 def main() -> int:
     arguments = _parse()
     patience = SLOWER_ON_A_CPU if arguments.cpu else 1
-    end = time.monotonic() + patience * SECONDS_IN_ALL
+    end = time.monotonic() + patience * arguments.seconds
     sets = {"data.root": arguments.faces, "eval.sets": arguments.pairs}
     faces = [f"{key}={path.resolve()}" for key, path in sets.items() if path]
     device, processes = ("cpu", 2) if arguments.cpu else ("cuda", torch.cuda.device_count())
-    failures = 0
+    failures, postponed = 0, []
+    unseen = arguments.unseen and arguments.unseen.resolve()
     with tempfile.TemporaryDirectory() as scratch:
-        checks = Checks(device, processes, faces, Path(scratch))
+        checks = Checks(device, processes, faces, unseen, Path(scratch))
         report = [TITLE, "", _machine(checks)]
         chosen = [name for name in PARTS if name in arguments.only]
         for name in chosen:
             part, title, seconds = PARTS[name]
             start, outcome = time.monotonic(), "passed"
-            # The last part's time is set aside, however long the others take.
-            latest = end if name == chosen[-1] else end - patience * PARTS[chosen[-1]][2]
-            checks.deadline = min(start + patience * seconds, latest)
+            checks.deadline = min(start + patience * seconds, end)
             try:
-                if latest - start < seconds / 2:
+                if end - start < seconds / 2:
+                    postponed.append(name)
                     raise NotRun(f"Too little time was left. Run it with `--only {name}`.")
                 lines = part(checks)
             except NotRun as reason:
@@ -268,7 +287,9 @@ def main() -> int:
             report += section
             write_text_atomically(arguments.out, "\n".join(report) + "\n")
     print(f"\n{failures} part(s) failed. The report is {arguments.out}")
-    return int(failures > 0)
+    if postponed:
+        print(f"Time ran out. For the rest, give another --out and --only {' '.join(postponed)}")
+    return 1 if failures else 3 if postponed else 0
 
 
 if __name__ == "__main__":

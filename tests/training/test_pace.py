@@ -47,7 +47,7 @@ def test_a_longer_run_is_gentler_and_forgets_over_the_same_share():
 @pytest.mark.parametrize("optimizer", ["sgd", "adamw", "lamb", "muon"])
 def test_each_parameter_is_trained_once_and_a_skipped_step_changes_none(faces, tmp_path, optimizer):
     config = compose_config(settings(faces, tmp_path, "pace=fast", f"optimizer={optimizer}"))
-    trainer = build_trainer(config, build_dataset(config, 32), torch.device("cpu"))
+    trainer = build_trainer(config, build_dataset(config.data, 32), torch.device("cpu"))
     weights = [weight for weight in trainer.backbone.parameters() if weight.requires_grad]
     grouped = [weight for group in trainer.optimizer.param_groups for weight in group["params"]]
     assert sorted(map(id, grouped)) == sorted(map(id, weights))
