@@ -1,6 +1,7 @@
 import json
 import re
 import runpy
+import shutil
 import subprocess
 import sys
 
@@ -102,3 +103,31 @@ def test_a_bundles_graph_can_be_exported_again(bundle, tmp_path):
     succeed("export", graph, "--bundle", tmp_path, "--batch", 2, *ONLY_ONNXRUNTIME)
     again = open_model(tmp_path / "model.onnx")
     assert (again.network.input.batch, again.facts) == (2, open_model(graph).facts)
+
+
+def test_the_module_names_everybody_in_a_group_and_no_stranger(shared, yunet, tmp_path):
+    succeed(
+        "export",
+        shared / "models/mobilefacenet_imagenet.onnx",
+        "--bundle",
+        tmp_path / "app",
+        *ONLY_ONNXRUNTIME,
+    )
+    module = runpy.run_path(tmp_path / "app/recognizer.py")
+    people = [sorted(folder.iterdir()) for folder in sorted(shared.glob("faces/lfw_photos/*/"))]
+    people = [photos for photos in people if len(photos) > 1][:4]
+    for first, *_ in people[:3]:
+        (tmp_path / "known" / first.parent.name).mkdir(parents=True)
+        shutil.copy(first, tmp_path / "known" / first.parent.name)
+    group = np.hstack([cv2.imread(str(photos[1]))[40:-40, 55:-55] for photos in people])
+    recognizer = module["Recognizer"](str(yunet))
+
+    def names():
+        answers = module["Gallery"](recognizer, tmp_path / "known").identify(group)
+        return [answer["name"] for answer in answers]
+
+    assert names() == [None] * 4  # Nothing was measured for this model.
+    recognizer.thresholds = [{"far": 0.01, "cosine": 0.0, "people": 80}]
+    assert names() == [None] * 4  # That rate is for one pair, and not for three.
+    recognizer.thresholds.append({"far": 0.001, "cosine": 0.3, "people": 80})
+    assert names() == [photos[0].parent.name for photos in people[:3]] + [None]

@@ -1,4 +1,4 @@
-"""Say whether two upright photographs show one person, with numpy, OpenCV and onnxruntime.
+"""Compare faces in upright photos, or search a gallery. It needs numpy, OpenCV and onnxruntime.
 
 A photograph is uint8 BGR, as OpenCV reads it. Points are complex numbers x + iy.
 """
@@ -6,6 +6,7 @@ A photograph is uint8 BGR, as OpenCV reads it. Points are complex numbers x + iy
 import argparse
 import json
 import os
+from collections import Counter
 from pathlib import Path
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # It is read at the import.
@@ -14,6 +15,8 @@ import numpy as np
 import onnxruntime
 
 MODEL = str(Path(__file__).with_name("model.onnx"))
+STRANGER_RATE = 0.01  # the share of people outside a gallery who may get a name
+PHOTO_TYPES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff")
 
 
 def similarity(points: np.ndarray, targets: np.ndarray) -> tuple[complex, complex]:
@@ -41,6 +44,7 @@ class Recognizer:
         # The first set's, at a FAR of 0.001, or else at the nearest rate that it could show.
         rows = described.get("thresholds", [])
         rows = [row for row in rows if row["set"] == rows[0]["set"] and row["far"] <= 0.25]
+        self.thresholds: list[dict] = rows
         self.threshold: dict = min(rows, key=lambda row: abs(row["far"] - 0.001), default={})
 
     def embed(self, photo: np.ndarray, landmarks: np.ndarray) -> np.ndarray:
@@ -58,6 +62,23 @@ class Recognizer:
             for points in self._detect(warp(photo, scale, shift, side)):
                 return self._look_closely(photo, (points - shift) / scale)
         return None
+
+    def faces(self, photo: np.ndarray) -> list[np.ndarray]:
+        """Everybody's landmarks, from left to right."""
+        longest = max(photo.shape[:2])
+        found: list[np.ndarray] = []
+        for length in sorted({min(longest, 640), min(longest, 1920)}):  # large faces, then small
+            scale = length / longest
+            picture = cv2.resize(photo, None, fx=scale, fy=scale, interpolation=cv2.INTER_AREA)
+            self.detector.setInputSize(picture.shape[1::-1])
+            rows = self.detector.detect(picture)[1]
+            for row in [] if rows is None else rows:
+                points = row[4:14].reshape(5, 2) @ [1, 1j] / scale
+                if all(abs(np.mean(points - known)) > np.std(known) for known in found):
+                    found.append(self._look_closely(photo, points))
+        if not found and (points := self.landmarks(photo)) is not None:
+            return [points]
+        return sorted(found, key=lambda points: points.mean().real)
 
     def _look_closely(self, photo: np.ndarray, points: np.ndarray) -> np.ndarray:
         """Landmarks are best on an upright face of one size, averaged with its mirror image's."""
@@ -83,19 +104,98 @@ class Recognizer:
         return [rows[prominence.argmax(), 4:14].reshape(5, 2) @ [1, 1j]]
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description="Say whether two photographs show one person.")
-    parser.add_argument("photos", nargs=2, metavar="PHOTO")
+class Gallery:
+    """The people of a folder that has a folder of portraits for each."""
+
+    def __init__(self, recognizer: Recognizer, folder: str, threshold: float | None = None) -> None:
+        self.recognizer = recognizer
+        paths = sorted(Path(folder).glob("[!.]*/[!.]*"))
+        paths = [path for path in paths if path.suffix.lower() in PHOTO_TYPES]
+        if not paths:
+            raise ValueError(f"{folder} holds no PERSON/PHOTO.jpg. Give each person a folder.")
+        self.names = np.array([path.parent.name for path in paths])
+        self.embeddings = np.stack([portrait(recognizer, path) for path in paths])
+        self.threshold = self._safe_threshold() if threshold is None else threshold
+
+    def identify(self, photo: np.ndarray) -> list[dict]:
+        """For each face, the nearest person. `name` is None unless the match is good enough."""
+        answers = []
+        for points in self.recognizer.faces(photo):
+            cosines = self.embeddings @ self.recognizer.embed(photo, points)
+            nearest, cosine = str(self.names[cosines.argmax()]), float(cosines.max())
+            is_match = self.threshold is not None and cosine > self.threshold
+            answers.append(
+                {
+                    "name": nearest if is_match else None,
+                    "nearest": nearest,
+                    "cosine": cosine,
+                    "centre": [float(points.mean().real), float(points.mean().imag)],
+                }
+            )
+        return answers
+
+    def _safe_threshold(self) -> float | None:
+        """None if the model's thresholds rest on too few people for a gallery of this size."""
+        # Each enrolled face is another chance of a false match, but one person's faces are alike.
+        chances = sum(count**0.75 for count in Counter(self.names).values())
+        rows = [row for row in self.recognizer.thresholds if row.get("people")]
+        cosines = [row["cosine"] for row in rows if row["far"] * chances <= STRANGER_RATE]
+        if not cosines:
+            return None
+        # Relatives and children score higher than strangers did where the model was measured.
+        lookalikes = (
+            (self.embeddings @ embedding)[self.names != name].max(initial=-1)
+            for name, embedding in zip(self.names, self.embeddings, strict=True)
+        )
+        return float(max(min(cosines), *lookalikes))
+
+
+def read(path: str | Path) -> np.ndarray:
+    if not Path(path).is_file() or (photo := cv2.imread(str(path))) is None:
+        raise ValueError(f"{path} is unreadable or shows no face. Give another photograph.")
+    return photo
+
+
+def portrait(recognizer: Recognizer, path: str | Path) -> np.ndarray:
+    """The embedding of a file's large central face."""
+    photo = read(path)
+    if (points := recognizer.landmarks(photo)) is None:
+        raise ValueError(f"{path} shows no face. Give another photograph.")
+    return recognizer.embed(photo, points)
+
+
+def compare(recognizer: Recognizer, first: str, second: str, threshold: float | None) -> dict:
+    cosine = float(portrait(recognizer, first) @ portrait(recognizer, second))
+    limit = recognizer.threshold if threshold is None else {"cosine": threshold}
+    same = cosine > limit["cosine"] if limit else None
+    return {"cosine": cosine, "same": same, "far": limit.get("far")}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Compare two faces, or search a gallery.")
+    parser.add_argument("photos", nargs="+", metavar="PHOTO")
     parser.add_argument("--detector", required=True, metavar="FILE", help="YuNet's .onnx file")
-    arguments, embeddings = parser.parse_args(), []
+    parser.add_argument("--gallery", metavar="FOLDER", help="name every face from these people")
+    parser.add_argument("--threshold", type=float, metavar="COSINE", help="in place of the model's")
+    arguments = parser.parse_args()
+    if arguments.gallery is None and len(arguments.photos) != 2:
+        parser.error("Give two photographs to compare, or a --gallery to search.")
     try:
         recognizer = Recognizer(arguments.detector)
     except cv2.error:
         parser.error(f"OpenCV cannot read {arguments.detector}. Give YuNet's .onnx file.")
-    for path in arguments.photos:
-        if (photo := cv2.imread(path)) is None or (points := recognizer.landmarks(photo)) is None:
-            parser.error(f"{path} is unreadable or shows no face. Give another photograph.")
-        embeddings.append(recognizer.embed(photo, points))
-    cosine, threshold = float(embeddings[0] @ embeddings[1]), recognizer.threshold
-    same = cosine > threshold["cosine"] if threshold else None
-    print(json.dumps({"cosine": cosine, "same": same, "far": threshold.get("far")}))
+    try:
+        if arguments.gallery is None:
+            first, second = arguments.photos
+            print(json.dumps(compare(recognizer, first, second, arguments.threshold)))
+            return
+        gallery = Gallery(recognizer, arguments.gallery, arguments.threshold)
+        for path in arguments.photos:
+            faces = gallery.identify(read(path))
+            print(json.dumps({"photo": path, "threshold": gallery.threshold, "faces": faces}))
+    except ValueError as error:
+        parser.error(str(error))
+
+
+if __name__ == "__main__":
+    main()

@@ -116,5 +116,6 @@ def test_an_onnx_file_does_not_stay_on_one_thread_beside_a_gpu(tmp_path, monkeyp
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
     assert runtime.open_session(path, GPU).get_session_options().intra_op_num_threads == 6
     monkeypatch.setattr(OnnxNetwork, "to", lambda self, device: self)
+    monkeypatch.setattr(torch, "zeros", lambda *shape, device=None: torch.empty(*shape).zero_())
     assert isinstance(open_model(path).network_on(GPU), OnnxNetwork)
     assert not isinstance(open_model(path).network_on(CPU), OnnxNetwork)
