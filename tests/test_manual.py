@@ -1,6 +1,6 @@
 """The manual's commands parse, its snippets run, and its keys and links are the real ones.
 
-tests/training/test_own_parts.py runs the example of docs/own_parts.md.
+tests/training/test_own_parts.py runs `my_parts.py` of docs/own_parts.md.
 """
 
 import argparse
@@ -8,30 +8,39 @@ import ast
 import importlib.util
 import re
 import shlex
+import subprocess
 import sys
 import tomllib
+from contextlib import nullcontext
 from dataclasses import asdict
 from itertools import product
 from pathlib import Path
 
 import pytest
 import yaml
+from torch.distributed.run import get_args_parser as torchrun_parser
 
 import recognition
 from recognition.backbones import PIXEL_KEYS
 from recognition.benchmark.__main__ import _parser as benchmark_parser
 from recognition.cli.arguments import make_parser
-from recognition.config import as_yaml, flattened, must_match
+from recognition.cli.main import _parse as parse_command
+from recognition.config import as_yaml, flattened
 from recognition.jobs.command import _parse as parse_training
+from recognition.jobs.command import main as train_command
 from recognition.jobs.composition import Composer, compose_config
 from recognition.jobs.job import run_job as train
+from scripts.write_reference import brought_up_to_date
 from tests.cli.commands import succeed
+from tests.drawn_faces import write_people
 from tests.marked_faces import MarkFinder, marked_face, write_album, write_marks_model
 from tests.training.runs import ROOT, TINY_NET, metrics, torchrun
 
-PAGES = {page.name: page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
+FILES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = {page.name: page.read_text() for page in FILES}
 MANUAL = "\n".join(PAGES.values())
 TRAINERS = ("train.py", "recognition.train", "scripts/slurm.sbatch")
+QUICK = [*TINY_NET, "train.max_steps=10", "train.batch_size=16"]
 
 
 def blocks(text, language):
@@ -42,27 +51,58 @@ def prose(text):
     return re.sub(r"```.*?```", "", text, flags=re.S)
 
 
-def shell_commands():
-    """(page, words) for each command in a code block."""
-    for name, text in sorted(PAGES.items()):
-        for block in blocks(text, "sh"):
-            # $DETECTOR is empty unless the reader works offline.
-            block = block.replace("\\\n", "").replace("$DETECTOR", "")
-            for line in re.split(r"\n|&&", block):
-                if words := shlex.split(line, comments=True):
-                    yield name, words
+def commands_in(text):
+    """The words of each command in its code blocks."""
+    for block in blocks(text, "sh"):
+        # $DETECTOR is empty unless the reader works offline.
+        block = block.replace("\\\n", "").replace("$DETECTOR", "")
+        for line in re.split(r"\n|&&| \| ", block):
+            if words := shlex.split(line, comments=True):
+                yield words
+
+
+def arguments_after(programs, words):
+    """None if the command runs none of these programs."""
+    for at, word in enumerate(words):
+        # "recognition" also names an image, a secret and the like.
+        is_program = word != "recognition" or at == 0 or re.match(r"-m$|[A-Z_]+=", words[at - 1])
+        if word in programs and is_program and (word != "recognition" or words[0] != "docker"):
+            return words[at + 1 :]
+    return None
 
 
 def arguments_of(*programs):
     """A test case for each command that runs one of these."""
     cases = [
-        pytest.param(words[at + 1 :], id=f"{page}: {' '.join(words[at + 1 : at + 4])}")
-        for page, words in shell_commands()
-        for at, word in enumerate(words)
-        if word in programs and words[0] != "docker"
+        pytest.param(arguments, id=f"{page}: {' '.join(arguments[:3])}")
+        for page, text in PAGES.items()
+        for words in commands_in(text)
+        if (arguments := arguments_after(programs, words)) is not None
     ]
     assert cases, programs  # pytest would only skip.
     return cases
+
+
+def section(page, heading):
+    """Its text, up to the next heading of the second level."""
+    return PAGES[page].split(f"\n## {heading}\n")[1].split("\n## ")[0]
+
+
+def files_in(text):
+    """The code blocks that the reader is told to save, by the files' names."""
+    return dict(re.findall(r"`([\w/]+\.(?:py|yaml))`:\s+```\w+\n(.*?)```", text, re.S))
+
+
+def follow(text, *overrides):
+    """Save its files and run its commands, in this process. Each run gets the overrides too."""
+    for name, content in files_in(text).items():
+        Path(name).write_text(content)
+    importlib.invalidate_caches()
+    for words in commands_in(text):
+        if (arguments := arguments_after(TRAINERS, words)) is not None:
+            assert train_command([*arguments, *overrides]) == 0, words
+        elif (arguments := arguments_after(["recognition"], words)) is not None:
+            succeed(*arguments)
 
 
 def subcommands(parser):
@@ -74,12 +114,8 @@ def subcommands(parser):
                 yield from subcommands(below)
 
 
-def options(group):
-    return [file.stem for file in (ROOT / "configs" / group).glob("*.yaml")]
-
-
 LIBRARY = PAGES["library.md"]
-LOOP, MARGIN = blocks(LIBRARY, "python")
+FIT, EVALUATE, LOOP, MARGIN = blocks(LIBRARY, "python")
 
 
 @pytest.fixture(scope="module")
@@ -91,37 +127,75 @@ def keys():
         for file in (ROOT / "configs" / group).glob("*.yaml"):
             found |= {f"{group}.{key}" for key in yaml.safe_load(file.read_text())}
     found |= {f"backbone.{key}" for key in PIXEL_KEYS}
-    return found | {"backbone.type"}  # It stands in place of backbone.name.
+    # These are empty sections, or absent, until they are set.
+    return found | {"backbone.type", "optimizer.lr_factors", "optimizer.arguments"}
 
 
 @pytest.fixture
 def readers_folder(tmp_path, monkeypatch):
     """The current folder, with the files of settings that the manual's earlier steps leave."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    stored = as_yaml(compose_config([]))
     for name, text in {
-        "my_configs/margin/proportional.yaml": blocks(LIBRARY, "yaml")[0],
-        "runs/grid/optimizer-sgd_seed-0/config.yaml": as_yaml(compose_config([])),
+        **files_in(MANUAL),
+        "runs/grid/optimizer-sgd_seed-0/config.yaml": stored,
+        "runs/first/config.yaml": stored,
     }.items():
-        Path(name).parent.mkdir(parents=True)
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(text)
+
+
+def test_the_generated_reference_is_current():
+    stale = [name for name, text in PAGES.items() if brought_up_to_date(text) != text]
+    assert not stale, "Run: python scripts/write_reference.py"
+    assert "| `head.sample_rate` | `1.0` | fixed | The share" in PAGES["configuration.md"]
+    assert "| `--contact-sheet FILE` |" in PAGES["commands.md"]
+
+
+def test_the_shell_blocks_are_valid_shell():
+    subprocess.run(["bash", "-n"], input="\n".join(blocks(MANUAL, "sh")), text=True, check=True)
+
+
+def test_the_extras_exist_and_the_readme_lists_them():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = set(project["optional-dependencies"])
+    installed = ",".join(re.findall(r'pip install -e "\.\[(.*?)\]"', MANUAL)).split(",")
+    assert {*installed, *re.findall(r"`(\w+)` extra", MANUAL)} <= extras
+    assert extras - set(re.findall(r"`(\w+)`", PAGES["README.md"])) == {"test", "lint"}
+
+
+@pytest.mark.parametrize("words", arguments_of("torchrun"))
+def test_torchrun_accepts_its_options(words):
+    parsed = torchrun_parser().parse_args(words)
+    assert parsed.module or (ROOT / parsed.training_script).is_file()
+
+
+@pytest.mark.parametrize("words", arguments_of("scripts/evaluate.py"))
+def test_the_script_that_evaluates_accepts_its_arguments(words):
+    make_parser().parse_args(["evaluate", *words])
 
 
 @pytest.mark.parametrize("words", arguments_of("recognition"))
 def test_a_command_is_accepted(words):
-    make_parser().parse_args(words)
+    with pytest.raises(SystemExit, match="0") if "--help" in words else nullcontext():
+        parse_command(words)
 
 
 def test_the_benchmarks_are_accepted():
-    page = PAGES["measurements.md"]
-    commands = re.findall(r"(?:^python -m recognition\.|`)benchmark ([^`\n]+)", page, re.M)
-    for table in re.findall(r"^\| `benchmark` \|.*?\n\n", page, re.S | re.M):
+    pattern = r"(?:python -m recognition\.|`)benchmark ([^`\n]+)"
+    commands = re.findall(pattern, MANUAL.replace("\\\n", ""))
+    for table in re.findall(r"^\| `benchmark` \|.*?\n\n", MANUAL, re.S | re.M):
         commands += re.findall(r"^\| `(.*?)`", table, re.M)[1:]
-    parsed = [benchmark_parser().parse_args(shlex.split(command)) for command in commands]
+    # Prose may name a benchmark without its arguments.
+    named = {command for command in commands if " " not in command}
+    commands = [command for command in commands if command not in named]
+    parsed = [benchmark_parser().parse_args(shlex.split(line, comments=True)) for line in commands]
     for arguments in parsed:
         if overrides := getattr(arguments, "overrides", None):
             compose_config(["data=synthetic", *overrides])
     offered = {parser.prog.split()[-1] for parser in list(subcommands(benchmark_parser()))[1:]}
-    assert {arguments.command for arguments in parsed} == offered
+    assert named | {arguments.command for arguments in parsed} == offered
 
 
 @pytest.mark.usefixtures("readers_folder")
@@ -131,25 +205,28 @@ def test_a_training_command_gives_settings_that_can_train(words):
     composer = Composer.find(arguments.config_name, arguments.config_dir, arguments.config_path)
     # Of a sweep, the first job and the last.
     for pick in (r",.*", r"(?<==).*,") if arguments.multirun else ("^$",):
-        config, _ = composer.single_run([re.sub(pick, "", word) for word in arguments.overrides])
+        overrides = [
+            word if "[" in word else re.sub(pick, "", word) for word in arguments.overrides
+        ]
+        config, _ = composer.single_run(overrides)
         config.check_can_train()
 
 
 def test_the_wandb_sweep_sets_real_keys():
-    (sweep,) = map(yaml.safe_load, blocks(PAGES["experiments.md"], "yaml"))
+    (sweep,) = map(yaml.safe_load, blocks(section("experiments.md", "Weights and Biases"), "yaml"))
     values = {key: next(iter(given.values())) for key, given in sweep["parameters"].items()}
     config = compose_config([f"{key}={value}" for key, value in values.items()])
     assert config.eval.sets == [values["eval.sets"]]
 
 
-def test_every_option_of_the_commands_is_documented():
-    flags = {
-        action.option_strings[0]
-        for parser in subcommands(make_parser())
-        for action in parser._actions
-        if action.option_strings
-    }
-    assert flags - set(re.findall(r"--[a-z][\w-]*", MANUAL)) == {"-h"}
+def test_every_option_in_the_prose_exists():
+    parsers = [*subcommands(make_parser()), *subcommands(benchmark_parser()), torchrun_parser()]
+    flags = {flag for parser in parsers for flag in parser._option_string_actions}
+    flags |= set(re.findall(r"--[a-z][\w-]*", PAGES["commands.md"]))
+    of_docker = {"--shm-size", "--user", "--device", "--ulimit"}
+    of_others = {"--saved-status", "--signals-to-handle", "--signal", "--cpu", *of_docker}
+    code = " ".join(re.findall(r"`([^`]+)`", prose(MANUAL)))
+    assert set(re.findall(r"--[a-z][\w-]*", code)) - flags <= of_others
 
 
 def test_every_key_in_the_prose_exists(keys):
@@ -159,35 +236,6 @@ def test_every_key_in_the_prose_exists(keys):
     files = {"train.py", "train.rec"}
     attributes = {"head.centers", "head.shard"}  # of a PartialFC named head
     assert shown - keys == files | attributes
-
-
-def test_every_key_and_option_is_documented(keys):
-    page = PAGES["configuration.md"]
-    for key in keys:
-        section, _, name = key.partition(".")
-        if section == "augmentation" and name != "type":
-            assert f"`{name}`" in PAGES["data.md"], key
-        elif section not in ("backbone", "margin"):  # The page leaves each network's to --cfg.
-            assert f"`{key}`" in page, key
-    for group in (ROOT / "configs").glob("*/"):
-        for option in options(group.name):
-            assert re.search(rf"`({group.name}=)?{option}`", MANUAL), f"{group.name}={option}"
-
-
-def test_the_keys_marked_as_free_may_change_on_resuming(keys):
-    rows = re.findall(r"^\| (`.*?) \|", PAGES["configuration.md"], re.M)
-    marks = dict(re.findall(r"`([\w.]+)`( ↻)?", " ".join(rows)))
-    free = {key for key, mark in marks.items() if mark}
-    fixed = must_match(dict.fromkeys(keys)).keys()
-    # These are compared with the data that they select.
-    by_content = {
-        "data.weights",
-        "data.balance",
-        "data.same_names",
-        "data.synthetic_classes",
-        "data.synthetic_images",
-    }
-    assert free == keys - fixed - by_content
 
 
 def test_every_import_and_script_exists():
@@ -200,7 +248,7 @@ def test_every_import_and_script_exists():
         assert importlib.util.find_spec(module), module
 
 
-def test_the_picture_of_the_rooms_shows_the_layers_that_are_enforced():
+def test_the_picture_of_the_packages_shows_the_layers_that_are_enforced():
     page = PAGES["architecture.md"]
     (picture,) = blocks(page, "text")
     rooms = [re.findall(r"(\w+)(?:/|\.py)", line) for line in re.findall(r"^\w.*", picture, re.M)]
@@ -214,7 +262,9 @@ def test_the_snippets_embed_and_compare_with_an_exported_model(tmp_path, monkeyp
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("recognition.inference.detector.YuNet", MarkFinder)
     write_marks_model(Path("runs/demo/model"))
-    write_album(tmp_path, {"one.jpg": [(0, 0)], "other.jpg": [(0, 1)]})
+    write_album(
+        tmp_path, {"one.jpg": [(0, 0)], "other.jpg": [(0, 1)], "party.jpg": [(1, 0), (2, 0)]}
+    )
     for person, shot in product(range(1, 31), range(2)):
         Path(f"people/{person}").mkdir(parents=True, exist_ok=True)
         marked_face(person, shot).save(f"people/{person}/{shot}.png")
@@ -228,8 +278,60 @@ def test_the_snippets_embed_and_compare_with_an_exported_model(tmp_path, monkeyp
     assert names["embeddings"].shape == (1, len(names["embedding"]))
     assert names["pixels"].shape == (3, 112, 112)
     assert names["same"]
+    assert names["answer"].nearest == "2"
     # One face: aligned for onnxruntime alone, and found in a photograph by Recognizer.
     assert names["rows"][0].numpy() @ names["embedding"] > 0.95
+
+
+def test_each_snippet_is_on_a_page_whose_snippets_are_run():
+    counts = {name: len(blocks(text, "python")) for name, text in PAGES.items()}
+    assert {name: count for name, count in counts.items() if count} == {
+        "evaluation.md": 1,
+        "export.md": 2,
+        "guide.md": 1,
+        "library.md": 4,
+        "own_parts.md": 3,
+        "photographs.md": 1,
+    }
+
+
+@pytest.mark.usefixtures("readers_folder")
+def test_the_guide_leads_from_folders_to_a_table(capsys):
+    write_people(Path("data/faces"), range(40), range(4))
+    follow(section("guide.md", "2. Your own data").partition("Next, check")[2], *QUICK)
+    follow(section("guide.md", "3. Change a part").partition("To compare settings")[0], *QUICK)
+    assert metrics(Path("runs/watched"))[-1]["mine/largest_norm"] > 0
+    succeed("data", "pairs", "sets/validation", "data/lfw.bin")
+    follow(section("guide.md", "5. The paper's table").partition("To use the model")[0])
+    assert re.findall("ours|baseline", Path("results.tex").read_text()) == ["ours", "baseline"]
+
+    names = {}
+    exec(FIT.replace('"train.max_steps=10"', f"*{QUICK}") + EVALUATE, names)
+    assert "Trained for 10 steps." in capsys.readouterr().out
+    assert 0.5 < names["figures"]["test"].accuracy <= 1
+
+
+@pytest.mark.usefixtures("readers_folder")
+def test_the_callback_stops_a_run_that_does_not_improve():
+    still = [
+        "train.max_steps=99",
+        "eval.every_steps=1",
+        "optimizer.lr=0",
+        "train.frozen=[batchnorm]",
+    ]
+    follow(section("own_parts.md", "Callbacks"), *QUICK, *still)
+    assert [line["mine/stale"] for line in metrics(Path("runs/stale"))] == [0, 1, 2]
+    assert Path("runs/stale/best").exists()
+
+
+@pytest.mark.usefixtures("readers_folder")
+def test_the_samplers_and_the_optimizer_train(faces):
+    quick = [*TINY_NET, f"data.root={faces}", "train.max_steps=2"]
+    follow(section("own_parts.md", "Samplers"), *quick)
+    optimizer, by_layer = section("own_parts.md", "Optimizer").split("###")
+    follow(optimizer, *quick)
+    follow(by_layer, *quick, "backbone.blocks=[1,1,1,1]", "train.batch_size=4")
+    assert len(list(Path("runs").glob("*/model"))) == 4
 
 
 def test_the_snippet_scores_pairs(capsys):
@@ -273,12 +375,12 @@ def test_every_public_name_is_documented():
 
 
 def test_links_lead_to_pages_and_headings():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+    for page in [*FILES, ROOT / "CHANGELOG.md"]:
         for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / path if path else page
             assert target.exists(), f"{page.name}: {path}"
             if anchor:
-                headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+                headings = re.findall(r"^#+ (.*)", prose(target.read_text()), re.M)
                 assert anchor in [
                     re.sub(r"[^\w -]", "", name.lower()).replace(" ", "-") for name in headings
-                ], page.name
+                ], f"{page.name}: {path}#{anchor}"

@@ -27,8 +27,9 @@ from tests.training.runs import (
 )
 
 MANUAL = (ROOT / "docs" / "own_parts.md").read_text()
-(EXAMPLE,) = re.findall(r"```python\n(.*?)```", MANUAL, re.S)
-(SHELL,) = re.findall(r"```sh\n(.*?)```", MANUAL, re.S)
+((EXAMPLE, SHELL),) = re.findall(
+    r"`my_parts.py`:\s+```python\n(.*?)```\s+```sh\n(.*?)```", MANUAL, re.S
+)
 _, TRAIN, EVALUATE, EXPORT = map(shlex.split, SHELL.replace("\\\n", "").splitlines())
 ODD = """
 import random
