@@ -44,9 +44,10 @@ class EdgeFace(Backbone):
             ARCHITECTURES[size][0], num_classes=embedding_dim, drop_rate=dropout
         )
         self.stem, self.stages, self.head = network.stem, network.stages, network.head
-        for name, layer in list(self.named_modules()) if rank_ratio else []:
-            if isinstance(layer, nn.Linear) and (low_rank_head or name != "head.fc"):
-                self.set_submodule(name, _split(layer, rank_ratio))
+        if rank_ratio:
+            for name, layer in list(self.named_modules()):
+                if isinstance(layer, nn.Linear) and (low_rank_head or name != "head.fc"):
+                    self.set_submodule(name, _split(layer, rank_ratio))
 
     def extract(self, images: Tensor) -> Tensor:
         return self.run_blocks(self.stages, self.stem(images))

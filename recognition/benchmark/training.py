@@ -138,8 +138,9 @@ def measure_checkpoint(folder: Path, overrides: Sequence[str]) -> Iterator[list[
             run.describe("", dataset.class_names)
         state = RunState(build_trainer(config, dataset, device), config.backbone)
         centers = state.trainer.center_optimizer
-        for rows in centers.row_state.values() if centers else []:
-            rows.fill_(1)  # As late in a run, when every page has been touched.
+        if centers:
+            for rows in centers.row_state.values():
+                rows.fill_(1)  # As late in a run, when every page has been touched.
         works: dict[str, Any] = {"resume": checkpoints.resume}
         if is_new:
             works = {"save": checkpoints.save, "reserving memory": checkpoints.prepare}

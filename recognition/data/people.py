@@ -68,8 +68,9 @@ def same_in_mix(class_names: Iterable[str]) -> list[dict[int, Person]]:
     groups: dict[tuple[Key, str], dict[int, Person]] = defaultdict(dict)
     for key, found in namesakes.items():
         is_exact = _share_a_set(found.values())
-        for label, person in found.items() if len(found) > 1 else ():
-            groups[key, composed(person.name) if is_exact else ""][label] = person
+        if len(found) > 1:
+            for label, person in found.items():
+                groups[key, composed(person.name) if is_exact else ""][label] = person
     return [group for group in groups.values() if len(group) > 1]
 
 
@@ -84,9 +85,10 @@ def same_in_both(
         others = their_namesakes[key]
         is_exact = _share_a_set(own.values()) or _share_a_set(others.values())
         for label, person in own.items():
-            for their_label, other in others.items() if label in among else ():
-                if not is_exact or composed(person.name) == composed(other.name):
-                    yield Match(label, their_label, person, other.set)
+            if label in among:
+                for their_label, other in others.items():
+                    if not is_exact or composed(person.name) == composed(other.name):
+                        yield Match(label, their_label, person, other.set)
 
 
 def _with_keys(class_names: Iterable[str], keys: set[Key]) -> dict[Key, dict[int, Person]]:

@@ -97,8 +97,9 @@ def open_dataset(
             f"One set is named twice in {', '.join(part.source for part in parts)}, which would "
             "make two classes of each person. Name it once."
         )
-    for part in parts if announce and labelled else ():
-        logger.info(part.labels_line())
+    if announce and labelled:
+        for part in parts:
+            logger.info(part.labels_line())
     if exclude is None or isinstance(exclude, str | Path):
         return _without(parts[0] if len(parts) == 1 else MixedDataset(parts), exclude)
     parts = list(map(_without, parts, _one_for_each(listed, exclude, "exclusion lists")))

@@ -90,8 +90,9 @@ class Embedder:
         """uint8 (N, 3, size, size) in, unit rows on the CPU out. No other rank takes part."""
         features = [torch.empty(0, self.embedding_dim + graded)]
         with _inference(self.model, self.device):
-            for part in images.split(self.batch_size) if len(images) else []:
-                features.append(self._features(normalize_images(part.to(self.device)), graded))
+            if len(images):
+                for part in images.split(self.batch_size):
+                    features.append(self._features(normalize_images(part.to(self.device)), graded))
         rows, quality = torch.cat(features).tensor_split([self.embedding_dim], dim=1)
         if not (rows.isfinite().all() and rows.any(dim=1).all()):
             raise InputError(

@@ -190,7 +190,8 @@ def _faces_in(
     for file, by_index in keys.items():
         kept = _read_kept(file)
         faces |= {index: kept[key] for index, key in by_index.items() if key in kept}
-        outdated += [file] * (kept.keys() != set(by_index.values()))
+        if kept.keys() != set(by_index.values()):
+            outdated.append(file)
     new = [index for index in range(len(people)) if index not in faces]
     for index, found in readable(survey(people, new, detector, embedder, "Enrolling")):
         rows = found.embeddings.reshape(len(found.faces), embedder.embedding_dim)

@@ -184,14 +184,15 @@ def store(file: Path, root_file: Path) -> str:
     if "defaults" not in settings:
         root = _read(root_file)
         for entry in root["defaults"]:
-            for group, usual in entry.items() if isinstance(entry, dict) else ():
-                if usual and isinstance(settings.get(group), dict):
-                    section = settings.pop(group)
-                    node = {"defaults": [*_bases(group, section, usual), "_self_"], **section}
-                    ConfigStore.instance().store(group=group, name=_OPTION, node=node)
-                    entry[group] = _OPTION
-                elif isinstance(settings.get(group), str):  # As on the command line.
-                    entry[group] = settings.pop(group)
+            if isinstance(entry, dict):
+                for group, usual in entry.items():
+                    if usual and isinstance(settings.get(group), dict):
+                        section = settings.pop(group)
+                        node = {"defaults": [*_bases(group, section, usual), "_self_"], **section}
+                        ConfigStore.instance().store(group=group, name=_OPTION, node=node)
+                        entry[group] = _OPTION
+                    elif isinstance(settings.get(group), str):  # As on the command line.
+                        entry[group] = settings.pop(group)
         settings = OmegaConf.merge(root, settings)
     ConfigStore.instance().store(name=_STORED_NAME, node=settings)
     return _STORED_NAME
@@ -339,12 +340,13 @@ def check_composed(composed: Any) -> None:
 
 
 def check_same_on_all_ranks(composed: Any, *keys: str) -> None:
-    for key in keys if int(os.environ.get("WORLD_SIZE", "1")) > 1 else ():
-        if "${now:" in str(as_written(composed, key)):
-            raise InputError(
-                f"{key} holds ${{now:...}}, which each process would read from its own clock. "
-                "Let the shell fill in the time, as in $(date +%F-%H%M)."
-            )
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        for key in keys:
+            if "${now:" in str(as_written(composed, key)):
+                raise InputError(
+                    f"{key} holds ${{now:...}}, which each process would read from its own clock. "
+                    "Let the shell fill in the time, as in $(date +%F-%H%M)."
+                )
 
 
 def as_written(composed: Any, key: str) -> Any:

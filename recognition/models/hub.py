@@ -76,7 +76,9 @@ def fetch(address: str) -> tuple[Path, str | None]:
         file = file or _choose_file(address, names)
         path = Path(hub.hf_hub_download(repo, file, revision=revision))
         beside = weight_files(path) if file.lower().endswith(".onnx") else []
-        for name in beside + [DESCRIPTION_FILE] * (path.name == WEIGHTS_FILE):
+        if path.name == WEIGHTS_FILE:
+            beside = [*beside, DESCRIPTION_FILE]
+        for name in beside:
             if (name := str(PurePosixPath(file).parent / name)) in names:
                 hub.hf_hub_download(repo, name, revision=revision)
     licence = _remembered(licence, path.parents[file.count("/")])

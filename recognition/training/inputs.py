@@ -101,11 +101,16 @@ def _seen_sets(config: Config, dataset: FaceDataset, sets: Mapping[str, PairSet]
     known += map(Lineage, filter(None, [config.init_from, config.continue_from]))
     seen = []
     with failing_together():
-        for name, pairs in sets.items() if rank() == 0 else ():
-            proofs = (source.found_in(name, list(pairs.people), [pairs.images]) for source in known)
-            if proof := next(filter(None, proofs), None):
-                logger.warning(f"{proof} Its figures are marked, and give no thresholds. {ADVICE}")
-                seen.append(name)
+        if rank() == 0:
+            for name, pairs in sets.items():
+                proofs = (
+                    source.found_in(name, list(pairs.people), [pairs.images]) for source in known
+                )
+                if proof := next(filter(None, proofs), None):
+                    logger.warning(
+                        f"{proof} Its figures are marked, and give no thresholds. {ADVICE}"
+                    )
+                    seen.append(name)
     return gather_json(seen)[0]
 
 
@@ -147,11 +152,12 @@ def content_of(config: Config, inputs: Inputs) -> str | None:
     sets = [inputs.dataset] if config.data.root is not None else []
     sets += [inputs.teaching.images] if inputs.teaching and inputs.teaching.images else []
     digest = hashlib.sha256()
-    for images in sets if rank() == 0 else []:
-        places = np.linspace(0, len(images) - 1, min(len(images), IMAGES_HASHED)).round()
-        digest.update(
-            b"".join(map_overlapping(partial(_digest_of, images), list(map(int, places))))
-        )
+    if rank() == 0:
+        for images in sets:
+            places = np.linspace(0, len(images) - 1, min(len(images), IMAGES_HASHED)).round()
+            digest.update(
+                b"".join(map_overlapping(partial(_digest_of, images), list(map(int, places))))
+            )
     return digest.hexdigest()[:32] if rank() == 0 else None
 
 

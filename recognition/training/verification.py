@@ -108,9 +108,12 @@ class Verification:
         for name in self._crowds:
             outcome = over_all_pairs(self.embeddings[name], self.sets[name])
             values[f"eval/{name}/{ALL_PAIRS_KEY}"] = outcome.roc.tar_at(1e-3)
-        for name, scored in self.large.items() if with_large else ():
-            figures = scored.run(embedder, name).figures.items()
-            values |= {f"eval/{name}/{key}": value for key, value in figures if value is not None}
+        if with_large:
+            for name, scored in self.large.items():
+                figures = scored.run(embedder, name).figures.items()
+                values |= {
+                    f"eval/{name}/{key}": value for key, value in figures if value is not None
+                }
         return values
 
     def accuracies(self) -> dict[str, float]:

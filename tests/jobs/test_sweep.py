@@ -139,6 +139,7 @@ def test_a_job_runs_on_several_processes_in_both_ways(ranks, faces, unseen, tmp_
 @pytest.mark.parametrize(("metric", "way"), [(None, "maximize"), ("eval/a/eer", "minimize")])
 def test_a_searching_sweeper_is_told_which_way_is_better(metric, way):
     optuna = {"sweeper": {"direction": "minimize"}}
-    common = OmegaConf.create({"hydra": optuna, "checkpoint": {"best_metric": metric}})
+    saving = {"best_metric": metric, "best_direction": None}
+    common = OmegaConf.create({"hydra": optuna, "checkpoint": saving})
     assert _direction(common, frozenset()) == [f"hydra.sweeper.direction={way}"]
     assert not _direction(common, frozenset(["hydra.sweeper.direction"]))

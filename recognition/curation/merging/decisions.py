@@ -141,19 +141,20 @@ class Decisions:
         for is_move in (False, True):
             before = self.identity.copy()
             for edit, indices in placed:
-                for index in indices if (edit.action == MOVE) == is_move else ():
-                    witnesses = [at for key in edit.beside for at in self.catalogue.find(key)]
-                    shows_test_person = is_test[index] or is_test[witnesses].any()
-                    if shows_test_person and edit.action != DROP and not edit.overrules_against:
-                        self._decide(index, DROPPED, Reason.TEST_PERSON)
-                        self.overruled += 1
-                    elif edit.action == MOVE:
-                        self._decide(index, self._person(edit, before[witnesses], new_people))
-                        self.is_moved[index] = True
-                    else:
-                        self._decide(
-                            index, self._home(index, homes) if edit.action == KEEP else DROPPED
-                        )
+                if (edit.action == MOVE) == is_move:
+                    for index in indices:
+                        witnesses = [at for key in edit.beside for at in self.catalogue.find(key)]
+                        shows_test_person = is_test[index] or is_test[witnesses].any()
+                        if shows_test_person and edit.action != DROP and not edit.overrules_against:
+                            self._decide(index, DROPPED, Reason.TEST_PERSON)
+                            self.overruled += 1
+                        elif edit.action == MOVE:
+                            self._decide(index, self._person(edit, before[witnesses], new_people))
+                            self.is_moved[index] = True
+                        else:
+                            self._decide(
+                                index, self._home(index, homes) if edit.action == KEEP else DROPPED
+                            )
 
     def _decide(self, index: int, identity: int, reason: Reason = Reason.EDITED) -> None:
         self.identity[index], self.reason[index] = identity, reason

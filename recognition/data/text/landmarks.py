@@ -64,12 +64,16 @@ class LandmarkFile:
         ordered.sort()
         repeated = set(ordered[1:][ordered[1:] == ordered[:-1]].tolist())
         seen: dict[str, list[float]] = {}
-        for row in self._table if repeated else ():
-            name, values = self._entry(row)
-            if hash(name := composed(name)) in repeated and seen.setdefault(name, values) != values:
-                raise self._table.error(
-                    row, "this image already has other landmarks. Keep one face of it."
-                )
+        if repeated:
+            for row in self._table:
+                name, values = self._entry(row)
+                if (
+                    hash(name := composed(name)) in repeated
+                    and seen.setdefault(name, values) != values
+                ):
+                    raise self._table.error(
+                        row, "this image already has other landmarks. Keep one face of it."
+                    )
 
     def _entry(self, row: Row) -> tuple[str, list[float]]:
         table, fields, last = self._table, self._fields(row), max(self._name, *self._columns)

@@ -74,8 +74,9 @@ class Layout:
         root = Folder("")
         for folder, count in Counter(path.rpartition("/")[0] for path in paths).items():
             place = root
-            for name in folder.split("/") if folder else ():
-                place = place.folders.setdefault(name, Folder(name))
+            if folder:
+                for name in folder.split("/"):
+                    place = place.folders.setdefault(name, Folder(name))
             place.images = count
         self.wrappers = ""
         while len(root.folders) == 1 and _is_wrapper(only := next(iter(root.folders.values()))):

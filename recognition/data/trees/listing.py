@@ -143,11 +143,15 @@ class _Members:
 
     def images_collide(self, homes: Sequence[str]) -> bool:
         """Whether unpacking one archive would overwrite an image of another."""
-        for _, files in self._folders(homes) if len(homes) > 1 else ():
-            owners: dict[str, int] = {}
-            for name, place in files:
-                if is_image_name(name) and owners.setdefault(name, place.archive) != place.archive:
-                    return True
+        if len(homes) > 1:
+            for _, files in self._folders(homes):
+                owners: dict[str, int] = {}
+                for name, place in files:
+                    if (
+                        is_image_name(name)
+                        and owners.setdefault(name, place.archive) != place.archive
+                    ):
+                        return True
         return False
 
     def in_order(self, homes: Sequence[str]) -> Iterator[tuple[str, Place]]:

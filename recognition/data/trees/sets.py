@@ -98,8 +98,9 @@ def open_image_folder(root: Path) -> ImageFiles:
 
 def people_in(tree: Tree, options: ListOptions) -> FaceDataset:
     def build(watch: Watch) -> Index:
-        for archive in tree.archives.paths if tree.archives else ():
-            watch.add(archive)
+        if tree.archives:
+            for archive in tree.archives.paths:
+                watch.add(archive)
         return _index(tree, find_labels(tree, options, watch))
 
     _give_notes(tree)

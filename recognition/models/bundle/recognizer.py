@@ -71,8 +71,9 @@ class Recognizer:
             scale = length / longest
             picture = cv2.resize(photo, None, fx=scale, fy=scale, interpolation=cv2.INTER_AREA)
             self.detector.setInputSize(picture.shape[1::-1])
-            rows = self.detector.detect(picture)[1]
-            for row in [] if rows is None else rows:
+            if (rows := self.detector.detect(picture)[1]) is None:
+                continue
+            for row in rows:
                 points = row[4:14].reshape(5, 2) @ [1, 1j] / scale
                 if all(abs(np.mean(points - known)) > np.std(known) for known in found):
                     found.append(self._look_closely(photo, points))

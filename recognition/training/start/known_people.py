@@ -61,12 +61,13 @@ def find_known(
             samples[new, old] += [_Match(*match) for match in found]
     same = []
     with failing_together():
-        for sets, found in sorted(samples.items()) if rank() == 0 else []:
-            sample = heapq.nsmallest(PROBED_CLASSES, found)
-            if _is_unchanged(dataset, reader, *sets) or _lie_at_centers(
-                sample, reader, mean_embeddings
-            ):
-                same.append(sets)
+        if rank() == 0:
+            for sets, found in sorted(samples.items()):
+                sample = heapq.nsmallest(PROBED_CLASSES, found)
+                if _is_unchanged(dataset, reader, *sets) or _lie_at_centers(
+                    sample, reader, mean_embeddings
+                ):
+                    same.append(sets)
     same = [tuple(sets) for sets in gather_json(same)[0]]
 
     known: dict[int, int] = {}

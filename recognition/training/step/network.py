@@ -8,8 +8,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-_WIDE_GROUP = 16
-
 
 def under_ddp(backbone: nn.Module, device: torch.device) -> DistributedDataParallel:
     # BatchNorm statistics stay per rank. PyTorch has renamed the argument that says so.
@@ -38,25 +36,3 @@ def spare_narrow_shortcuts(backbone: nn.Module) -> None:
 
 def _pick_pixels(stride: tuple[int, ...], _: nn.Module, inputs: tuple[Tensor]) -> Tensor:
     return inputs[0][:, :, :: stride[0], :: stride[1]]
-
-
-class _WidenedConv(nn.Conv2d):
-    """Its groups are joined into ones of 16 channels, with zeros between them."""
-
-    def forward(self, features: Tensor) -> Tensor:
-        joined = _WIDE_GROUP * self.groups // self.in_channels
-        group = torch.arange(self.out_channels) * self.groups // self.out_channels
-        is_own = nn.functional.one_hot(group % joined, joined).to(self.weight)
-        weight = (is_own[:, :, None, None, None] * self.weight[:, None]).flatten(1, 2)
-        settings = self.stride, self.padding, self.dilation, self.groups // joined
-        return nn.functional.conv2d(features, weight, self.bias, *settings)
-
-
-def widen_narrow_groups(backbone: nn.Module) -> None:
-    """oneDNN has no fast code for groups of two channels, which MobileFaceNet has in one layer."""
-    for layer in backbone.modules():
-        if type(layer) is not nn.Conv2d or layer.padding_mode != "zeros":
-            continue
-        has_pairs = layer.in_channels == layer.out_channels == 2 * layer.groups
-        if has_pairs and layer.in_channels % _WIDE_GROUP == 0:
-            layer.__class__ = _WidenedConv
