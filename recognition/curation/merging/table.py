@@ -136,7 +136,10 @@ def read_changes(path: Path, sources: Sources, may_be_stale: bool = False) -> Ch
     changes = Changes(table := Table(path, _is_decision, _has_action))
     columns = set(table.header)
     if "action" not in columns or not ({"set", "path"} <= columns or "id" in columns):
-        raise InputError(f"{path} has no header. Put this above its rows: {','.join(HEADER)}")
+        raise InputError(
+            f"{path} has no header with decisions right under it. Put this row directly above "
+            f"the first decision: {','.join(HEADER)}"
+        )
     for change in _rows(table):
         if change.action not in _ACTIONS or (change.action == MOVE and not change.name):
             problem = "the action must be keep, drop, undo, or move with an identity."
