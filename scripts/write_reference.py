@@ -157,9 +157,11 @@ def commented_keys(group: str) -> list[Sequence[str]]:
         for key, comment in list(commented_lines(file))[1:]:
             if comment:
                 options.setdefault((key, comment), []).append(f"`{file.stem}`")
+    in_order = [key for key, _ in options]  # A comment may refer to the key before it.
+    described = sorted(options.items(), key=lambda item: in_order.index(item[0][0]))
     return [
         (f"`{group}.{key}`", "all" if len(names) == len(files) else ", ".join(names), comment)
-        for (key, comment), names in sorted(options.items())
+        for (key, comment), names in described
     ]
 
 
