@@ -243,7 +243,7 @@ def test_every_import_and_script_exists():
             exec(ast.unparse(node), {})
     for path in re.findall(r"\b(?:scripts|tests)/[\w./]+\w", MANUAL):
         assert (ROOT / path).exists(), path
-    for module in re.findall(r"-m ((?:recognition|tests)\.[\w.]+)", MANUAL):
+    for module in re.findall(r"-m ((?:recognition|scripts|tests)\.[\w.]+)", MANUAL):
         assert importlib.util.find_spec(module), module
 
 
