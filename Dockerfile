@@ -18,7 +18,7 @@ ENV PATH=/opt/venv/bin:$PATH PYTHONUNBUFFERED=1
 WORKDIR /src
 COPY pyproject.toml constraints.txt ./
 ARG TORCH_INDEX
-ARG EXTRAS="demo detect heic lora onnx parquet timm"
+ARG EXTRAS="demo detect heic lora onnx parquet s3 timm"
 RUN python -c 'import sys, tomllib; p = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
     print(*sum(map(p["optional-dependencies"].__getitem__, sys.argv[1:]), p["dependencies"]), sep="\n")' \
     $EXTRAS > requirements.txt \

@@ -1,4 +1,6 @@
-# Two pods of 8 GPUs as one job. Set the image, the volume claims and the last three arguments.
+# Two pods of 8 GPUs as one job. They share nothing but a bucket; see docs/buckets.md.
+# Set the image, the last four arguments and the disk's size, and give the bucket's keys:
+#   kubectl create secret generic bucket --from-env-file=bucket.env
 apiVersion: v1
 kind: Service
 metadata:
@@ -59,8 +61,12 @@ spec:
             - -m
             - recognition.train
             - experiment=ms1mv3_r50
-            - data.root=/data/ms1mv3
-            - eval.sets=[/data/ms1mv3/lfw.bin]
+            - data.root=s3://faces/ms1mv3
+            - eval.sets=[s3://faces/ms1mv3/lfw.bin]
+            - output_dir=s3://faces/runs/ms1mv3_r50
+          # AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, and AWS_DEFAULT_REGION or AWS_ENDPOINT_URL.
+          envFrom:
+            - secretRef: {name: bucket}
           env:
             - name: NAMESPACE
               valueFrom:
@@ -71,19 +77,16 @@ spec:
               valueFrom:
                 secretKeyRef: {name: wandb, key: api-key, optional: true}
           resources:
-            requests: {cpu: "64", memory: 256Gi}
+            requests: {cpu: "64", memory: 256Gi, ephemeral-storage: 100Gi}
             limits:
               memory: 256Gi
               nvidia.com/gpu: 8
           volumeMounts:
-            - {name: data, mountPath: /data, readOnly: true}
-            - {name: runs, mountPath: /home/trainer/runs}
-            - {name: runs, mountPath: /home/trainer/.cache, subPath: .cache} # for the data's index
+            - {name: local-disk, mountPath: /home/trainer/.cache}
             - {name: shared-memory, mountPath: /dev/shm}
       volumes:
-        - name: data
-          persistentVolumeClaim: {claimName: faces, readOnly: true}
-        - name: runs # It must be ReadWriteMany.
-          persistentVolumeClaim: {claimName: runs}
+        # It holds a copy of the set, and this pod's part of a checkpoint until that is uploaded.
+        - name: local-disk
+          emptyDir: {}
         - name: shared-memory
           emptyDir: {medium: Memory, sizeLimit: 16Gi}

@@ -6,9 +6,9 @@ import random
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 from urllib.parse import urlsplit
 
 from recognition.errors import InputError, StoreUnavailable, import_extra
@@ -18,6 +18,7 @@ from recognition.storage.urls import Url, is_plain_key
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
 PART_BYTES = 128 * 2**20  # A larger file is sent in parts.
+_CHUNK_BYTES = 2**20  # It is still in the processor's cache when it is written.
 _SILENCE_SECONDS = 15  # A connection that says nothing for this long is given up.
 _FIRST_CONTACT_SECONDS = 20  # A mistyped endpoint should not take minutes to show.
 _LONGEST_PAUSE_SECONDS = 10
@@ -89,20 +90,23 @@ class S3Store:
         except Conflict:
             return None
 
-    def read_range(self, key: str, entry: Entry, start: int, stop: int) -> bytes:
-        """Raises Conflict if the file is no longer that `entry`."""
+    def copy_range(self, key: str, entry: Entry, start: int, stop: int, file: BinaryIO) -> None:
+        """To the same place in `file`. Raises Conflict if the source is no longer that `entry`."""
         # A whole file comes with its checksum, if the store has one, and boto3 checks that.
         part = {} if stop - start == entry.size else {"Range": f"bytes={start}-{stop - 1}"}
 
-        def attempt() -> bytes:
+        def attempt() -> None:
             answer = self._client.get_object(Bucket=self._bucket, Key=self._prefix + key, **part)
-            with answer["Body"] as body:
+            # The body's own `with` would give the bare stream, which checks nothing.
+            with closing(answer["Body"]) as body:
                 is_same = answer["ETag"].strip('"') == entry.version
                 if not is_same or answer["ContentLength"] != stop - start:
                     raise Conflict(key)
-                return body.read()
+                file.seek(start)
+                while chunk := body.read(_CHUNK_BYTES):
+                    file.write(chunk)
 
-        return self._patiently(attempt)
+        self._patiently(attempt)
 
     def write(self, key: str, content: bytes | Path, replaces: str | None) -> str:
         condition = {"IfMatch": f'"{replaces}"'} if replaces else {"IfNoneMatch": "*"}
@@ -196,6 +200,8 @@ class S3Store:
             raise error
         code = error.response.get("Error", {}).get("Code", "")
         status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 500)
+        if code == str(status):  # The body broke off before it named the error, or is not S3's.
+            return f"status {status}"
         self._has_answered = True
         if code in _CONFLICTS:
             raise Conflict(code) from None

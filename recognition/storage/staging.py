@@ -127,11 +127,9 @@ class BucketCopy:
             # In this order, as the receipts go only after the file is in place.
             if not (receipt.exists() or self.has(key, entry)):
                 stop = min(start + RANGE_BYTES, entry.size)
-                received = self.store.read_range(key, entry, start, stop)
                 workshop.mkdir(parents=True, exist_ok=True)
                 with os.fdopen(os.open(content, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
-                    file.seek(start)
-                    file.write(received)
+                    self.store.copy_range(key, entry, start, stop, file)
                     file.flush()
                     os.fsync(file.fileno())
                 receipt.touch()

@@ -1,6 +1,7 @@
 """How jobs end under a launcher, and the cluster files that rely on it."""
 
 import os
+import re
 import resource
 import socket
 import subprocess
@@ -123,6 +124,19 @@ def test_kubernetes_follows_those_statuses():
     assert parsed.rdzv_endpoint.endswith(".svc.cluster.local:29400")
     assert {"cpu", "memory"} <= set(container.resources.requests)
     assert any(mount.mountPath.endswith("/.cache") for mount in container.volumeMounts)
+
+
+def test_kubernetes_pods_share_only_a_bucket():
+    _, job = map(OmegaConf.create, (ROOT / "scripts" / "kubernetes.yaml").read_text().split("---"))
+    pod = job.spec.template.spec
+    (container,) = pod.containers
+    assert all("emptyDir" in volume for volume in pod.volumes)
+    assert {mount.name for mount in container.volumeMounts} == {own.name for own in pod.volumes}
+    assert container.envFrom[0].secretRef.name == "bucket"
+    settings = dict(word.split("=", 1) for word in container.args if "=" in word)
+    assert all(settings[key].startswith("s3://") for key in ("data.root", "output_dir"))
+    (extras,) = re.findall(r'ARG EXTRAS="(.*)"', (ROOT / "Dockerfile").read_text())
+    assert "s3" in extras.split()
 
 
 def kind_on_every_rank(error):

@@ -81,6 +81,12 @@ def test_a_bad_connection_changes_no_byte(bucket, proxy, files):
     assert files_in(local_path(f"{bucket.url}/set")) == files
 
 
+def test_an_error_that_breaks_off_is_asked_for_again(bucket, proxy):
+    proxy.fault = lambda *_: "cut" if len(proxy.requests) == 1 else None
+    assert S3Store(parse_url(bucket.url)).read("absent") is None
+    assert len(proxy.requests) == 2
+
+
 def test_too_little_disk_is_refused_before_the_copy(bucket, proxy, files, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=11_000))
     with pytest.raises(InputError, match=r"needs .* data\.cache=FOLDER"):
