@@ -117,7 +117,7 @@ def make_parser() -> argparse.ArgumentParser:
         epilog="To train, run train.py or python -m recognition.train.",
     )
     group = parser.add_subparsers(required=True, metavar="COMMAND")
-    for add_commands in (_answering, _judging, _converting):
+    for add_commands in (_answering, _judging, _converting, _planning):
         add_commands(group)
     summary = "align, merge, split, check, pack, cluster and audit data sets"
     data = group.add_parser("data", help=summary, description=summary)
@@ -225,6 +225,23 @@ def _converting(group: Any) -> None:
     command.add("--int8", "IMAGES", "quantise, with value ranges from these aligned faces")
     command.add("--calibrate", "SET", _CALIBRATE)
     command.takes_aligned()
+
+
+def _planning(group: Any) -> None:
+    summary = "say what a training run will cost, and whether it fits, without starting it"
+    command = _Command(group, "plan", "plan.plan", summary, json=REPORT)
+    command.add("overrides", "KEY=VALUE", "the run's settings, as for train.py", nargs="*")
+    meaning = f"the processes of all hosts together; {_DEFAULT}"
+    command.add("--ranks", "N", meaning, _positive, default=1)
+    meaning = "a GPU's memory in GiB, or with train.device=cpu a rank's; default: this machine's"
+    command.add("--gpu-memory", "GB", meaning, _within(0.001, 1e6))
+    command.add("--images", "N", "the set's images; default: read data.root", _positive)
+    command.add("--identities", "N", "the set's identities; default: read data.root", _positive)
+    meaning = "the images a second of all ranks together, to get the run's time"
+    command.add("--speed", "RATE", meaning, _within(0.001, 1e9))
+    command.add("--config-name", "FILE", "the settings to start from, as for train.py")
+    command.add("--config-dir", "FOLDER", "a folder with more options for the groups", _path)
+    command.add("--json", "FILE", "write every figure", _path)
 
 
 def _rewriting_sets(group: Any) -> None:

@@ -84,10 +84,9 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = make_parser()
     arguments, left_over = parser.parse_known_args(argv)
     # argparse ends a list of positional arguments at the first option.
-    if "sets" in arguments and not any(word.startswith("-") for word in left_over):
-        arguments.sets = [*arguments.sets, *left_over]
-    elif "folders" in arguments and not any(word.startswith("-") for word in left_over):
-        arguments.folders += left_over
+    lists = [name for name in ("sets", "folders", "overrides") if name in arguments]
+    if lists and not any(word.startswith("-") for word in left_over):
+        setattr(arguments, lists[0], [*getattr(arguments, lists[0]), *left_over])
     elif left_over:
         parser.error(f"unrecognized arguments: {' '.join(left_over)}")
     return arguments

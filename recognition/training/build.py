@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -91,7 +92,16 @@ def build_trainer(
             settings = replace(settings, dtype=_half_precision_for(backbone, settings.dtype))
         if device.type == "cpu":
             spare_narrow_shortcuts(backbone)
-        needs = partial(_needs, config, backbone, teacher, dataset, settings, device)
+        needs = partial(
+            memory_needs,
+            config,
+            backbone,
+            teacher.model if teacher else None,
+            dataset.num_classes if config.head.weight else 0,
+            settings,
+            device,
+            world_size(),
+        )
         may_recompute = not config.states("backbone.activation_checkpointing")
         sizes = memory.make_fit(backbone, needs, device, may_recompute)
     schedule = build_schedule(config.schedule, config.train, len(dataset), pace_config=config.pace)
@@ -165,10 +175,15 @@ def _build_backbone(config: Config, is_new: bool, start: OpenedModel | None) -> 
         backbone = build_backbone(**spec)
     if start is not None:
         load_start(backbone, start)
+    adapt(backbone, config)
+    return backbone
+
+
+def adapt(backbone: Backbone, config: Config) -> None:
+    """Settle which of its weights train."""
     freeze(backbone, config.train.frozen)
     if config.adapter.name == "lora":
         add_lora(backbone, config.adapter.rank, config.adapter.alpha)
-    return backbone
 
 
 def _half_precision_for(backbone: Backbone, best: torch.dtype) -> torch.dtype:
@@ -182,27 +197,62 @@ def _product_dtype(settings: StepSettings, device: torch.device) -> torch.dtype 
     return torch.float16 if device.type != "cpu" and settings.dtype != torch.float32 else None
 
 
-def _needs(
+def memory_needs(
     config: Config,
     backbone: Backbone,
-    teacher: Teacher | None,
-    dataset: FaceDataset,
+    teacher: Backbone | None,
+    classes: int,
     settings: StepSettings,
     device: torch.device,
+    ranks: int,
+    tracer: memory.Tracer = memory.trace,
 ) -> list[memory.Need]:
-    head, moments = config.head, 1 if isinstance(config.optimizer, SgdConfig) else 2
-    needs = memory.backbone_needs(backbone, settings, moments)
+    """Those of the fullest of `ranks` ranks. `recognition plan` gives the same estimate."""
+    head, trained = config.head, memory.trained_bytes(backbone)
+    further = optimizer_bytes(config, backbone) + _scratch_bytes(config, backbone)
+    if config.train.average:
+        further += 2 * trained  # The means, and their moves.
+    needs = memory.backbone_needs(backbone, settings, further / trained, ranks, tracer)
     if teacher is not None:
-        weights = sum(weights.nbytes for weights in teacher.model.parameters())
+        weights = sum(weights.nbytes for weights in teacher.parameters())
         needs.append(memory.Need("teacher's weights", weights, "choose a smaller teacher"))
     if not head.weight:
         return needs
-    rows = -(-dataset.num_classes // world_size()) * head.sub_centers
-    state = moments * DTYPES[head.state_dtype].itemsize
+    rows, state = math.ceil(classes / ranks) * head.sub_centers, state_bytes_a_value(config)
     product = (_product_dtype(settings, device) or torch.float32).itemsize
     return needs + memory.head_needs(
         head, rows, backbone.embedding_dim, state, product, settings, device
     )
+
+
+def state_bytes_a_value(config: Config) -> int:
+    """The optimizer's, for each number of a centre."""
+    moments = 1 if isinstance(config.optimizer, SgdConfig) else 2
+    return moments * DTYPES[config.head.state_dtype].itemsize
+
+
+def optimizer_bytes(config: Config, backbone: Backbone) -> int:
+    """The state of the backbone's optimizer. Muon keeps one number for each of its weights."""
+    section, moments = config.optimizer, 2
+    if isinstance(section, SgdConfig) and not section.type:
+        moments = 1 if section.momentum else 0
+    of_muon = _muons_bytes(config, backbone)
+    return of_muon + moments * (memory.trained_bytes(backbone) - of_muon)
+
+
+def _scratch_bytes(config: Config, backbone: Backbone) -> int:
+    """Muon and LAMB gather their steps in a buffer, which no checkpoint holds."""
+    is_lamb = config.optimizer.name == "lamb"
+    return memory.trained_bytes(backbone) if is_lamb else _muons_bytes(config, backbone)
+
+
+def _muons_bytes(config: Config, backbone: Backbone) -> int:
+    weights: Iterable[torch.Tensor] = []
+    if config.pace.is_fast:
+        weights = pace.matrices_of(backbone)
+    elif config.optimizer.name == "muon":
+        weights = (weight for weight in backbone.parameters() if weight.dim() == 4)
+    return sum(weight.nbytes for weight in weights if weight.requires_grad)
 
 
 def _build_head(
@@ -257,17 +307,21 @@ def build_schedule(
     return Schedule(schedule.name, max(1, total), warmup, **options)
 
 
-def build_step_settings(config: Config, device: torch.device) -> StepSettings:
+def build_step_settings(
+    config: Config, device: torch.device, ranks: int | None = None
+) -> StepSettings:
+    """For `ranks` ranks, or for those that are running."""
+    ranks = ranks or world_size()
     train, teacher_batch_size = config.train, config.teacher_batch_size
-    if 0 < teacher_batch_size < world_size() * train.accumulate:
+    if 0 < teacher_batch_size < ranks * train.accumulate:
         raise InputError(
             f"teacher.batch_size is {teacher_batch_size}, but each of {train.accumulate} "
-            f"micro-batch(es) on {world_size()} rank(s) needs an image. Raise it."
+            f"micro-batch(es) on {ranks} rank(s) needs an image. Raise it."
         )
-    if train.batch_size < 2 * world_size() * train.accumulate:
+    if train.batch_size < 2 * ranks * train.accumulate:
         raise InputError(
             f"train.batch_size is {train.batch_size}, but BatchNorm needs 2 samples in each of "
-            f"{train.accumulate} micro-batch(es) on {world_size()} rank(s). Raise it, or lower "
+            f"{train.accumulate} micro-batch(es) on {ranks} rank(s). Raise it, or lower "
             "train.accumulate."
         )
     if train.sync_batchnorm and device.type != "cuda":

@@ -3,16 +3,19 @@
 import copy
 import ctypes
 import logging
+import math
 import os
 import resource
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from operator import sub
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from recognition.backbones import Backbone
 from recognition.config import HeadConfig
@@ -23,6 +26,8 @@ from recognition.training.step.trainer import StepSettings
 
 logger = logging.getLogger(__name__)
 _COMFORTABLE_SHARE = 0.75  # The rest is for what the estimate leaves out.
+# As a layer runs backward, it holds about this many more tensors of the largest activation's size.
+_TENSORS_AT_WORK = 2
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,35 @@ class Need:
     name: str
     size: float  # in bytes
     remedy: str
+
+
+class Trace(NamedTuple):
+    """The bytes that one image takes."""
+
+    kept: int  # from the forward pass
+    at_work: int  # beside those, during the backward pass
+
+
+Tracer = Callable[[Backbone, torch.dtype], Trace]
+
+
+def trace(backbone: Backbone, dtype: torch.dtype) -> Trace:
+    return trace_in_place(copy.deepcopy(backbone).train(), dtype)
+
+
+def trace_in_place(backbone: Backbone, dtype: torch.dtype) -> Trace:
+    """It changes BatchNorm's statistics."""
+    # The difference between two batch sizes leaves out what does not grow with the batch.
+    fewer, more = (_saved_for_backward(backbone, samples, dtype) for samples in (2, 3))
+    largest_tensor, largest_block = (
+        max(map(sub, after, before), default=0) for after, before in zip(more, fewer, strict=True)
+    )
+    kept = sum(more[0]) - sum(fewer[0])
+    return Trace(kept, _TENSORS_AT_WORK * largest_tensor + largest_block)
+
+
+def trained_bytes(backbone: Backbone) -> int:
+    return sum(weight.nbytes for weight in backbone.parameters() if weight.requires_grad)
 
 
 def head_needs(
@@ -44,7 +78,7 @@ def head_needs(
     """`rows` are this rank's centres. The bytes are those of one number's state, and of a logit."""
     values, sampled = rows * embedding_dim, rows * head.sample_rate
     logits = min(sampled * settings.batch_size * product_bytes, head.logit_budget_mb * 2**20)
-    micro_batch = sum(settings.micro_batch_sizes()[0])
+    micro_batch = math.ceil(settings.batch_size / settings.accumulate)
     tile = min(sampled, Kernels(device).tile_rows(micro_batch))
     scratch = 4 * (2 * tile * micro_batch + 2 * tile * embedding_dim)
     more_ranks = "use more devices, or lower backbone.embedding_dim"
@@ -56,19 +90,43 @@ def head_needs(
     ]
 
 
-def backbone_needs(backbone: Backbone, settings: StepSettings, moments: int) -> list[Need]:
+def backbone_needs(
+    backbone: Backbone,
+    settings: StepSettings,
+    copies: float,
+    ranks: int = 1,
+    tracer: Tracer = trace,
+) -> list[Need]:
+    """`copies` of the trained weights are kept beside them and their gradients."""
     weights = sum(parameter.nbytes for parameter in backbone.parameters())
-    # The difference between two batch sizes leaves out what does not grow with the batch.
-    trial = copy.deepcopy(backbone).train()
-    per_sample = _saved_for_backward(trial, 3, settings) - _saved_for_backward(trial, 2, settings)
+    weights += round((1 + copies) * trained_bytes(backbone))
+    batches = settings.batch_size, settings.extra_batch_size
+    images = sum(math.ceil(size / ranks / settings.accumulate) for size in batches)
+    of_an_image = tracer(backbone, settings.dtype)
+    remedy = "raise train.accumulate, or set backbone.activation_checkpointing=true"
     return [
-        Need("backbone", (2 + moments) * weights, "choose a smaller backbone"),
-        Need(
-            "activations",
-            per_sample * sum(settings.micro_batch_sizes(extra)[0][0] for extra in (False, True)),
-            "raise train.accumulate, or set backbone.activation_checkpointing=true",
-        ),
+        Need("backbone", weights, "choose a smaller backbone"),
+        Need("activations", images * of_an_image.kept, remedy),
+        Need("backward pass", images * of_an_image.at_work, remedy),
     ]
+
+
+def settled_needs(
+    backbone: Backbone, estimate: Callable[[], list[Need]], limit: float, may_recompute: bool
+) -> list[Need]:
+    """Have the backbone recompute its activations only if they would not fit otherwise."""
+    needs = estimate()
+    is_tight = _total(needs) > _COMFORTABLE_SHARE * limit
+    if is_tight and may_recompute and not backbone.activation_checkpointing:
+        backbone.activation_checkpointing = True
+        if _total(fewer := estimate()) < _total(needs):  # Not every backbone can.
+            return fewer
+        backbone.activation_checkpointing = False
+    return needs
+
+
+def _total(needs: list[Need]) -> float:
+    return sum(need.size for need in needs)
 
 
 def make_fit(
@@ -77,17 +135,10 @@ def make_fit(
     device: torch.device,
     may_recompute: bool,
 ) -> dict[str, float]:
-    """Recompute activations only if they would not fit otherwise. Refuse what still does not.
-
-    Returns the bytes of each need.
-    """
-    needs, limit = estimate(), capacity(device)
-    is_tight = sum(need.size for need in needs) > _COMFORTABLE_SHARE * limit
-    if is_tight and may_recompute and not backbone.activation_checkpointing:
-        backbone.activation_checkpointing = True
-        fewer = estimate()
-        backbone.activation_checkpointing, needs = fewer != needs, fewer  # Not every backbone can.
-    total = sum(need.size for need in needs)
+    """Refuse a run that cannot fit. Returns the bytes of each need."""
+    limit = capacity(device)
+    needs = settled_needs(backbone, estimate, limit, may_recompute)
+    total = _total(needs)
     parts = ", ".join(f"{need.name} {amount(need.size)}" for need in needs)
     summary = f"{amount(total)} a rank ({parts})"
     if total > limit:
@@ -110,19 +161,44 @@ def keep_freed_memory() -> None:
         mallopt(trim_threshold, 2**31 - 1)
 
 
-def _saved_for_backward(backbone: Backbone, samples: int, settings: StepSettings) -> int:
-    kept: dict[int, Tensor] = {}
+def _saved_for_backward(
+    backbone: Backbone, samples: int, dtype: torch.dtype
+) -> tuple[list[int], list[int]]:
+    """The bytes of each kept tensor, and of each block that the backward pass would recompute."""
+    of_blocks: list[int] = []
 
-    def keep(tensor: Tensor) -> None:
-        kept[tensor.untyped_storage().data_ptr()] = tensor.detach()
+    def run_blocks(blocks: Iterable[nn.Module], features: Tensor) -> Tensor:
+        for block in blocks:
+            with _noting_saved() as sizes:
+                block(features)
+            of_blocks.append(sum(sizes))
+            features = type(backbone).run_blocks(backbone, [block], features)
+        return features
 
     device, size = next(backbone.parameters()).device, backbone.image_size
-    with (
-        torch.autograd.graph.saved_tensors_hooks(keep, lambda _: torch.empty(0)),
-        torch.autocast(device.type, settings.dtype, enabled=settings.dtype != torch.float32),
-    ):
-        backbone(torch.zeros(samples, 3, size, size, device=device))
-    return sum(tensor.untyped_storage().nbytes() for tensor in kept.values())
+    if backbone.activation_checkpointing:
+        vars(backbone)["run_blocks"] = run_blocks
+    try:
+        with _noting_saved() as kept, torch.autocast(device.type, dtype, dtype != torch.float32):
+            backbone(torch.zeros(samples, 3, size, size, device=device))
+    finally:
+        vars(backbone).pop("run_blocks", None)
+    return kept, of_blocks
+
+
+@contextmanager
+def _noting_saved() -> Iterator[list[int]]:
+    """The bytes of each storage that autograd saves. A plan's have no address to tell them by."""
+    sizes: list[int] = []
+    seen: dict[int, torch.UntypedStorage] = {}
+
+    def note(tensor: Tensor) -> None:
+        if id(storage := tensor.untyped_storage()) not in seen:
+            seen[id(storage)] = storage
+            sizes.append(storage.nbytes())
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda _: torch.empty(0)):
+        yield sizes
 
 
 def capacity(device: torch.device) -> float:
