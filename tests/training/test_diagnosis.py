@@ -6,14 +6,19 @@ import json
 import warnings
 from contextlib import closing
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import recognition
 from recognition.errors import SlowPathWarning
 from recognition.jobs.composition import compose_config
 from recognition.training.batches import build_batches, build_dataset
+from recognition.training.callbacks.incidents import Incidents
+from recognition.training.callbacks.progress import Progress
+from recognition.training.callbacks.ranks import RankWatch
 from recognition.training.callbacks.stalls import StallWatch
 from tests.training.runs import metrics, run, settings
 
@@ -88,6 +93,41 @@ def test_a_corrupt_batch_is_recorded_once_with_its_rank_and_images(
 def test_a_healthy_run_says_nothing(ranks, faces, tmp_path):
     assert ranks(2, warnings_of, settings(faces, tmp_path, "train.max_steps=100")) == ["", ""]
     assert not (tmp_path / "incidents.jsonl").exists()
+
+
+class Operators(TorchDispatchMode):
+    """A collective is one, and so is any read of a device's tensor."""
+
+    def __init__(self):
+        super().__init__()
+        self.steps, self.step = set(), None
+
+    def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+        self.steps.add(self.step)
+        return operator(*arguments, **(options or {}))
+
+
+def steps_on_which_watchers_use_tensors(overrides):
+    operators = Operators()
+
+    def observed(on_step):
+        def tell(watcher, run):
+            operators.step = run.step
+            with operators:
+                on_step(watcher, run)
+
+        return tell
+
+    with contextlib.ExitStack() as stack:
+        for watcher in (Progress, RankWatch, Incidents, StallWatch):
+            stack.enter_context(mock.patch.object(watcher, "on_step", observed(watcher.on_step)))
+        run(overrides)
+    return operators.steps
+
+
+def test_watching_costs_no_collective_on_steps_that_log_nothing(ranks, faces, tmp_path):
+    overrides = settings(faces, tmp_path, "train.max_steps=24", "log.every_steps=12")
+    assert ranks(2, steps_on_which_watchers_use_tensors, overrides) == [{12, 24}] * 2
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,8 @@ _FEWEST_STEPS, _REMEMBERED_STEPS = 10, 30
 # A spike lies above every recent step by so many of their usual changes, and by this share.
 _CHANGES, _SHARE = 5.0, 0.1
 _SMALLEST_HEAD_SPIKE = 1.0
-_HARD_SAMPLES = 2  # A healthy batch may hold this many faces that are simply hard.
+# A healthy batch may hold faces that are simply hard: a quarter of a rank's, within these limits.
+_FEWEST_HARD, _MOST_HARD = 2, 8
 _NAMED_IMAGES = 8
 _MOST_ANNOUNCED = 20
 
@@ -88,7 +89,8 @@ class Incidents(Callback):
         findings, usual = _gather(result.evidence), median(self._history(term)[-_FEWEST_STEPS:])
         if term == "head":
             samples = sorted(loss for own in findings for loss in own.losses)
-            if fmean(samples[:-_HARD_SAMPLES] or samples) < (usual + self._limit(term)) / 2:
+            hard = min(max(len(findings[0].losses) // 4, _FEWEST_HARD), _MOST_HARD)
+            if fmean(samples[:-hard] or samples) < (usual + self._limit(term)) / 2:
                 return
             blame = [fmean(own.losses) for own in findings]
         else:
