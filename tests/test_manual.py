@@ -223,7 +223,8 @@ def test_every_option_in_the_prose_exists():
     flags = {flag for parser in parsers for flag in parser._option_string_actions}
     flags |= set(re.findall(r"--[a-z][\w-]*", PAGES["commands.md"]))
     of_docker = {"--shm-size", "--user", "--device", "--ulimit"}
-    of_others = {"--saved-status", "--signals-to-handle", "--signal", "--cpu", *of_docker}
+    of_launchers = {"--saved-status", "--signals-to-handle", "--signal"}
+    of_others = {"--cpu", "--allow-delete", *of_launchers, *of_docker}
     code = " ".join(re.findall(r"`([^`]+)`", prose(MANUAL)))
     assert set(re.findall(r"--[a-z][\w-]*", code)) - flags <= of_others
 

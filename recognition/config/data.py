@@ -11,39 +11,47 @@ from recognition.errors import InputError, check_choice, check_range
 @dataclass(frozen=True)
 class DataConfig:
     root: Any = None
-    """The training set, or a list of sets to mix. It may move, but its content may not change."""
+    """The training set, or a list of sets to mix. Without it, the run trains on the demo."""
     exclude: Any = None
-    """A list of images and people to leave out, or one such list for each set."""
+    """A file that lists images and people to leave out. For a mix, you may give one file for each
+    set."""
     images: Any = None
-    """The folder that a list's paths start in, or one folder for each set."""
+    """If the set is a list: the folder that its paths start in. For a mix, you may give one folder
+    for each set."""
     path_column: str | None = None
-    """A list's column of paths, by its header or by its number from 1."""
+    """If the set is a list: its column of paths, by header or by number from 1."""
     label_column: str | None = None
-    """A list's column of identities, by its header or by its number from 1."""
+    """If the set is a list: its column of labels, by header or by number from 1."""
     labels_from: Any = None
-    """Where a folder or an archive has its people, if that is unclear. Or one for each set."""
+    """Where the labels of a folder or an archive come from: a depth of folders, `parent`, `files`
+    or a table's path. For a mix, you may give one value for each set."""
     same_names: str | None = None
-    """`join` makes one person of a name that stands in several sets, and `apart` makes several."""
+    """What it means if a name occurs in several sets of a mix. With `join` it is one person, and
+    with `apart` it is a different person in each set."""
     weights: list[float] | None = None
     """For each set of a mix, a factor on how often its images are drawn."""
     balance: float = 0.0
-    """0 draws every image equally often, and 1 draws every identity equally often."""
+    """From 0, which draws every image equally often, to 1, which draws every person equally
+    often."""
     images_per_identity: int | None = None
     """K, for batches of P people with K images each. P is `train.batch_size` / K."""
     sampler: dict[str, Any] = field(default_factory=dict)
     """`data.sampler.type` names a class of yours that chooses each step's images."""
     aligned: bool = False
-    """Set it if images that are larger than 112×112 and than the model's input are aligned too."""
+    """Set this to say that the images are aligned faces, although they are larger than 112×112 and
+    than the model's input."""
     workers: int | None = None
-    """Loader processes for each rank. By default there are none on a CPU, and up to 8 on a GPU."""
+    """The number of loader processes for each rank. By default there are none on a CPU, and up to 8
+    on a GPU."""
     cache: str | None = None
-    """Where a host keeps its copy of data from a URL. The default is in `~/.cache/recognition`."""
+    """The folder in which a host keeps its copy of data from a URL. The default is
+    `~/.cache/recognition`."""
     max_unreadable_share: float = 0.01
-    """The run stops if a larger share of the images is unreadable."""
+    """The run stops if more than this share of the images is unreadable."""
     synthetic_classes: int | None = None
-    """With no `data.root`, train on made-up images of this many identities."""
+    """With `data=synthetic`: the number of made-up people."""
     synthetic_images: int = 100_000
-    """How many made-up images there are."""
+    """With `data=synthetic`: the number of made-up images."""
 
     def __post_init__(self) -> None:
         for name in ("root", "exclude", "images"):

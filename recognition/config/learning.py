@@ -15,27 +15,31 @@ class HeadConfig:
     pair_weight: float = 0.0
     """The weight of a loss on pairs of recent faces, which separates look-alikes."""
     sample_rate: float = 1.0
-    """The share of all classes that a step compares with. The batch's own are always among them."""
+    """The share of all centres that a step uses. The centres of the batch's own people are always
+    among them."""
     sampler: dict[str, Any] = field(default_factory=dict)
     """`head.sampler.type` names a class of yours that chooses a step's negative classes."""
     scale: float = 64.0
-    """The factor from cosines to logits."""
+    """The number by which cosines are multiplied to give logits."""
     lr: float | None = None
     """The peak learning rate of the class centres. By default it is `optimizer.lr`."""
     weight_decay: float | None = None
     """The weight decay of the class centres. By default it is `optimizer.weight_decay`."""
     init: str = "normal"
-    """The centres' first values: `normal`, `xavier`, or with a trained model `mean_embedding`."""
+    """How the centres start: `normal`, `xavier`, or `mean_embedding`. The last needs a trained
+    model, and takes the mean embedding of each person's images."""
     keep_centers: bool = True
-    """With `init_from` or `continue_from`, people whom that run knew keep their centres."""
+    """With `init_from` or `continue_from`, people who were in the earlier run keep their
+    centres."""
     sub_centers: int = 1
-    """Centres for each class. 3 helps where some labels are wrong."""
+    """The number of centres for each person. Three help if some labels are wrong."""
     filter_threshold: float | None = None
-    """A cosine to another class above this, such as 0.4, is taken for a wrong label and ignored."""
+    """If an image's cosine to another person's centre is above this, such as 0.4, the labels are
+    taken to be wrong and that cosine counts as 0."""
     margin_warmup_steps: int = 0
     """The margin grows from 0 to its full size over this many steps."""
     state_dtype: str = "fp32"
-    """`bf16` halves the memory of the centres' optimizer state."""
+    """The type of the centres' optimizer state: `fp32`, or `bf16` for half the memory."""
     logit_budget_mb: float = 2048
     """The memory for logits, in MiB. Logits that do not fit are computed twice."""
     fused: bool = True
@@ -65,17 +69,19 @@ class HeadConfig:
 @dataclass(frozen=True)
 class TeacherConfig:
     model: str | None = None
-    """A frozen model whose embeddings the backbone is drawn toward. It may move, but not change."""
+    """A frozen model whose embeddings the backbone learns to match."""
     data: Any = None
-    """The images on which the two models are compared. By default it is the training batch."""
+    """The images on which the backbone is compared with the teacher. They need no labels. The
+    default is the training batch."""
     weight: float = 40.0
     """The weight of the teacher's loss, which is 1 − cosine."""
     batch_size: int = 32
-    """The teacher's images in a step, where they are not the training batch."""
+    """The number of the teacher's images in a step, if they are not the training batch."""
     blend: float = 0.0
     """The share of the teacher's images that are blends of several faces."""
     sees_originals: bool = False
-    """The teacher gets each image before the built-in augmentation. Its loss is then √(1 − cos)."""
+    """The teacher gets each image as it was before the built-in augmentation. The teacher's loss is
+    then √(1 − cosine)."""
 
     def __post_init__(self) -> None:
         check_paths("teacher.data", self.data)

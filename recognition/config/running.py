@@ -14,9 +14,11 @@ class TrainConfig:
     """The run's length. The default is 20 epochs, or 300 steps if that is more. With `pace=fast`
     it is the length of the plain run that is to be matched."""
     max_steps: int | None = None
-    """The run's length in steps. It counts before `train.epochs`, and no pace shortens it."""
+    """The run's length in steps. It overrides `train.epochs`, and `pace=fast` does not shorten
+    it."""
     stop_after_steps: int | None = None
-    """Save and stop at this step, and leave the schedule as it is."""
+    """Save and stop at this step, without changing the schedule. Use it to try a long run
+    briefly."""
     accumulate: int = 1
     """Split each step into this many micro-batches, to save memory."""
     clip_norm: float | None = 5.0
@@ -38,13 +40,14 @@ class TrainConfig:
     freeze_backbone_steps: int = 0
     """Train only the head for this many steps at first."""
     frozen: list[str] = field(default_factory=list)
-    """Patterns of the names of layers that never train, or `batchnorm`."""
+    """The names of layers that never train, with `*` for any text. The word `batchnorm` means all
+    BatchNorm layers."""
     average: float | None = None
     """Keep a moving average of the weights with this decay, such as 0.999."""
     max_skipped_steps: int = 20
     """The run stops after this many steps in a row whose loss or gradient is not finite."""
     timeout_seconds: float = 1800
-    """How long a rank waits for the others."""
+    """How long a rank waits for the other ranks before it gives up."""
 
     def __post_init__(self) -> None:
         check_keys("train", self, "batch_size", at_least=2, at_most=2**20)
@@ -61,13 +64,15 @@ class TrainConfig:
 @dataclass(frozen=True)
 class EvalConfig:
     sets: list[str] | None = None
-    """The verification sets, each as `path` or `name=path`. The demo has its own."""
+    """The verification sets, each as `path` or `name=path`. By default there are none, except in
+    the demo."""
     every_steps: int = 2000
     """Steps between verifications. One also runs at the start and at the end."""
     large_every_steps: int = 0
     """Steps between verifications on IJB and TinyFace. With 0 they run only at the end."""
     all_pairs: bool = False
-    """Also score all pairs of each set of 50 or more known people, and choose `best` by that."""
+    """Also score all pairs of each set that has 50 or more labelled people. If the first set is one
+    of those, its TAR at a FAR of 1e-3 then chooses `best`."""
     batch_size: int = 128
     """The images that a rank embeds at once."""
 
@@ -87,12 +92,14 @@ class CheckpointConfig:
     keep: int = 2
     """How many of the newest checkpoints to keep. The best one is kept too."""
     keep_every_steps: int = 0
-    """Also save at the multiples of this, and keep those checkpoints for good."""
+    """Also save at every multiple of this many steps, and never delete those checkpoints. 0 turns
+    that off."""
     best_metric: str | None = None
     """The figure that chooses `best`, such as `eval/lfw/auc` or one that a callback logs. The
     default is the first set's accuracy."""
     best_direction: str | None = None
-    """`max` or `min`. The default is `min` for a loss, an error or the EER, and otherwise `max`."""
+    """Whether the best value of `checkpoint.best_metric` is its `max` or its `min`. The default is
+    `min` for a loss, an error or the EER, and otherwise `max`."""
 
     def __post_init__(self) -> None:
         check_keys("checkpoint", self, "every_steps", "keep_every_steps", at_least=0)

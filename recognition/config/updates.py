@@ -21,11 +21,14 @@ class OptimizerConfig:
     decay_vectors: bool = True
     """If it is false, biases, norm layers and PReLU slopes get no weight decay."""
     lr_factors: dict[str, Any] = field(default_factory=dict)
-    """Patterns of layer names, as in `train.frozen`, each with a factor on the learning rate."""
+    """Factors on the learning rate of single layers, as in `optimizer.lr_factors.layer1=0.5`. Name
+    the layers as in `train.frozen`."""
     type: str | None = None
-    """Any `torch.optim.Optimizer`, for the backbone. The head keeps that of `optimizer=`."""
+    """Any `torch.optim.Optimizer` class, to train the backbone with. The head keeps the optimizer
+    that `optimizer=` chooses."""
     arguments: dict[str, Any] = field(default_factory=dict)
-    """The further arguments of that class. `optimizer.KEY` is short for one of them."""
+    """Further arguments for the class in `optimizer.type`. You can also write each one as
+    `optimizer.KEY`."""
 
     def __post_init__(self) -> None:
         check_keys("optimizer", self, "lr", "weight_decay", at_least=0, at_most=HUGE)
@@ -113,7 +116,8 @@ class PolynomialConfig(CosineConfig):
 class StepConfig(ScheduleConfig):
     name: str = "step"
     milestones: list[float] | None = None
-    """For `step`: the epochs at which the learning rate drops. By default, 50%, 75% and 90%."""
+    """For `step`: the epochs at which the learning rate drops. By default it drops at 50%, 75% and
+    90% of the run."""
     gamma: float = 0.1
     """For `step`: the factor on the learning rate at each milestone."""
 

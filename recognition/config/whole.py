@@ -25,33 +25,38 @@ from recognition.errors import InputError, check_range
 @dataclass(frozen=True)
 class Config:
     name: str = "default"
-    """The first part of the default `output_dir`. A recipe sets its own name."""
+    """The start of the default `output_dir`'s name. Each recipe sets its own."""
     seed: int = 0
-    """All randomness derives from it."""
+    """The seed from which every random number of the run is derived."""
     output_dir: str | None = None
     """The run's folder or URL. The default is `runs/<name>-<hash>`, where the hash covers the data
-    and the settings that must match."""
+    and the fixed settings. So a command with other settings gets another folder."""
     init_from: str | None = None
-    """A model to fine-tune."""
+    """A trained model whose backbone the run starts from, as in fine-tuning."""
     continue_from: str | None = None
-    """A run or a checkpoint, ours or arcface_torch's, whose whole state this new run takes."""
+    """A run or a checkpoint, ours or arcface_torch's. The new run takes over its weights, centres,
+    optimizer state and step."""
     allow_code: list[str] = field(default_factory=list)
-    """The classes that `init_from` and `teacher.model` may name. `--allow-code` sets it."""
+    """Classes of yours that the models in `init_from` and `teacher.model` are allowed to import.
+    `--allow-code` sets this key."""
     data: DataConfig = MISSING
     augmentation: dict[str, Any] = field(default_factory=lambda: dict(AUGMENTATION))
-    """`augmentation.type` names a class of yours. The built-in operations follow it."""
+    """`augmentation.type` names an augmentation class of yours. It runs before the built-in
+    operations."""
     backbone: dict[str, Any] = MISSING
-    """`backbone.type` names a network of yours. `--cfg` shows the keys of each built-in one."""
+    """`backbone=` chooses a built-in network, and `backbone.type` names a class of yours."""
     margin: dict[str, Any] = MISSING
-    """`margin.type` names the margin's class. The further keys are its arguments."""
+    """`margin=` chooses a built-in margin, and `margin.type` names a class of yours. The other keys
+    are the margin's arguments."""
     optimizer: OptimizerConfig = MISSING
     schedule: ScheduleConfig = MISSING
     pace: PaceConfig = field(default_factory=PaceConfig)
     adapter: AdapterConfig = MISSING
     loss: dict[str, Any] = field(default_factory=lambda: dict(LOSS))
-    """`loss.type` names a term of the loss of your own, and `loss.weight` is its weight."""
+    """`loss.type` names a class of yours that adds a term to the loss. `loss.weight` is that term's
+    weight, which is 1 by default."""
     callbacks: dict[str, Any] = field(default_factory=dict)
-    """`callbacks.NAME.type` names a callback of yours."""
+    """`callbacks.NAME.type` names a callback class of yours. You choose NAME."""
     teacher: TeacherConfig = field(default_factory=TeacherConfig)
     head: HeadConfig = field(default_factory=HeadConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
