@@ -73,19 +73,26 @@ class _Command:
         self.add("--allow-code", "MODULE.CLASS", meaning, action="append", default=[])
 
     def takes_device(self) -> None:
-        self.add("--device", None, _DEFAULT, choices=("auto", "cpu", "cuda"), default="auto")
+        meaning = "where the model runs; the default, auto, takes a GPU if there is one"
+        self.add("--device", None, meaning, choices=("auto", "cpu", "cuda"), default="auto")
 
     def runs_model(self) -> None:
         self.takes_model()
         self.takes_device()
-        self.add("--batch-size", "N", _DEFAULT, _positive, default=64)
+        self.add("--batch-size", "N", f"images to embed at once; {_DEFAULT}", _positive, default=64)
         self.flag("--no-flip", "do not add the mirror image's embedding")
 
     def takes_lists(self, labels: bool = True) -> None:
         self.add("--images", "FOLDER", "the folder that a list's paths start in", dest="folder")
-        self.add("--path-column", "COLUMN", "a list's paths, by header or by number from 1")
+        self.add(
+            "--path-column", "COLUMN", "a list's column of paths, by header or by number from 1"
+        )
         if labels:
-            self.add("--label-column", "COLUMN", "likewise, its identities")
+            self.add(
+                "--label-column",
+                "COLUMN",
+                "a list's column of labels, by header or by number from 1",
+            )
             self.add("--labels-from", "CHOICE", _LABELS_FROM)
 
     def takes_aligned(self) -> None:
@@ -93,7 +100,12 @@ class _Command:
 
     def detects(self) -> None:
         self.takes_aligned()
-        self.add("--detector", "FILE", "detect with this copy of YuNet, and fetch none", _path)
+        self.add(
+            "--detector",
+            "FILE",
+            "use this file of the YuNet detector, and do not download it",
+            _path,
+        )
 
     def may_detect(self) -> None:
         self.detects()
@@ -101,12 +113,12 @@ class _Command:
         self.add("--landmarks", "FILE", "align each image by its line `image x1 y1 ... x5 y5`")
 
     def takes_workers(self) -> None:
-        self.add("--workers", "N", "default: one for each core", int)
+        self.add("--workers", "N", "images to work on in parallel; default: one for each core", int)
 
     def rewrites(self, source: str, destination: str) -> None:
         self.add("source", "SOURCE", source)
         self.add("destination", "DEST", destination, _resolved)
-        self.add("--exclude", "FILE", "an exclusion list")
+        self.add("--exclude", "FILE", "a list of images and people to leave out")
         self.takes_lists()
 
 
@@ -138,17 +150,18 @@ def _answering(group: Any) -> None:
     ):
         command.runs_model()
         command.detects()
-        command.add("--threshold", "COSINE", "default: the model's", _within(-1, 1))
-        meaning += ", or the lowest that the evidence supports"
+        about = "faces above this cosine are one person; by default it is chosen to meet --far"
+        command.add("--threshold", "COSINE", about, _within(-1, 1))
+        meaning += ", or the lowest that the calibration can prove"
         command.add("--far", "RATE", meaning, _within(1e-9, 0.5))
     compare.add("photos", "PHOTO", "two photographs", nargs=2)
     identify.add("sets", "PHOTO", "photographs", nargs="+")
     meaning = "a folder for each person, a list, or the output of `embed`"
     identify.add("--gallery", "PEOPLE", meaning, required=True)
     identify.add("--gallery-model", "MODEL", "the model that embeds the gallery, or has done so")
-    meaning = "enrol no face below this; default: 0.25, unless most faces are"
+    meaning = "enrol no face of lower quality; default: 0.25, unless most faces are below that"
     identify.add("--min-quality", "Q", meaning, _within(0, 1))
-    identify.add("--json", "FILE", "write the answers", _path)
+    identify.add("--json", "FILE", "write the answers as JSON", _path)
     identify.takes_lists()
 
     summary = "write an embedding for each image"
@@ -157,7 +170,7 @@ def _answering(group: Any) -> None:
     )
     embed.runs_model()
     embed.add("sets", "IMAGES", "folders, lists, RecordIO or images", nargs="+")
-    meaning = "gets paths, embeddings, norms, quality and model; a folder gets them as .npy files"
+    meaning = "the file to write the arrays to, or a new folder to get them as .npy files"
     embed.add("--out", "FILE.npz", meaning, _path, required=True)
     embed.takes_lists(labels=False)
     embed.may_detect()
@@ -176,11 +189,15 @@ def _judging(group: Any) -> None:
     command.flag("--all-pairs", "score every pair of each SET's labelled images")
     command.flag("--one-to-many", "run the 1:N protocol of each IJB folder, in place of its 1:1")
     command.add("--gallery", "LIST", "labelled images to search, or the output of `embed`")
-    command.add("--gallery-model", "MODEL", "embeds the gallery, or the first image of each pair")
+    command.add(
+        "--gallery-model",
+        "MODEL",
+        "another model, which embeds the gallery or the first image of each pair",
+    )
     command.add("--probes", "LIST", "labelled images to search for")
-    command.add("--json", "FILE", "write every figure", _path)
+    command.add("--json", "FILE", "write every figure as JSON", _path)
     command.add("--report", "FILE", "write an HTML page", _path)
-    command.add("--table", "FILE", "write models × sets as .md, .tex or .csv", _path)
+    command.add("--table", "FILE", "write a table of models and sets, as .md, .tex or .csv", _path)
     meaning = "put photographs and names in the report; default: no"
     command.parser.add_argument("--faces", action=argparse.BooleanOptionalAction, help=meaning)
     command.takes_lists()
@@ -189,8 +206,8 @@ def _judging(group: Any) -> None:
     summary = "list training runs, with the settings that differ beside the results"
     command = _Command(group, "runs", "figures.list_runs", summary, csv=REPORT, plot=FILE)
     command.add("folders", "FOLDER", "a run, or a folder above runs; or the URL of one", nargs="+")
-    command.add("--csv", "FILE.csv", "the table, with every figure", _path)
-    command.add("--plot", "FILE.png", "the runs' curves, in one picture", _path)
+    command.add("--csv", "FILE.csv", "write the table, with every figure", _path)
+    command.add("--plot", "FILE.png", "draw the runs' curves in one picture", _path)
 
 
 def _converting(group: Any) -> None:
@@ -200,10 +217,17 @@ def _converting(group: Any) -> None:
     )
     command.parser.epilog = "The network gets (pixel - mean) / std, for pixels from 0 to 255."
     command.takes_model("source", "SOURCE")
-    command.add("dest", "DEST", "a folder; for ONNX, an .onnx file", _path)
-    command.add("--color-order", None, "default: the makers'", str.lower, choices=("rgb", "bgr"))
+    command.add("dest", "DEST", "the folder to write, or an .onnx file for an ONNX model", _path)
+    command.add(
+        "--color-order",
+        None,
+        "the order that the network wants; default: its makers'",
+        str.lower,
+        choices=("rgb", "bgr"),
+    )
     for name in ("--mean", "--std"):
-        command.add(name, "LEVEL", "of red, green and blue, from 0 to 255", float, nargs=3)
+        meaning = f"the {name[2:]} of red, green and blue, in pixel levels from 0 to 255"
+        command.add(name, "LEVEL", meaning, float, nargs=3)
     command.add("--calibrate", "SET", f"{_CALIBRATE}; it also settles unknown pixels")
     command.takes_aligned()
 
@@ -212,11 +236,17 @@ def _converting(group: Any) -> None:
         group, "export", "models.export_model", summary, out=FILE, bundle=Folder("bundle")
     )
     command.takes_model()
-    meaning = "default: onnx, unless FILE ends in .pt or .pth"
+    meaning = "the file's format; default: onnx, unless FILE ends in .pt or .pth"
     command.add("--format", None, meaning, choices=("onnx", "arcface-torch"))
     command.add("--out", "FILE", "the file to write", _path)
     command.add("--bundle", "FOLDER", "write the model with all that an app needs", _path)
-    command.add("--opset", "N", "default: 18, or an ONNX file's own", int, choices=range(13, 22))
+    command.add(
+        "--opset",
+        "N",
+        "the ONNX opset, from 13 to 21; default: 18, or an ONNX file's own",
+        int,
+        choices=range(13, 22),
+    )
     command.add("--batch", "N", "fix the batch size; default: any", _positive)
     command.flag("--fp16", "store the weights in half the space")
     meaning = "write the file even if this runtime gets it wrong; may be repeated"
@@ -241,7 +271,7 @@ def _planning(group: Any) -> None:
     command.add("--speed", "RATE", meaning, _within(0.001, 1e9))
     command.add("--config-name", "FILE", "the settings to start from, as for train.py")
     command.add("--config-dir", "FOLDER", "a folder with more options for the groups", _path)
-    command.add("--json", "FILE", "write every figure", _path)
+    command.add("--json", "FILE", "write every figure as JSON", _path)
 
 
 def _rewriting_sets(group: Any) -> None:
@@ -261,7 +291,7 @@ def _rewriting_sets(group: Any) -> None:
 
     summary = "write a set as InsightFace RecordIO, aligning it if asked"
     command = _Command(group, "pack", "sets.pack_set", summary, destination=Folder("pack"))
-    command.rewrites(_ANY_SET, "a folder")
+    command.rewrites(_ANY_SET, "the folder to write")
     command.may_detect()
     command.add("--size", "PIXELS", "the side to resize or align to", int)
     command.flag("--lossless", "store changed images as PNG instead of JPEG")
@@ -271,26 +301,32 @@ def _rewriting_sets(group: Any) -> None:
 
     summary = "divide a set by person, into DEST/train, DEST/validation and DEST/test"
     command = _Command(group, "split", "sets.split_set", summary, destination=Folder("split"))
-    command.rewrites(_SET, "a folder")
+    command.rewrites(_SET, "the folder to write")
     for name in ("--validation", "--test"):
-        command.add(name, "SHARE", f"of the people; {_DEFAULT}", _within(0, 1), default=0.1)
-    command.add("--seed", "N", _DEFAULT, int, default=0)
+        meaning = f"the share of the people for the {name[2:]} set; {_DEFAULT}"
+        command.add(name, "SHARE", meaning, _within(0, 1), default=0.1)
+    command.add("--seed", "N", f"the random seed; {_DEFAULT}", int, default=0)
     command.takes_workers()
 
     summary = "draw a balanced ten-fold verification set"
     command = _Command(group, "pairs", "sets.draw_set", summary, destination=FILE)
-    command.rewrites(_SET, "a .bin, or else a pair list")
-    command.add("--pairs", "N", "a multiple of 20; default: up to 6000", int)
-    command.add("--seed", "N", _DEFAULT, int, default=0)
+    command.rewrites(_SET, "the file to write: a .bin, or with any other suffix a pair list")
+    command.add("--pairs", "N", "the number of pairs, a multiple of 20; default: up to 6000", int)
+    command.add("--seed", "N", f"the random seed; {_DEFAULT}", int, default=0)
 
 
 def _sorting_faces(group: Any) -> None:
     summary = "write the same tree of names, with the aligned face of each photograph"
     command = _Command(group, "align", "faces.align_faces", summary, destination=Folder("align"))
-    command.parser.epilog = "The same command carries a stopped job on, and follows changes."
-    command.add("photos", "PHOTOS", "a folder, with one for each person", _path)
-    command.add("destination", "DEST", "a folder", _resolved)
-    command.takes_model("--model", help=f"choose the face most like its folder's; {_MODEL}")
+    command.parser.epilog = "Run it again to resume it, or after the sources have changed."
+    command.add(
+        "photos", "PHOTOS", "a folder that has a folder of photographs for each person", _path
+    )
+    command.add("destination", "DEST", "the folder to write the faces to", _resolved)
+    command.takes_model(
+        "--model",
+        help="among several faces, this model picks the one most like that person's others",
+    )
     command.takes_device()
     command.detects()
     command.takes_workers()
@@ -299,19 +335,19 @@ def _sorting_faces(group: Any) -> None:
     command = _Command(group, "cluster", "faces.cluster_faces", summary, out=FILE)
     command.runs_model()
     command.add("images", "IMAGES", "a folder, or a list of paths")
-    meaning = "a list of path,label; FILE.html gets the groups' pictures"
+    meaning = "the list of paths and labels to write; FILE.html gets the groups' pictures"
     command.add("--out", "FILE.csv", meaning, _path, required=True)
-    meaning = "groups join while their mean cosine is above this; default: from the model's"
+    meaning = "join groups whose mean cosine is above this; default: from stored thresholds"
     command.add("--threshold", "COSINE", meaning, _within(-1, 1))
     command.takes_lists(labels=False)
     command.may_detect()
 
     summary = "make one clean training set of one or more dirty ones"
     command = _Command(group, "merge", "faces.merge_faces", summary, out=Folder("merge"))
-    command.parser.epilog = "The same command carries a stopped job on, and follows changes."
+    command.parser.epilog = "Run it again to resume it, or after the sources have changed."
     command.runs_model()
     command.add("sets", "SET", _ANY_SET, nargs="+")
-    command.add("--out", "DEST", "a folder, for the packed set", _resolved, required=True)
+    command.add("--out", "DEST", "the folder to write the packed set to", _resolved, required=True)
     meaning = "test sets, whose people are dropped"
     command.add("--against", "SET", meaning, nargs="+", action="extend", default=[])
     command.add("--decisions", "FILE", "changed rows of DEST/decisions.csv; they are remembered")
@@ -324,12 +360,12 @@ def _sorting_faces(group: Any) -> None:
     command.add("source", "SOURCE", "a training set")
     meaning = "verification sets whose people should not be trained on"
     command.add("--against", "SET", meaning, nargs="+", action="extend", default=[])
-    command.add("--out", "FOLDER", _DEFAULT, _resolved, default="audit")
-    meaning = "exclude an image that is this much nearer to another identity; default: as merge"
+    command.add("--out", "FOLDER", f"the folder to write; {_DEFAULT}", _resolved, default="audit")
+    meaning = "exclude images that are this much nearer to another person, and overrule the audit"
     command.add("--margin", "COSINE", meaning, _within(-2, 2))
-    meaning = "take two identities above this cosine for one person; default: as merge"
+    meaning = "take two labels above this cosine for one person, and overrule the audit"
     command.add("--same-person", "COSINE", meaning, _within(-1, 1))
-    meaning = f"rows in each list, unless more are excluded; {_DEFAULT}"
+    meaning = f"the number of rows in each list, unless more are excluded; {_DEFAULT}"
     command.add("--top", "N", meaning, _positive, default=10_000)
     command.takes_lists()
     command.takes_aligned()
