@@ -114,7 +114,7 @@ def import_extra(module: str, extra: str) -> ModuleType:
     except ImportError as error:
         raise InputError(
             f"{module} cannot be imported ({error}). It comes with the '{extra}' extra: "
-            f'run pip install ".[{extra}]" in the checkout.'
+            f'run pip install -e ".[{extra}]" in the checkout.'
         ) from error
 
 

@@ -1,3 +1,4 @@
+# arcface_torch's r100: a residual network of 100 layers.
 name: iresnet100
 embedding_dim: 512
 image_size: 112

@@ -1,3 +1,4 @@
+# arcface_torch's r18: a residual network of 18 layers.
 name: iresnet18
 embedding_dim: 512
 image_size: 112

@@ -1,3 +1,4 @@
+# arcface_torch's r200: a residual network of 200 layers.
 name: iresnet200
 embedding_dim: 512
 image_size: 112

@@ -1,3 +1,4 @@
+# arcface_torch's r34: a residual network of 34 layers.
 name: iresnet34
 embedding_dim: 512
 image_size: 112

@@ -1,3 +1,4 @@
+# arcface_torch's r50: a residual network of 50 layers.
 name: iresnet50
 embedding_dim: 512
 image_size: 112

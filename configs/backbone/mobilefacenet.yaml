@@ -1,3 +1,4 @@
+# arcface_torch's MobileFaceNet, for phones and other small devices.
 name: mobilefacenet
 embedding_dim: 512
 image_size: 112

@@ -1,4 +1,4 @@
-# Needs the timm extra.
+# Any network of the timm library. It needs the timm extra.
 name: timm
 embedding_dim: 512
 image_size: 112

@@ -1,3 +1,4 @@
+# arcface_torch's base vision transformer.
 name: vit_b
 embedding_dim: 512
 image_size: 112

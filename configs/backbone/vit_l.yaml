@@ -1,3 +1,4 @@
+# arcface_torch's large vision transformer.
 name: vit_l
 embedding_dim: 512
 image_size: 112

@@ -1,3 +1,4 @@
+# arcface_torch's small vision transformer.
 name: vit_s
 embedding_dim: 512
 image_size: 112

@@ -1,3 +1,4 @@
+# arcface_torch's tiny vision transformer.
 name: vit_t
 embedding_dim: 512
 image_size: 112

@@ -1,3 +1,4 @@
+# AdamW, which vision transformers need.
 defaults: [base_adam, _self_]
 
 name: adamw

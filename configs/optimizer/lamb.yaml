@@ -1,3 +1,4 @@
+# LAMB, for very large batches.
 defaults: [base_adam, _self_]
 
 name: lamb

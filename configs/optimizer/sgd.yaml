@@ -1,3 +1,4 @@
+# SGD with momentum, as most published recipes have it.
 defaults: [base_sgd, _self_]
 
 lr: 0.04

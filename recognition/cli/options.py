@@ -26,7 +26,9 @@ def if_larger(arguments: argparse.Namespace) -> str | None:
     if arguments.aligned:
         return None
     how = (
-        "Give --detect or --landmarks" if "detect" in arguments else "Run `recognition data align`"
+        "Give --detect or --landmarks"
+        if "detect" in arguments
+        else "Run `recognition data align PHOTOS OUT`"
     )
     return f"{how} to align the faces. If they are aligned already, give --aligned."
 

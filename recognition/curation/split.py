@@ -33,7 +33,9 @@ def split(
     """Pack a folder in `destination` for each share of the people above 0, and train."""
     rows = thumbnails(dataset, workers)
     if not rows.any():
-        raise InputError(f"No image of {dataset.source} is readable. Run `recognition data check`.")
+        raise InputError(
+            f"No image of {dataset.source} is readable. `recognition data check SET` says why."
+        )
     if not (is_readable := rows.max(axis=1) > 0).all():
         logger.warning(
             f"{np.count_nonzero(~is_readable):,} unreadable or black image(s) are left out, such "

@@ -122,7 +122,7 @@ def warn_if_unaligned(sets: Iterable[ImageSet], detector: FaceDetector | None = 
             logger.warning(
                 f"The faces in {images.source} are not aligned: in {count} of {len(offsets)} "
                 "sampled images they lie far from the template. That costs much accuracy. "
-                "`recognition data align` aligns them."
+                "`recognition data align PHOTOS OUT` aligns them."
             )
             has_warned = True
     return has_warned

@@ -77,9 +77,9 @@ class OpenedModel:
         if self.facts.pixels_are_assumed and gives_all_alike(self.network):
             raise InputError(
                 f"{self.path} gives nearly the same embedding for every face, with "
-                f"{self.network.pixels}. Check that it is a trained face model. If so, give its "
-                "makers' file to `recognition import`, with their --mean and --std or with "
-                "--calibrate SET."
+                f"{self.network.pixels}. Check that it is a trained face model. If so, state "
+                "its makers' pixels: `recognition import FILE OUT --mean R G B --std R G B`. Or "
+                "find them from labelled faces: `recognition import FILE OUT --calibrate SET`."
             )
 
     def digest(self) -> str:
@@ -194,8 +194,8 @@ def open_model(
     if is_assumed and warn:
         remark(
             f"The pixels that {model} takes are assumed, so it gets {network.pixels}. To settle "
-            "them, give its makers' file to `recognition import --calibrate SET`, or to "
-            "`recognition import --color-order ORDER --mean R G B --std R G B`."
+            "them, run `recognition import FILE OUT --calibrate SET` on its makers' file, or "
+            "`recognition import FILE OUT --color-order ORDER --mean R G B --std R G B`."
         )
     return opened
 

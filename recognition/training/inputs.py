@@ -239,8 +239,8 @@ def _check_sizes(images: ImageSet, config: Config, inputs: Inputs) -> None:
             if isinstance(size, tuple) and may_be_photograph(size, wanted):
                 doubt = (
                     f"{images.describe(index)} is {size[0]}×{size[1]}, so it may be a whole "
-                    "photograph and not an aligned face. `recognition data align` aligns "
-                    "photographs. If they are aligned already, set data.aligned=true."
+                    "photograph and not an aligned face. `recognition data align PHOTOS OUT` "
+                    "aligns photographs. If they are aligned already, set data.aligned=true."
                 )
                 if config.init_from or inputs.teaching:
                     raise InputError(doubt)

@@ -245,8 +245,8 @@ class TrainingBatches:
             raise InputError(
                 f"{len(unreadable):,} of the {seen:,} images read so far from "
                 f"{self.dataset.source} are unreadable, more than max_unreadable_share = {share:g} "
-                "allows. `recognition data check` lists them all; mend or exclude them, or raise "
-                f"the share. The first: {next(iter(unreadable.values()))}"
+                "allows. `recognition data check SET` lists them all; mend or exclude them, or "
+                f"raise the share. The first: {next(iter(unreadable.values()))}"
             )
 
 

@@ -132,7 +132,7 @@ def _check_balance(pairs: Sequence[ListedPair], path: Path) -> None:
     doubt = (
         f"{path} has no labels, so each two lines are taken for a pair, but "
         f"{sum(pair.same for pair in pairs):,} of the {len(pairs):,} pairs are genuine, not half. "
-        "If it is a list of images, draw pairs from it with `recognition data pairs`."
+        "If it is a list of images, draw pairs from it: `recognition data pairs SET OUT`."
     )
     if len(pairs) >= 10 and _is_by_person(pairs):
         raise InputError(doubt)

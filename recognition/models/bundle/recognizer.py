@@ -194,6 +194,10 @@ def main() -> None:
         for path in arguments.photos:
             faces = gallery.identify(read(path))
             print(json.dumps({"photo": path, "threshold": gallery.threshold, "faces": faces}))
+        if gallery.threshold is None:
+            parser.exit(
+                1, "Nobody is named, as no threshold suits this gallery. Give --threshold.\n"
+            )
     except ValueError as error:
         parser.error(str(error))
 

@@ -43,15 +43,17 @@ class FineTuningReport(Callback):
     def on_end(self, run: Run) -> None:
         if not (run.is_finished and self._baseline.state_dict()):
             return
-        for holds, words in self._baseline.verdicts(self._witnesses(run)):
-            logger.log(logging.INFO if holds else logging.WARNING, words)
         folder = run.logs.folder
-        if self._best.step == 0 and better_than_last(folder.path):
+        keeps_start = self._best.step == 0 and better_than_last(folder.path)
+        if keeps_start:
             logger.info(
                 f"{folder.best} is still the starting model. No step gained on the deciding "
                 "set by more than luck could, without losing on another. That takes a clear gain "
-                "on seven people or more."
+                "on seven people or more. The run's name means the starting model, so your "
+                f"galleries and thresholds hold. What follows is only about {folder.model}."
             )
+        for holds, words in self._baseline.verdicts(self._witnesses(run)):
+            logger.log(logging.INFO if holds or keeps_start else logging.WARNING, words)
 
     def _is_proven(self) -> bool:
         embeddings = self._verification.embeddings
