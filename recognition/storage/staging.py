@@ -23,7 +23,7 @@ from recognition.storage.store import Entry
 from recognition.terminal import amount, progress
 
 logger = logging.getLogger(__name__)
-RANGE_BYTES = 16 * 2**20
+RANGE_BYTES = 64 * 2**20
 _THREADS = 8
 _LOCKS = 4096  # Ranges share them, so that millions of images do not leave millions of locks.
 _ANNOUNCED_BYTES = 2**20

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Self
 
 from recognition import train
+from recognition.storage import staging
 from scripts.checks.bucket_server import servers
 
 # The ranks are forked from a server that has these, which spares each start ten seconds.
@@ -26,6 +27,7 @@ def be_rank(home: Path, environment: dict[str, str], overrides: Sequence[str], l
     home.mkdir(parents=True)
     os.chdir(home)
     os.environ.update(environment, HOME=str(home), XDG_CACHE_HOME=str(home / "cache"))
+    staging.RANGE_BYTES = 16 * 2**20  # So that a small set, too, comes in several ranges.
     sys.exit(train.main(overrides))
 
 
