@@ -8,6 +8,7 @@ import logging
 import math
 from collections import deque
 from collections.abc import Mapping, Sequence
+from heapq import nlargest
 from itertools import pairwise
 from statistics import fmean, median
 from typing import Any, NamedTuple
@@ -21,7 +22,7 @@ from recognition.training.step.results import Evidence, StepResult
 
 logger = logging.getLogger(__name__)
 _FEWEST_STEPS, _REMEMBERED_STEPS = 10, 30
-# A spike lies above every recent step by so many of their usual changes, and by this share.
+# A spike lies above the recent steps by so many of their usual changes, and by this share.
 _CHANGES, _SHARE = 5.0, 0.1
 _SMALLEST_HEAD_SPIKE = 1.0
 # A healthy batch may hold faces that are simply hard: a quarter of a rank's, within these limits.
@@ -74,9 +75,10 @@ class Incidents(Callback):
         change = median(abs(after - before) for before, after in pairwise(history))
         level = median(history[-_FEWEST_STEPS:])
         rise = max(_CHANGES * change, _SHARE * abs(level))
-        if term == "head":
-            rise = max(rise, _SMALLEST_HEAD_SPIKE)
-        return max(history[-_FEWEST_STEPS:]) + rise if term != "head" else level + rise
+        highest, second = nlargest(2, history[-_FEWEST_STEPS:])
+        if term == "head":  # One corrupt batch must not hide the next.
+            return second + max(rise, _SMALLEST_HEAD_SPIKE)
+        return highest + rise
 
     def _spiking_term(self, losses: Mapping[str, float]) -> str | None:
         if len(self._recent) < _FEWEST_STEPS:
