@@ -107,7 +107,7 @@ class StallWatch(Callback):
             "All faces are being drawn together. Set margin.straight_through=true."
             if is_drawn_together
             else f"Try an optimizer.lr ten times above or below {self._config.optimizer.lr:g}. "
-            "If that does not help, check the labels with `recognition data audit MODEL SET --out DIR`."
+            "If that does not help, check the labels with `recognition data audit MODEL SET`."
         )
         return (
             f"Since step {first.step:,} the loss has stayed near {latest.loss:.3g}, and the "
