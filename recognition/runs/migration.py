@@ -54,7 +54,9 @@ REMOVED_KEYS = ("augmentation.batched",)
 # Up to ee93380, a margin had the exact gradient unless this key was true. These had no such key.
 GRADIENT_KEY = "margin.straight_through"
 _KEYLESS_MARGINS = ("SphereFace", "AdaFace", "ElasticFace", "MagFace", "CurricularFace")
-# In a manifest. It is true, or missing, if the run began when the exact gradient was the default.
+# head.scale in experiment=small: today, and up to ee93380.
+SMALL_SCALE, EARLIER_SMALL_SCALE = 20.0, 32.0
+# In a manifest. It is true, or missing, if the run began with those earlier defaults.
 EARLIER_DEFAULTS = "has_earlier_defaults"
 
 
@@ -107,6 +109,11 @@ def began_with_exact_gradient(manifest: Mapping[str, Any]) -> bool:
     """Whether it did so by default. A command that leaves the gradient open resumes such a run."""
     is_exact = manifest.get("settings", {}).get(GRADIENT_KEY) is False
     return is_exact and manifest.get(EARLIER_DEFAULTS, True)
+
+
+def began_with_earlier_scale(manifest: Mapping[str, Any]) -> bool:
+    has_it = manifest.get("settings", {}).get("head.scale") == EARLIER_SMALL_SCALE
+    return has_it and manifest.get(EARLIER_DEFAULTS, True)
 
 
 class DataRules(NamedTuple):

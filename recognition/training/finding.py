@@ -11,7 +11,10 @@ from recognition.data import FaceDataset
 from recognition.runs.claiming import RunPlace
 from recognition.runs.fingerprints import DATA_FINGERPRINT, TEACHER_DIGEST
 from recognition.runs.migration import (
+    EARLIER_SMALL_SCALE,
+    SMALL_SCALE,
     as_first_read,
+    began_with_earlier_scale,
     began_with_exact_gradient,
     default_output_dir,
 )
@@ -56,11 +59,21 @@ def _with_teachers_pixels(config: Config, inputs: Inputs) -> Inputs:
 
 
 def _stored_settings(config: Config, inputs: Inputs) -> dict[str, Any]:
-    settled, _ = with_gradient(config, inputs)
+    settled, _ = with_defaults_as_begun(config, inputs)
     return place_of(settled, inputs).newest_manifest().get("settings", {})
 
 
-def with_gradient(config: Config, inputs: Inputs) -> tuple[Config, bool]:
+def with_defaults_as_begun(config: Config, inputs: Inputs) -> tuple[Config, bool]:
+    """With the stored run's defaults, and whether those are an earlier release's."""
+    if config.head.scale == SMALL_SCALE and not config.states("head.scale"):
+        rescaled = replace(config, head=replace(config.head, scale=EARLIER_SMALL_SCALE))
+        earlier, _ = _with_gradient(rescaled, inputs)
+        if began_with_earlier_scale(place_of(earlier, inputs).newest_manifest()):
+            return earlier, True
+    return _with_gradient(config, inputs)
+
+
+def _with_gradient(config: Config, inputs: Inputs) -> tuple[Config, bool]:
     """With the margin's gradient settled, and whether that is an earlier release's default."""
     if config.margin.get("straight_through") is not None or not has_gradient_choice(config.margin):
         return config, False

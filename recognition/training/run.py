@@ -41,7 +41,7 @@ from recognition.training.callback import Line
 from recognition.training.callbacks.users import UsersCallbacks
 from recognition.training.callbacks.wiring import all_callbacks
 from recognition.training.continuation import inherit_best, open_source, parent_of, take_over
-from recognition.training.finding import as_begun_with, place_of, with_gradient
+from recognition.training.finding import as_begun_with, place_of, with_defaults_as_begun
 from recognition.training.inputs import (
     Inputs,
     agreed_settings,
@@ -96,7 +96,7 @@ def train(
         choices = {"train.device": device.type, "train.precision": str(dtype)}
         check_ranks_agree(choices | {"callbacks": list(users)})
         inputs = as_begun_with(config, open_inputs(config, has_callbacks=bool(users)))
-        config, has_earlier_defaults = with_gradient(config, inputs)
+        config, has_earlier_defaults = with_defaults_as_begun(config, inputs)
         # Named before init_from is read, so that a run is found again without that model.
         place = place_of(config, inputs)
         if config.continue_from:

@@ -136,6 +136,25 @@ def test_the_runs_of_ee93380_end_with_the_gradient_that_they_began_with(
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-5)
 
 
+@pytest.mark.parametrize("straight_through", [False, True])
+def test_the_small_recipe_resumes_with_the_scale_that_it_began_with(
+    faces, tmp_path, monkeypatch, capsys, straight_through
+):
+    monkeypatch.chdir(tmp_path)
+    command = [*TINY_NET, "experiment=small", "backbone=small", f"data.root={faces}"]
+    command += ["train.max_steps=3", "train.batch_size=8"]
+    command += ["margin.straight_through=true"] if straight_through else []
+    as_it_was = ["head.scale=32", f"margin.straight_through={straight_through}"]
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr("recognition.training.run.EARLIER_DEFAULTS", "absent")
+        assert main([*command, *as_it_was, "train.stop_after_steps=1"]) == 0
+    assert main([*command, "train.stop_after_steps=2"]) == main(command) == 0
+    assert "Resuming from step 2." in capsys.readouterr().out
+    assert main([*command, "seed=1"]) == 0
+    written = [path.read_text() for path in Path("runs").glob("*/config.yaml")]
+    assert sorted("scale: 20.0" in text for text in written) == [False, True]
+
+
 def test_a_new_run_with_the_exact_gradient_is_not_the_default_one(stopped):
     shutil.rmtree(stopped)
     assert main([*COMMAND, "margin.straight_through=false"]) == main(COMMAND) == 0
