@@ -83,7 +83,8 @@ class ScheduleConfig:
     warmup_epochs: float | None = None
     """The learning rate rises to its peak over these epochs. The default is a tenth of the run."""
     min_warmup_steps: int = 0
-    """The learning rate takes at least this many steps to reach its peak, even in a short run."""
+    """The learning rate rises no faster than in a warm-up of this many steps. The decay does not
+    wait for that, so a short run may stay below the peak."""
 
     def __post_init__(self) -> None:
         check_keys("schedule", self, "warmup_epochs", "min_warmup_steps", at_least=0, at_most=HUGE)

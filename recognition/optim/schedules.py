@@ -39,9 +39,11 @@ class Schedule:
             return self.gamma ** sum(step >= milestone for milestone in self.milestones)
         start = max(self.warmup_steps, self.decay_start)
         done = min(1, max(0, step - start) / max(1, self.total_steps - start))
-        left = (
-            (1 + math.cos(math.pi * done)) / 2
-            if self.name == "cosine"
-            else (1 - done) ** self.power
-        )
+        match self.name:
+            case "cosine":
+                left = (1 + math.cos(math.pi * done)) / 2
+            case "polynomial":
+                left = (1 - done) ** self.power
+            case _:
+                raise ValueError(f"The schedule {self.name!r} has no formula.")
         return self.final_factor + (1 - self.final_factor) * left

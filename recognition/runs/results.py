@@ -22,7 +22,7 @@ from recognition.runs.folder import RunLayout, records
 
 logger = logging.getLogger(__name__)
 Curve = list[tuple[float, float]]
-_TRAINING_WORDS = ("loss", "accuracy", "lr", "learning_rate", "target_cosine", "embedding_norm")
+_PLOTTED_FIGURES = ("loss", "accuracy", "lr", "learning_rate", "target_cosine", "embedding_norm")
 _MOST_POINTS = 1000
 ALL_PAIRS_KEY = "all_pairs_tar_at_far_1e-3"
 MARK, SEEN_KEY = "trained on these people", "trained_on_these_people"
@@ -170,7 +170,7 @@ def is_seen(key: str, record: Mapping[str, Any]) -> bool:
 def _is_plotted(key: str) -> bool:
     section, *_, word = ["", key] if "/" not in key else key.split("/")
     return (
-        word in _TRAINING_WORDS if section == "train" else (section, word) == ("eval", "accuracy")
+        word in _PLOTTED_FIGURES if section == "train" else (section, word) == ("eval", "accuracy")
     )
 
 

@@ -147,6 +147,10 @@ class Run:
         self.is_stopping = True
 
     def is_due(self, *intervals: int) -> bool:
-        """Everything is also due at the last step, and an interval of 0 means only then."""
+        """Everything is also due at the last step, and an interval of 0 means only then.
+
+        Nothing is due at a step where a signal stops the run. To make up for that step, ask again
+        in `on_start`.
+        """
         is_multiple = any(every and self.step % every == 0 for every in intervals)
         return not self.is_interrupted and (self.is_finished or is_multiple)

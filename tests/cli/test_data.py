@@ -134,3 +134,12 @@ def test_bad_requests(folder, monkeypatch, arguments, message):
     with pytest.raises(InputError, match=message):
         run(*arguments.split())
     assert [path.name for path in folder.parent.iterdir()] == ["set"]
+
+
+def test_check_counts_the_people_with_one_image(tmp_path, capsys):
+    folder = write_files(tmp_path / "set", people({"ann": 1, "bob": 1, "cy": 2, "dee": 5}))
+    assert run("check", folder, "--json", tmp_path / "r.json") == 0
+    report, printed = json.loads((tmp_path / "r.json").read_text()), capsys.readouterr().out
+    assert (report["classes_with_one_image"], report["images_per_class"]["median"]) == (2, 1.5)
+    assert "4, of which 2 with one image" in printed
+    assert "1 to 5, median 1.5" in printed

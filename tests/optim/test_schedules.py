@@ -34,3 +34,8 @@ def test_a_short_run_never_rises_faster_than_its_shortest_warm_up():
 
     assert rates(5) == pytest.approx([0.05, 0.1, 0.15, 0.2, 0.2])
     assert rates(300) == list(map(Schedule("polynomial", 300, 30), range(300)))
+
+
+def test_a_schedule_without_a_formula_is_not_taken_for_another():
+    with pytest.raises(ValueError, match="no formula"):
+        Schedule("inverse_sqrt", 10)(5)
