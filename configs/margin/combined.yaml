@@ -5,5 +5,5 @@ m2: 0.3
 m3: 0.2
 fallback: false
 # Leave the margin out of the gradient, as arcface_torch does. The exact gradient can draw all
-# faces together. null is true, except in a run that an earlier release began.
+# faces together. null acts as true, except when you resume a run from an older release.
 straight_through: null

@@ -6,5 +6,5 @@ min_margin: 0.45
 max_margin: 0.8
 penalty_weight: 35.0
 # Leave the margin out of the gradient, as arcface_torch does. The exact gradient can draw all
-# faces together. null is true, except in a run that an earlier release began.
+# faces together. null acts as true, except when you resume a run from an older release.
 straight_through: null

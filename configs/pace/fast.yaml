@@ -1,2 +1,2 @@
-# The accuracy of the recipe as it is written, in a share of its steps. See docs/speed.md.
+# Aims at the recipe's accuracy in fewer steps, a fifth by default.
 name: fast

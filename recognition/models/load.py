@@ -52,6 +52,8 @@ from recognition.models.remote import model_path
 from recognition.storage import fetched, is_url
 from recognition.terminal import remark
 
+_FIRST_STEP = "step-00000000"
+
 
 @dataclass(frozen=True)
 class OpenedModel:
@@ -160,8 +162,9 @@ def open_model(
     if (path / "model.onnx").is_file() and not latest_model_folder(path):  # A bundle's folder.
         path /= "model.onnx"
     if best := better_than_last(path):
+        kind = ", the model that it started from" if best.resolve().name == _FIRST_STEP else ""
         remark(
-            f"{model} stands for {best}, as verification did not bear out the run's last step. "
+            f"{model} stands for {best}{kind}, as its last step did not do better in verification. "
             f"For that step, name {latest_model_folder(path)}."
         )
         path = best

@@ -56,6 +56,7 @@ def compiled_if_alike(
     Rounding grows through a deep network. So the compiled one may differ from the plain one as
     much as a few grey levels in the images would make it.
     """
+    logger.info(f"Compiling the {name}, which can take minutes. train.compile=false skips that.")
     _keep_between_starts()
     expected, nudged = try_pass(network, images), try_pass(network, images ^ 1)
     try:

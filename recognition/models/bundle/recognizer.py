@@ -9,7 +9,8 @@ import os
 from collections import Counter
 from pathlib import Path
 
-os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # It is read at the import.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Both are read at the import.
+os.environ.setdefault("OPENCV_LOG_LEVEL", "ERROR")
 import cv2
 import numpy as np
 import onnxruntime

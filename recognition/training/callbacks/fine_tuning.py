@@ -47,9 +47,9 @@ class FineTuningReport(Callback):
         keeps_start = self._best.step == 0 and better_than_last(folder.path)
         if keeps_start:
             logger.info(
-                f"{folder.best} is still the starting model. No step gained on the deciding "
-                "set by more than luck could, without losing on another. That takes a clear gain "
-                "on seven people or more. The run's name means the starting model, so your "
+                f"{folder.best} is still the starting model, as no step was significantly better "
+                "on the deciding set and no worse on the others. A significant gain takes seven "
+                "people or more. Commands that are given this run load the starting model, so your "
                 f"galleries and thresholds hold. What follows is only about {folder.model}."
             )
         for holds, words in self._baseline.verdicts(self._witnesses(run)):

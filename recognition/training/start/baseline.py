@@ -92,8 +92,9 @@ class Baseline:
             fars, tars = accepted[:, ~same].mean(axis=1), accepted[:, same].mean(axis=1)
             holds = fars.max() <= _HIGHEST_FAR and tars.min() >= tars[0] - _MORE_REJECTS
             evidence = (
-                f"{threshold:.3f} passed {fars[0]:.2%} of impostors and {tars[0]:.2%} of genuine "
-                f"pairs, and now up to {fars[1:].max():.2%} and at least {tars[1:].min():.2%}."
+                f"at {threshold:.3f}, the FAR was {fars[0]:.2%} and is now at most "
+                f"{fars[1:].max():.2%}. The TAR was {tars[0]:.2%} and is now at least "
+                f"{tars[1:].min():.2%}."
             )
             yield _verdict(f"On {name}, old thresholds", holds, evidence, "Calibrate new ones.")
         first, last = self._rows.get(TRAINING_FACES), embeddings.get(TRAINING_FACES)
