@@ -77,9 +77,10 @@ def split(
 def _warn_if_small(part: FaceDataset, name: str, destination: Path) -> None:
     if name == "validation" and part.num_classes < FEWEST_TO_CALIBRATE:
         logger.warning(
-            f"{destination / name} has only {part.num_classes} people. It takes 7 to show that "
-            f"fine-tuning gains, and {FEWEST_TO_CALIBRATE} for a threshold with a FAR of 0.05. "
-            "Add people, or raise --validation."
+            f"{destination / name} has only {part.num_classes} people. That will do for watching a "
+            f"run, but calibrating a threshold for a FAR of 0.05 takes {FEWEST_TO_CALIBRATE}, and "
+            "showing that fine-tuning gains takes at least 7. For more, add people, or split again "
+            "with a higher --validation and --overwrite."
         )
 
 

@@ -48,8 +48,8 @@ class FineTuningReport(Callback):
         if keeps_start:
             logger.info(
                 f"{folder.best} is still the starting model, as no step was significantly better "
-                "on the deciding set and no worse on the others. A significant gain takes seven "
-                "people or more. Commands that are given this run load the starting model, so your "
+                "on the first of eval.sets and no worse on the others. With under seven people, no "
+                "gain can be. Commands that are given this run load the starting model, so your "
                 f"galleries and thresholds hold. What follows is only about {folder.model}."
             )
         for holds, words in self._baseline.verdicts(self._witnesses(run)):
