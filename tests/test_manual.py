@@ -224,7 +224,9 @@ def test_every_option_in_the_prose_exists():
     flags |= set(re.findall(r"--[a-z][\w-]*", PAGES["commands.md"]))
     of_docker = {"--shm-size", "--user", "--device", "--ulimit"}
     of_launchers = {"--saved-status", "--signals-to-handle", "--signal"}
-    of_others = {"--cpu", "--allow-delete", *of_launchers, *of_docker}
+    for script in ROOT.glob("scripts/**/*.py"):
+        flags |= set(re.findall(r'add(?:_argument)?\(\s*"(--[\w-]+)"', script.read_text()))
+    of_others = {"--allow-delete", *of_launchers, *of_docker}
     code = " ".join(re.findall(r"`([^`]+)`", prose(MANUAL)))
     assert set(re.findall(r"--[a-z][\w-]*", code)) - flags <= of_others
 

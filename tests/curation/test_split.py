@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 from PIL import Image, ImageOps
@@ -65,10 +67,10 @@ def test_it_advises_no_option_of_pack(tmp_path, caplog):
     (faces / "p001" / "broken.png").write_bytes(b"")
     split(faces, tmp_path / "out")
     assert "broken.png" in caplog.text
-    assert "--" not in caplog.text.replace("--validation", "").replace("--test", "")
+    assert set(re.findall(r"--[\w-]+", caplog.text)) <= {"--validation", "--test", "--overwrite"}
 
 
 def test_a_side_that_is_too_small_to_use_is_named(tmp_path, caplog):
     split(write_people(tmp_path / "faces", range(40), range(2)), tmp_path / "out", "--seed", 1)
-    assert "12 for a threshold" in caplog.text
+    assert "a FAR of 0.05 takes 12" in caplog.text
     assert "neither training nor `evaluate` can use it" in caplog.text
