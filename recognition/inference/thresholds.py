@@ -72,8 +72,9 @@ def how_to_calibrate(far: float) -> str:
     rate = next((rate for rate in RATES if rate <= far), far)
     people = math.ceil(0.5 + math.sqrt(0.25 + 2 * gammaincinv(1, _CONFIDENCE) / rate))
     return (
-        f"Proving a rate takes labelled faces like yours, of {people:,} or more people whom the "
-        "model has not trained on: `recognition import MODEL DEST --calibrate SET`."
+        f"Proving a FAR of {rate:.2g} takes labelled faces like yours, of {people:,} or more "
+        "people whom the model has not trained on. To save a copy of the model with thresholds "
+        "from such a set, run `recognition import MODEL DEST --calibrate SET`."
     )
 
 

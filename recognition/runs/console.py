@@ -92,6 +92,8 @@ class Console:
     def show(self, step: int, values: Mapping[str, float]) -> None:
         position = f"step {step:,}/{self._total_steps:,}"
         parts = [text.format(values[key]) for key, text in _FORMATS.items() if key in values]
+        if skipped := values.get("train/skipped_steps"):
+            parts.append(f"{skipped:,.0f} step(s) skipped")
         if parts and not self._bar.disable:
             self._bar.set_postfix_str(", ".join(parts))
         elif parts and step > self._first_step:

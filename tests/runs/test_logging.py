@@ -17,6 +17,7 @@ from recognition.data import TrainingBatches
 from recognition.jobs.composition import compose_config
 from recognition.jobs.job import run_job as train
 from recognition.runs.checkpoints import Checkpoints
+from recognition.runs.console import Console
 from recognition.runs.logs import Log
 from recognition.runs.wandb import Tracker, resolve_mode
 from recognition.training.step import stopwatch
@@ -273,3 +274,13 @@ def test_a_trace_names_the_parts_of_a_chosen_step(faces, tmp_path):
     assert trace.name == "step-2-rank-0.json"
     names = {event["name"] for event in json.loads(trace.read_text())["traceEvents"]}
     assert names >= {"data", "backbone", "head", "backbone update", "head update"}
+
+
+def test_a_line_without_a_loss_says_that_its_steps_were_skipped(caplog):
+    caplog.set_level("INFO", "recognition")
+    console = Console(0, 10)
+    console.show(2, {"train/lr": 0.1, "train/skipped_steps": 2})
+    console.show(4, {"train/loss": 1.0, "train/lr": 0.1, "train/skipped_steps": 0})
+    skipping, healthy = caplog.messages
+    assert "2 step(s) skipped" in skipping
+    assert "skipped" not in healthy

@@ -119,7 +119,7 @@ def check_pair_labels(same: np.ndarray, folds: int = FOLDS) -> None:
 def check_both_kinds(same: np.ndarray) -> None:
     if same.all() or not same.any():
         raise InputError(
-            f"All {len(same)} pairs show {'one person' if same.any() else 'two people'}. "
+            f"All {len(same)} pairs are labelled as {'genuine' if same.any() else 'impostors'}. "
             "Verification needs both genuine and impostor pairs: check the labels."
         )
 

@@ -47,10 +47,11 @@ class FineTuningReport(Callback):
         keeps_start = self._best.step == 0 and better_than_last(folder.path)
         if keeps_start:
             logger.info(
-                f"{folder.best} is still the starting model, as no step was significantly better "
-                "on the first of eval.sets and no worse on the others. With under seven people, no "
-                "gain can be. Commands that are given this run load the starting model, so your "
-                f"galleries and thresholds hold. What follows is only about {folder.model}."
+                f"{folder.best} is still the starting model, as no step proved a gain. To prove "
+                "one, a step must be significantly better on the first of eval.sets, and must not "
+                "be worse on the others. More people in that set make a gain easier to prove. "
+                "Commands that are given this run load the starting model, so your galleries and "
+                f"thresholds hold. What follows is only about {folder.model}."
             )
         for holds, words in self._baseline.verdicts(self._witnesses(run)):
             logger.log(logging.INFO if holds or keeps_start else logging.WARNING, words)

@@ -30,8 +30,7 @@ class RegressionCheck(Callback):
             if last < (first := self._first_accuracies.get(name, 0)) - 1e-9:
                 logger.warning(
                     f"The run ends worse than it began on {name}: its accuracy fell from "
-                    f"{first:.2%} to {last:.2%}. {self._where_best_is(run)}A lower optimizer.lr "
-                    "forgets less, and so does a higher teacher.weight in experiment=finetune."
+                    f"{first:.2%} to {last:.2%}. {self._where_best_is(run)}{self._advice()}"
                 )
 
     def state_dict(self) -> dict[str, Any]:
@@ -44,4 +43,13 @@ class RegressionCheck(Callback):
         if self._best.step is None:
             return ""
         kept = run.logs.folder.checkpoint(self._best.step)
-        return f"The best checkpoint is {kept if kept.exists() else run.logs.folder.best}. "
+        which = "best checkpoint" if self._config.init_from else "best checkpoint after step 0"
+        return f"The {which} is {kept if kept.exists() else run.logs.folder.best}. "
+
+    def _advice(self) -> str:
+        if self._config.init_from:
+            return (
+                "The model forgets less with a lower optimizer.lr, or with a higher teacher.weight "
+                "in experiment=finetune."
+            )
+        return "Train for longer, or on more people. If the loss did not fall, lower optimizer.lr."

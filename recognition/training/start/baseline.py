@@ -92,9 +92,10 @@ class Baseline:
             fars, tars = accepted[:, ~same].mean(axis=1), accepted[:, same].mean(axis=1)
             holds = fars.max() <= _HIGHEST_FAR and tars.min() >= tars[0] - _MORE_REJECTS
             evidence = (
-                f"at {threshold:.3f}, the FAR was {fars[0]:.2%} and is now at most "
-                f"{fars[1:].max():.2%}. The TAR was {tars[0]:.2%} and is now at least "
-                f"{tars[1:].min():.2%}."
+                f"a threshold of {threshold:.3f} suits the starting model there, with a FAR of "
+                f"{fars[0]:.2%} and a TAR of {tars[0]:.2%}. With the new model, it gives "
+                f"{fars[1]:.2%} and {tars[1]:.2%} against an old gallery, and {fars[2]:.2%} and "
+                f"{tars[2]:.2%} against a new one."
             )
             yield _verdict(f"On {name}, old thresholds", holds, evidence, "Calibrate new ones.")
         first, last = self._rows.get(TRAINING_FACES), embeddings.get(TRAINING_FACES)

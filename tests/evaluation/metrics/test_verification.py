@@ -72,8 +72,8 @@ def test_the_summary_has_only_measurable_rates(impostors, lowest):
     [
         ([0.1] * 8, [0, 1] * 4, "8 pairs cannot fill 10 folds"),
         ([], [], "0 pairs cannot fill"),
-        ([0.1] * 20, [1] * 20, "All 20 pairs show one person"),
-        ([0.1] * 20, [0] * 20, "two people"),
+        ([0.1] * 20, [1] * 20, "All 20 pairs are labelled as genuine"),
+        ([0.1] * 20, [0] * 20, "labelled as impostors"),
         ([0.1, np.nan] * 10, [0, 1] * 10, "10 of 20 scores are NaN"),
         ([0.1, 35] * 10, [0, 1] * 10, "must be cosines"),
         ([0.1] * 20, [0, 2] * 10, "must hold booleans"),

@@ -131,7 +131,7 @@ def test_pair_lists_as_people_save_them(tmp_path, content):
         ("template_pair_label", lambda rows: [*rows, "1000 993"], "line 277: expected two"),
         ("template_pair_label", lambda rows: [*rows, "1000 993 7"], "line 277: expected two"),
         ("template_pair_label", lambda rows: [*rows, f"{2**32 + 1000} 993 0"], "up to"),
-        ("template_pair_label", lambda rows: [r for r in rows if r[-1] == "0"], "two people"),
+        ("template_pair_label", lambda rows: [r for r in rows if r[-1] == "0"], "as impostors"),
         ("template_pair_label", lambda rows: [*rows, "#N/A 993 0"], "line 277: an id must be"),
         ("template_pair_label", lambda rows: [], "holds no pairs"),
         ("name_5pts_score", lambda rows: rows[::-1], "line 1: rows must be in the order"),
