@@ -1,2 +1,2 @@
-# Aims at the recipe's accuracy in fewer steps, a fifth by default.
+# Aims at the recipe's accuracy in fewer steps.
 name: fast

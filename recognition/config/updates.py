@@ -1,6 +1,6 @@
 """The settings of the optimizers, and of the learning rate's schedule."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from omegaconf import MISSING
@@ -134,8 +134,9 @@ class StepConfig(ScheduleConfig):
 class PaceConfig:
     name: str = "plain"
     """`pace=` sets it. `fast` aims at the plain run's accuracy in a share of its steps."""
-    share: float = 0.2
-    """For `fast`: the share of the steps of `train.epochs` that the run takes."""
+    share: float | None = None
+    """For `fast`: the share of the steps of `train.epochs` that the run takes. The default is 0.2
+    with `optimizer=sgd`, and 0.4 with any other optimizer."""
     lr_factor: float = 1.0
     """For `fast`: a factor on the learning rate of the convolutions and the linear layers."""
 
@@ -152,6 +153,12 @@ class PaceConfig:
     @property
     def is_fast(self) -> bool:
         return self.name == "fast"
+
+    def beside(self, optimizer: OptimizerConfig) -> "PaceConfig":
+        """With its share settled. Muon gains less over an adaptive optimizer than over SGD."""
+        if not self.is_fast or self.share is not None:
+            return self
+        return replace(self, share=0.2 if optimizer.name == "sgd" else 0.4)
 
 
 OPTIMIZERS: dict[str, type[OptimizerConfig]] = {

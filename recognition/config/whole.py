@@ -77,6 +77,7 @@ class Config:
             backbone=complete_spec(self.backbone),
             augmentation=augmentation | asdict(built_in_augmentation(augmentation)),
             loss=loss | {"weight": float(loss["weight"])},
+            pace=self.pace.beside(self.optimizer),
         )
         _ = self.own_augmentation, self.own_loss, self.own_callbacks  # These check their sections.
         for key, value in self.margin.items():

@@ -41,7 +41,7 @@ KEYS_ADDED_LATER: dict[str, Any] = {
     "loss.weight": 1.0,
     "optimizer.type": None,
     "pace.name": "plain",
-    "pace.share": 0.2,
+    "pace.share": None,
     "pace.lr_factor": 1.0,
     "schedule.min_warmup_steps": 0,
     "teacher.weight": 40.0,

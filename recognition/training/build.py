@@ -289,6 +289,7 @@ def build_schedule(
         return math.ceil(round(epochs * images / train.batch_size, 6)) - parent.data_shift
 
     if pace_config and pace_config.is_fast:
+        assert pace_config.share is not None  # `Config` has settled it.
         plain_epochs = train.epochs or max(20, 300 * train.batch_size / images)
         total = train.max_steps or steps(pace_config.share * plain_epochs)
         return pace.fast_schedule(max(1, total), parent.joint, schedule.min_warmup_steps)
