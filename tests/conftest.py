@@ -84,3 +84,14 @@ def trained(faces, tmp_path_factory):
     folder = tmp_path_factory.mktemp("trained")
     run(settings(faces, folder))
     return folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _autograd_without_device_threads():
+    """The first backward pass starts a thread for each device that PyTorch knows by then.
+
+    A test can make one known, and a process that has such threads cannot train after a fork.
+    """
+    import torch
+
+    torch.ones((), requires_grad=True).backward()
