@@ -1,5 +1,3 @@
-import re
-
 import numpy as np
 import pytest
 from PIL import Image, ImageOps
@@ -67,7 +65,8 @@ def test_it_advises_no_option_of_pack(tmp_path, caplog):
     (faces / "p001" / "broken.png").write_bytes(b"")
     split(faces, tmp_path / "out")
     assert "broken.png" in caplog.text
-    assert set(re.findall(r"--[\w-]+", caplog.text)) <= {"--validation", "--test", "--overwrite"}
+    messages = caplog.text.replace("--validation and --overwrite", "")
+    assert "--" not in messages.replace("--validation", "").replace("--test", "")
 
 
 def test_a_side_that_is_too_small_to_use_is_named(tmp_path, caplog):

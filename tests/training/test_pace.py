@@ -33,7 +33,7 @@ def schedule_of(*overrides, images=1_000_000):
 def test_a_recipe_takes_a_fifth_of_its_steps_with_sgd_and_else_two_fifths(recipe):
     plain, fast = (schedule_of(f"experiment={recipe}", f"pace={p}") for p in ("plain", "fast"))
     fifths = 1 if compose_config([f"experiment={recipe}"]).optimizer.name == "sgd" else 2
-    assert fast.total_steps == pytest.approx(plain.total_steps * fifths / 5, abs=1)
+    assert fast.total_steps == math.ceil(plain.total_steps * fifths / 5)
     factors = [fast(round(share * fast.total_steps)) for share in (0, 0.25, 0.5, 0.75, 1)]
     assert factors == pytest.approx([0, 1, 1, 0.5, 0], abs=0.07)
 
