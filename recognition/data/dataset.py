@@ -113,12 +113,15 @@ class FaceDataset(ImageSet):
 
 
 def find_names(names: Iterable[str], wanted: Collection[str]) -> dict[str, list[int]]:
-    """Where each wanted, composed name stands; or else where it stands between spaces."""
+    """Where each wanted, composed name stands; or else where it does but for case and padding."""
     found: dict[str, list[int]] = {}
-    padded: dict[str, list[int]] = {}  # A list that was typed by hand loses them.
+    nearly: dict[str, list[int]] = {}  # as in a list that was typed by hand
+    folded = {name.casefold(): name for name in sorted(wanted)}
     for position, name in enumerate(map(composed, names if wanted else ())):
         if name in wanted:
             found.setdefault(name, []).append(position)
         elif name.strip() in wanted:
-            padded.setdefault(name.strip(), []).append(position)
-    return padded | found
+            nearly.setdefault(name.strip(), []).append(position)
+        elif (spelling := folded.get(name.strip().casefold())) is not None:
+            nearly.setdefault(spelling, []).append(position)
+    return nearly | found

@@ -4,7 +4,6 @@ The evidence is couples of people, not pairs of images: more pictures of the sam
 little about others. A rate is claimed where its upper 95% bound allows it, and never extrapolated.
 """
 
-import logging
 import math
 from collections.abc import Iterable
 from dataclasses import replace
@@ -17,7 +16,6 @@ from torch import Tensor
 from recognition.errors import InputError
 from recognition.models import Threshold
 
-logger = logging.getLogger(__name__)
 RATES = [float(f"{digit}e-{power}") for power in range(1, 8) for digit in (5, 2, 1)]
 _LEVELS = np.linspace(-1, 1, 2001)
 _CONFIDENCE = 0.95
@@ -29,9 +27,9 @@ _ALL_ALIKE = 0.99  # a mean cosine
 
 
 class Thresholds(dict[float, Threshold]):
-    """By FAR: those of the first set that hold for this mirroring. Any other rate can be asked for.
+    """By FAR: those of the first set that hold for this mirroring.
 
-    Below the lowest rate that the set could show, the answer is that rate's, as its `.far` says.
+    Any other rate can be asked for too, down to the lowest that the set could show.
     """
 
     def __init__(self, stored: Iterable[Threshold], mirror: bool) -> None:
@@ -42,13 +40,14 @@ class Thresholds(dict[float, Threshold]):
         if not self:
             raise KeyError(f"This model has no stored threshold. {how_to_calibrate(far)}")
         if (found := self.at(far)).far > far:
-            logger.warning(
-                f"{found.set} could not show a FAR of {far:g}, so this is the threshold for "
-                f"{found.far:g}. {how_to_calibrate(far)}"
+            raise KeyError(
+                f"{found.set} could not show a FAR of {far:g}. The strictest threshold is "
+                f"thresholds[{found.far:g}]. {how_to_calibrate(far)}"
             )
         return found
 
     def at(self, far: float) -> Threshold:
+        """Below the lowest rate, the answer is that rate's, as its `.far` says."""
         known = [self[rate] for rate in sorted(self)]
         far, logs = max(far, known[0].far), np.log([entry.far for entry in known])
         cosine, tar = (

@@ -1,6 +1,5 @@
 """Judging the model during training: on the verification sets."""
 
-import logging
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from statistics import fmean
@@ -12,7 +11,7 @@ from PIL import Image
 from recognition.backbones import Backbone
 from recognition.data import PairSet
 from recognition.distributed import broadcast_from_first
-from recognition.errors import InputError, check_choice
+from recognition.errors import check_choice
 from recognition.evaluation import (
     VerificationMetrics,
     hardest_pairs_picture,
@@ -28,7 +27,6 @@ from recognition.models import Threshold
 from recognition.runs.results import ALL_PAIRS_KEY, SEEN_KEY
 from recognition.training.start.baseline import is_crowd, over_all_pairs
 
-logger = logging.getLogger(__name__)
 # Until BatchNorm's statistics have forgotten their first values, any new model may look collapsed.
 SETTLING_STEPS = 50
 
@@ -98,12 +96,7 @@ class Verification:
         embedder = Embedder(backbone, device, self._batch_size)
         for name, pairs in self.sets.items():
             rows = self.embeddings[name] = embedder.unit_embeddings(pairs.images)
-            scores = pair_cosines(rows, pairs)
-            self._latest[name] = verification_metrics(scores, pairs.same)
-            try:
-                check_not_swapped(scores, pairs)
-            except InputError as error:  # It is not worth the run.
-                logger.warning(error)
+            self._latest[name] = verification_metrics(pair_cosines(rows, pairs), pairs.same)
         values = _values(self._latest) | {f"eval/{name}/{SEEN_KEY}": 1 for name in self._seen}
         for name in self._crowds:
             outcome = over_all_pairs(self.embeddings[name], self.sets[name])
@@ -115,6 +108,11 @@ class Verification:
                     f"eval/{name}/{key}": value for key, value in figures if value is not None
                 }
         return values
+
+    def check_labels(self) -> None:
+        """Swapped labels would choose a poor `best`, and give wrong thresholds."""
+        for name, metrics in self._latest.items():
+            check_not_swapped(metrics.scores, self.sets[name])
 
     def accuracies(self) -> dict[str, float]:
         """Of the latest `run`, by set."""

@@ -203,7 +203,8 @@ def test_thin_evidence_raises_the_stated_rate_or_gives_no_answer(models, tmp_pat
         assert ("the same person" in printed) == (people == 12)
         assert "no verdict" in succeed("compare", model, "a.png", "a.png", "--far", 0.001)
         assert "of strangers get a name" not in identify(model, "a.png")[0].out
-        assert Recognizer(model).thresholds[0.01].far > 0.01
+        with pytest.raises(KeyError, match="of 25 or more people"):
+            Recognizer(model).thresholds[0.01]
 
 
 def test_a_large_gallery_is_its_own_evidence(models, photos):

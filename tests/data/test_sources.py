@@ -197,6 +197,19 @@ def test_exclusions_drop_images_and_identities(folder, tmp_path, caplog):
     assert len(open_dataset(folder, exclude=path)) == 5
 
 
+def test_exclusions_find_a_name_that_is_spelt_in_another_way(tmp_path, caplog):
+    counts = {"Ann_Lee": 1, "007": 1, "bob": 2, "Cy": 1, "cy": 1}
+    folder = write_files(tmp_path / "set", people(counts, (16, 16)))
+    write_exclusions(path := tmp_path / "drop.txt", ["Bob/1.JPG"], ["ann lee", "7", "cy"])
+    assert names(open_dataset(folder, exclude=path)) == ["Cy/1.jpg", "bob/2.jpg"]
+    assert "are not in" not in caplog.text
+
+    copy = shutil.copytree(folder, tmp_path / "copy")
+    write_exclusions(path, [], ["2:ann lee"])
+    left = open_dataset([folder, copy], exclude=path).class_names
+    assert [name for name in left if "Ann" in name] == ["1:Ann_Lee"]
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [

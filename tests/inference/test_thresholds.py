@@ -61,14 +61,14 @@ def test_listed_pairs_give_what_all_pairs_do_if_they_are_all():
     assert listed == thresholds_of_all_pairs(rows, labels, "s", True)
 
 
-def test_any_rate_can_be_asked_for_and_none_is_extrapolated(caplog):
+def test_any_rate_can_be_asked_for_and_none_is_extrapolated():
     stored = [Threshold(0.1, 0.2, 1, "a", True, 9), Threshold(0.001, 0.4, 1, "a", True, 9)]
     stored += [Threshold(1e-4, 0.9, 1, "b", True, 9), Threshold(0.1, 0.8, 1, "b", False, 9)]
     thresholds = Thresholds(stored, mirror=True)
     assert (thresholds[0.01].cosine, thresholds[0.01].far) == (pytest.approx(0.3), 0.01)
-    assert not caplog.text
-    assert thresholds[1e-6] == stored[1]
-    assert "this is the threshold for 0.001" in caplog.text
+    assert thresholds.at(1e-6) == stored[1]
+    with pytest.raises(KeyError, match=r"strictest threshold is thresholds\[0.001\]"):
+        thresholds[1e-6]
     assert Thresholds(stored, mirror=False)[0.1].cosine == 0.8
     with pytest.raises(KeyError, match="--calibrate SET"):
         Thresholds([], mirror=True)[0.01]

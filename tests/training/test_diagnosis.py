@@ -19,6 +19,7 @@ from recognition.training.batches import build_batches, build_dataset
 from recognition.training.callbacks.incidents import Incidents
 from recognition.training.callbacks.progress import Progress
 from recognition.training.callbacks.ranks import RankWatch
+from recognition.training.callbacks.slow_loaders import LoaderWatch
 from recognition.training.callbacks.stalls import StallWatch
 from tests.training.runs import metrics, run, settings
 
@@ -51,6 +52,31 @@ def test_a_slow_rank_is_named_once_with_its_part(ranks, faces, tmp_path, part, n
         > last[f"train/time_share_{part}"]
         > last["train/time_share_head"]
     )
+
+
+def test_loaders_that_are_all_slow_are_named_once(faces, tmp_path, monkeypatch):
+    monkeypatch.setattr("recognition.training.callbacks.slow_loaders.PATIENCE_SECONDS", 0.5)
+    slow = plugin("Slow", part="data", rank=0, seconds=0.15)
+    assert warnings_of(settings(faces, tmp_path, *slow)).count("waiting for images") == 1
+
+
+@pytest.mark.parametrize(
+    ("shares", "warns"),
+    [
+        ([(0.1, 0), (0.6, 0), (0.6, 0)], True),
+        ([(0.9, 0), (0.6, 0), (0.1, 0)], False),  # a slow start
+        ([(0.6, 0), (0.6, 0), (0.1, 0), (0.6, 0)], False),  # pauses that pass
+        ([(0.45, 0.45)] * 9, False),  # one slow rank of two
+    ],
+)
+def test_only_a_lasting_wait_of_all_ranks_is_blamed_on_the_loaders(caplog, shares, warns):
+    watch = LoaderWatch(batch_size=100)
+    for line, (data, waiting) in enumerate(shares, 1):  # Each line covers ten seconds.
+        values = {"train/time_share_data": data, "train/time_share_waiting": waiting}
+        values["train/samples_per_second"] = 100
+        watch.on_step(SimpleNamespace(step=10 * line, line=SimpleNamespace(values=values)))
+    assert ("spends 60% of its time waiting" in caplog.text) == warns
+    assert len(caplog.records) == warns
 
 
 class FallsBack(recognition.Callback):

@@ -9,7 +9,7 @@ import torch
 from recognition.jobs.composition import compose_config
 from recognition.training.batches import build_batches, build_dataset
 from tests.drawn_faces import write_people
-from tests.training.runs import refusal, run, settings
+from tests.training.runs import metrics, refusal, run, settings
 
 
 def mix(folder, first, second):
@@ -86,3 +86,29 @@ def test_a_run_does_not_resume_with_another_balance(tmp_path):
     assert "one for each of 2 set(s)" in refusal([*overrides, "data.weights=[1]"])
     run(overrides)
     assert "in the checkpoint, 1.0 now" in refusal([*overrides, "data.balance=1"])
+
+
+def write_pairs(folder, genuine, impostor):
+    """Each genuine pair is one image twice, so that even an untrained model tells them apart."""
+    images = sorted(folder.glob("*/*"))[::4]
+    rows = [f"{image} {image} {genuine}\n" for image in images]
+    rows += [f"{image} {images[at - 1]} {impostor}\n" for at, image in enumerate(images)]
+    (folder.parent / "pairs.txt").write_text("".join(rows))
+    return folder.parent / "pairs.txt"
+
+
+def test_swapped_labels_stop_a_run_before_they_choose_its_best(ranks, faces, tmp_path):
+    people, folder = write_people(tmp_path / "others", range(50, 62), range(4)), tmp_path / "run"
+    overrides = settings(faces, folder, "eval.every_steps=5")
+    judged = [*overrides, f"eval.sets=[{write_pairs(people, genuine=0, impostor=1)}]"]
+    assert "seem to be swapped" in refusal(judged)
+
+    run([*overrides, "train.stop_after_steps=3"])
+    for message in ranks(2, refusal, judged):
+        assert "seem to be swapped" in message
+        assert "Step 5 is saved" in message
+    assert not (folder / "best").exists()
+
+    write_pairs(people, genuine=1, impostor=0)
+    run(judged)
+    assert [line["step"] for line in metrics(folder) if "eval/pairs/auc" in line] == [5, 10, 12]

@@ -57,6 +57,10 @@ class Blurring:
     def __init__(self, blur=1):
         pass
 
+class WithoutLabels:
+    def __call__(self, images, embeddings, labels):
+        return embeddings.sum() * 0 + (labels is None)
+
 class Unreduced:
     def __call__(self, images, embeddings, labels):
         return embeddings.norm(dim=1)
@@ -206,6 +210,15 @@ def test_it_is_fine_tuned_and_its_checkpoint_needs_the_permission_too(own, faces
     with pytest.raises(InputError, match="checkpoint is built by the class"):
         run(plain(faces, tmp_path / "run", f"init_from={own}"))
     run(plain(faces, tmp_path / "named", f"init_from={own}", "backbone.type=my_parts.Net"))
+
+
+@pytest.mark.parametrize(("weight", "has_none"), [(0, 1), (1, 0)])
+def test_a_term_gets_no_labels_where_none_were_read(
+    code, faces, trained, tmp_path, weight, has_none
+):
+    parts = ["loss.type=odd_parts.WithoutLabels", f"teacher.model={trained}"]
+    run(plain(faces, tmp_path, *TINY_NET, *parts, f"head.weight={weight}"))
+    assert metrics(tmp_path)[-1]["train/loss_own"] == has_none
 
 
 def test_a_backbone_may_view_its_features_and_have_unsaved_buffers(code, faces, tmp_path):

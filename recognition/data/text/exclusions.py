@@ -11,6 +11,7 @@ import numpy as np
 from recognition.data.dataset import FaceDataset, find_names
 from recognition.data.images import has_image_suffix
 from recognition.data.index.names import composed
+from recognition.data.people import same_in_both
 from recognition.data.text.matching import match_images, starts_with_image_of
 from recognition.data.text.paths import (
     format_rows,
@@ -101,12 +102,22 @@ def _named_otherwise(dataset: FaceDataset, names: list[str], path: Path) -> dict
     return found
 
 
+def _classes_named(dataset: FaceDataset, names: set[str]) -> dict[str, list[int]]:
+    """A person whose name the list spells in another way, as Ann_Lee for ann lee, is meant too."""
+    found = find_names(dataset.class_names, names)
+    others = sorted(names - found.keys())
+    for match in same_in_both(dataset.class_names, others) if others else ():
+        if match.person.set == match.their_set:
+            found.setdefault(others[match.theirs], []).append(match.ours)
+    return found
+
+
 def without_excluded(dataset: FaceDataset, path: Path) -> FaceDataset:
     images, identities = read_exclusions(path, starts_with_image_of(dataset))
     if not images and not identities:
         return dataset
     found_images = dataset.find_images(images)
-    found_classes = find_names(dataset.class_names, identities)
+    found_classes = _classes_named(dataset, identities)
     if images and not found_images and not found_classes:
         found_images = _named_otherwise(dataset, sorted(images), path)
     unknown = sorted(images - found_images.keys()) + sorted(identities - found_classes.keys())

@@ -123,6 +123,18 @@ class Table:
             self._doubts.append((line, kind))
 
     def warnings(self) -> list[str]:
+        return self._about_skipped_rows() + self._about_encoding()
+
+    def _about_encoding(self) -> list[str]:
+        """Any older code page can be read as Windows-1252, so only the user can tell."""
+        lines = self._lines() if self.encoding == "cp1252" else ()
+        return [
+            f"{self.path} is not in UTF-8, and is read as Windows-1252. Line {line} then reads "
+            f"{text[:120]!r}. If that is garbled: {_SAVE}"
+            for line, text in islice((own for own in lines if not own[1].isascii()), 1)
+        ]
+
+    def _about_skipped_rows(self) -> list[str]:
         return [
             f"{len(self._doubts):,} row(s) of {self.path} are left out. The first, line {line}, "
             f"was taken for a {kind}."

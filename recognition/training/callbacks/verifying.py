@@ -3,6 +3,7 @@
 from functools import partial
 
 from recognition.config import Config
+from recognition.errors import InputError
 from recognition.training.callback import Callback, Run
 from recognition.training.verification import Verification
 
@@ -23,7 +24,22 @@ class Verifying(Callback):
             return
         if run.will_save:  # Verifying can take long, and can fail.
             run.checkpoints.save(run.state, background=not run.is_finished)
-        run.line.verified = verification.run(run.backbone, run.device, with_large)
+        figures = verification.run(run.backbone, run.device, with_large)
+        self._stop_if_labels_are_swapped(run)
+        run.line.verified = figures
         pictures = partial(verification.pictures, self._config.wandb.log_faces)
         run.logs.attach(pictures, verification.rocs)
         run.tell("on_verified")
+
+    def _stop_if_labels_are_swapped(self, run: Run) -> None:
+        """Only a model that has learnt something can show that, so there may be work to save."""
+        try:
+            self._verification.check_labels()
+        except InputError as error:  # All ranks have the same scores.
+            if run.step == 0:
+                raise
+            run.checkpoints.save(run.state)
+            raise InputError(
+                f"{error}\nStep {run.step:,} is saved. Mend the list, and the same command resumes "
+                "the run."
+            ) from None

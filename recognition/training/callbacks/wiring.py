@@ -13,6 +13,7 @@ from recognition.training.callbacks.profiler import Profiler
 from recognition.training.callbacks.progress import Progress
 from recognition.training.callbacks.ranks import RankWatch
 from recognition.training.callbacks.regression import RegressionCheck
+from recognition.training.callbacks.slow_loaders import LoaderWatch
 from recognition.training.callbacks.stalls import StallWatch
 from recognition.training.callbacks.verifying import Verifying
 from recognition.training.start.baseline import Baseline
@@ -30,6 +31,7 @@ def all_callbacks(
         "profiler": Profiler(config.log.profile_steps),
         "window": Progress(config.log.every_steps),
         "rank watch": RankWatch(config.log.every_steps),
+        "loader watch": LoaderWatch(config.train.batch_size),
         "incidents": Incidents(),
         "stalls": StallWatch(config),
         "regression": RegressionCheck(config, verification, best),

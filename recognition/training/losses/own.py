@@ -32,7 +32,9 @@ class OwnTerm(Term):
         wanted = {name: getattr(samples, name) for name in self._wanted}
         if "indices" in wanted:
             wanted["indices"] = samples.indices.to(samples.labels.device, non_blocking=True)
-        value = self._function(samples.images, samples.embeddings, samples.labels, **wanted)
+        # Without a head the labels are not read, and zeros would pass for one person.
+        labels = None if samples.head is None else samples.labels
+        value = self._function(samples.images, samples.embeddings, labels, **wanted)
         if not isinstance(value, Tensor) or value.dim():
             raise InputError(
                 f"loss: {self._type_name} must return a tensor with no dimensions. End it with "

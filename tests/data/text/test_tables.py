@@ -123,3 +123,17 @@ def test_written_rows_read_back(tmp_path_factory, rows):
     path = tmp_path_factory.getbasetemp() / "rows.txt"
     path.write_text(format_rows(rows), "utf-8")
     assert [list(map(unescaped, row.fields)) for row in Table(path)] == rows
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "gbk", "big5", "cp1250"])
+def test_another_code_page_keeps_people_apart_and_is_never_misread_silently(
+    tmp_path, caplog, encoding
+):
+    people = ["Wałęsa", "Łuk", "Wałęsa"] if encoding == "cp1250" else ["王芳", "李娜", "王芳"]
+    rows = "".join(f"{number}.jpg,{name}\n" for number, name in enumerate(people))
+    (tmp_path / "list.csv").write_bytes(f"path,name\n{rows}".encode(encoding))
+    first, second, third = (row.fields[1] for row in Table(tmp_path / "list.csv"))
+    assert first == third != second
+    is_garbled = first != people[0]
+    assert is_garbled == (encoding != "utf-8")
+    assert (f"Line 2 then reads '0.jpg,{first}'" in caplog.text) == is_garbled
