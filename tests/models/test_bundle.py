@@ -130,4 +130,12 @@ def test_the_module_names_everybody_in_a_group_and_no_stranger(shared, yunet, tm
     recognizer.thresholds = [{"far": 0.01, "cosine": 0.0, "people": 80}]
     assert names() == [None] * 4  # That rate is for one pair, and not for three.
     recognizer.thresholds.append({"far": 0.001, "cosine": 0.3, "people": 80})
-    assert names() == [photos[0].parent.name for photos in people[:3]] + [None]
+    expected = [photos[0].parent.name for photos in people[:3]] + [None]
+    assert names() == expected
+
+    portrait = cv2.imread(str(people[0][0]))
+    upright = recognizer.embed(portrait, recognizer.landmarks(portrait))
+    for _ in range(3):
+        group, portrait = (cv2.rotate(own, cv2.ROTATE_90_CLOCKWISE) for own in (group, portrait))
+        assert set(names()) == set(expected)
+        assert recognizer.embed(portrait, recognizer.landmarks(portrait)) @ upright > 0.95

@@ -1,4 +1,4 @@
-"""Compare faces in upright photos, or search a gallery. It needs numpy, OpenCV and onnxruntime.
+"""Compare faces in photographs, or search a gallery. It needs numpy, OpenCV and onnxruntime.
 
 A photograph is uint8 BGR, as OpenCV reads it. Points are complex numbers x + iy.
 """
@@ -18,6 +18,8 @@ import onnxruntime
 MODEL = str(Path(__file__).with_name("model.onnx"))
 STRANGER_RATE = 0.01  # the share of people outside a gallery who may get a name
 PHOTO_TYPES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff")
+# Most faces are upright, so a turned one must score higher, and by far if the detector is unsure.
+SURE_SCORE, TURNING_COST, UNSURE_TURNING_COST = 0.9, 0.01, 0.1
 
 
 def similarity(points: np.ndarray, targets: np.ndarray) -> tuple[complex, complex]:
@@ -33,6 +35,15 @@ def warp(photo: np.ndarray, scale: complex, shift: complex, side: int) -> np.nda
         scale, shift = 2 * scale, shift + scale * (0.5 + 0.5j)
     matrix = [[scale.real, -scale.imag, shift.real], [scale.imag, scale.real, shift.imag]]
     return cv2.warpAffine(photo, np.array(matrix), (side, side))
+
+
+def view(
+    photo: np.ndarray, length: int, turn: complex, border: int = 0
+) -> tuple[np.ndarray, complex, complex]:
+    """A square that shows the photograph turned and `length` long, with its scale and shift."""
+    scale, side = turn * length / max(photo.shape[:2]), length + border
+    shift = side * (0.5 + 0.5j) - scale * complex(photo.shape[1], photo.shape[0]) / 2
+    return warp(photo, scale, shift, side), scale, shift
 
 
 class Recognizer:
@@ -56,31 +67,36 @@ class Recognizer:
 
     def landmarks(self, photo: np.ndarray) -> np.ndarray | None:
         """Of the large central face. One that fills the frame is found only within a border."""
-        longest, centre = max(photo.shape[:2]), complex(photo.shape[1], photo.shape[0]) / 2
+        longest, turn = max(photo.shape[:2]), self._upright_turn(photo)
         for length, border in ((min(longest, 640), 0), (160, 96), (min(longest, 1920), 0)):
-            scale, side = length / longest, length + border
-            shift = side * (0.5 + 0.5j) - scale * centre
-            for points in self._detect(warp(photo, scale, shift, side)):
+            picture, scale, shift = view(photo, length, turn, border)
+            for points in self._detect(picture):
                 return self._look_closely(photo, (points - shift) / scale)
         return None
 
     def faces(self, photo: np.ndarray) -> list[np.ndarray]:
         """Everybody's landmarks, from left to right."""
-        longest = max(photo.shape[:2])
+        longest, turn = max(photo.shape[:2]), self._upright_turn(photo)
         found: list[np.ndarray] = []
         for length in sorted({min(longest, 640), min(longest, 1920)}):  # large faces, then small
-            scale = length / longest
-            picture = cv2.resize(photo, None, fx=scale, fy=scale, interpolation=cv2.INTER_AREA)
-            self.detector.setInputSize(picture.shape[1::-1])
-            if (rows := self.detector.detect(picture)[1]) is None:
-                continue
-            for row in rows:
-                points = row[4:14].reshape(5, 2) @ [1, 1j] / scale
+            picture, scale, shift = view(photo, length, turn)
+            for row in self._sightings(picture):
+                points = (row[4:14].reshape(5, 2) @ [1, 1j] - shift) / scale
                 if all(abs(np.mean(points - known)) > np.std(known) for known in found):
                     found.append(self._look_closely(photo, points))
         if not found and (points := self.landmarks(photo)) is not None:
             return [points]
         return sorted(found, key=lambda points: points.mean().real)
+
+    def _upright_turn(self, photo: np.ndarray) -> complex:
+        """The detector also finds a face that lies on its side, but with wrong landmarks."""
+        merits = {}
+        for length, border in ((min(max(photo.shape[:2]), 640), 0), (160, 96)):
+            for turn in (1, 1j, -1j, -1):
+                score = self._sightings(view(photo, length, turn, border)[0])[:, -1].max(initial=0)
+                cost = TURNING_COST if score >= SURE_SCORE else UNSURE_TURNING_COST
+                merits[length, turn] = score - cost * (turn != 1)
+        return max(merits, key=merits.__getitem__)[1]
 
     def _look_closely(self, photo: np.ndarray, points: np.ndarray) -> np.ndarray:
         """Landmarks are best on an upright face of one size, averaged with its mirror image's."""
@@ -98,12 +114,17 @@ class Recognizer:
 
     def _detect(self, square: np.ndarray) -> list[np.ndarray]:
         """The landmarks of the most prominent face, if there is any."""
-        self.detector.setInputSize(square.shape[:2])
-        if (rows := self.detector.detect(square)[1]) is None:
+        if not len(rows := self._sightings(square)):
             return []
         offsets = np.linalg.norm((rows[:, :2] + rows[:, 2:4] / 2) / len(square) - 0.5, axis=1)
         prominence = np.sqrt(rows[:, 2] * rows[:, 3]) * np.exp(-((offsets / 0.35) ** 2))
         return [rows[prominence.argmax(), 4:14].reshape(5, 2) @ [1, 1j]]
+
+    def _sightings(self, square: np.ndarray) -> np.ndarray:
+        """A row for each face: its box, its five landmarks and its score."""
+        self.detector.setInputSize(square.shape[:2])
+        rows = self.detector.detect(square)[1]
+        return np.empty((0, 15)) if rows is None else rows
 
 
 class Gallery:
