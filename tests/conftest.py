@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -12,6 +13,11 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 from tests.drawn_faces import write_people
 from tests.ranks import RankPool
 from tests.training.runs import run, settings
+
+
+def pytest_collection_finish():
+    """What is imported by now stays, so the garbage collector need not keep searching it."""
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

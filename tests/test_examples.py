@@ -1,8 +1,13 @@
 """The examples that plug into the trainer, killed and resumed on two ranks."""
 
+import io
+import runpy
+from contextlib import redirect_stdout
+from unittest import mock
+
 import pytest
 
-from tests.training.runs import TINY_NET, metrics, torchrun, untimed
+from tests.training.runs import ROOT, TINY_NET, metrics, torchrun, untimed
 
 SMALL = {
     "early_stopping": TINY_NET,
@@ -11,22 +16,28 @@ SMALL = {
 }
 
 
+def run_script(script, overrides):
+    with mock.patch("sys.argv", [script, *overrides]), redirect_stdout(printed := io.StringIO()):
+        runpy.run_path(str(ROOT / script), run_name="__main__")
+    return printed.getvalue()
+
+
 @pytest.mark.parametrize("name", SMALL)
-def test_it_is_killed_and_resumed_to_the_same_bytes(faces, tmp_path, name):
-    def status_of(folder):
+def test_it_is_killed_and_resumed_to_the_same_bytes(ranks, faces, tmp_path, name):
+    def overrides_for(folder):
         overrides = [*SMALL[name], f"data.root={faces}", f"output_dir={tmp_path / folder}"]
         overrides += ["train.batch_size=8", "train.max_steps=24", "checkpoint.every_steps=11"]
         overrides += ["callbacks.die.type=tests.training.plugins.Die", "callbacks.die.step=17"]
         overrides += [f"callbacks.die.switch={switch}", "checkpoint.background=false"]
-        with torchrun(overrides, tmp_path / "log", script=f"examples/{name}.py") as job:
-            return job.wait(180)
+        return overrides
 
+    script = f"examples/{name}.py"
     (switch := tmp_path / "switch").touch()
-    assert status_of("killed") != 0
+    with torchrun(overrides_for("killed"), tmp_path / "log", script=script) as job:
+        assert job.wait(180) != 0
     switch.unlink()
-    assert status_of("killed") == 0, (tmp_path / "log").read_text()
-    assert "Resuming from step 11." in (tmp_path / "log").read_text()
-    assert status_of("whole") == 0
+    assert "Resuming from step 11." in ranks(2, run_script, script, overrides_for("killed"))[0]
+    ranks(2, run_script, script, overrides_for("whole"))
     killed, whole = (
         tmp_path / folder / "model/model.safetensors" for folder in ("killed", "whole")
     )

@@ -1,6 +1,7 @@
 """The manual's commands parse, its snippets run, and its keys and links are the real ones.
 
-tests/training/test_own_parts.py runs `my_parts.py` of docs/own_parts.md.
+tests/training/test_own_parts.py runs `my_parts.py` of docs/own_parts.md, and
+tests/test_manual_programs.py checks the commands that start other programs.
 """
 
 import argparse
@@ -33,59 +34,22 @@ from recognition.jobs.job import run_job as train
 from scripts.write_reference import brought_up_to_date
 from tests.cli.commands import succeed
 from tests.drawn_faces import write_people
+from tests.manual import (
+    FILES,
+    MANUAL,
+    PAGES,
+    TRAINERS,
+    arguments_after,
+    arguments_of,
+    blocks,
+    commands_in,
+    prose,
+    section,
+)
 from tests.marked_faces import MarkFinder, marked_face, write_album, write_marks_model
 from tests.training.runs import ROOT, TINY_NET, metrics, torchrun
 
-FILES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-PAGES = {page.name: page.read_text() for page in FILES}
-MANUAL = "\n".join(PAGES.values())
-TRAINERS = ("train.py", "recognition.train", "scripts/slurm.sbatch")
 QUICK = [*TINY_NET, "train.max_steps=10", "train.batch_size=16"]
-
-
-def blocks(text, language):
-    return re.findall(rf"```{language}\n(.*?)```", text, re.S)
-
-
-def prose(text):
-    return re.sub(r"```.*?```", "", text, flags=re.S)
-
-
-def commands_in(text):
-    """The words of each command in its code blocks."""
-    for block in blocks(text, "sh"):
-        # $DETECTOR is empty unless the reader works offline.
-        block = block.replace("\\\n", "").replace("$DETECTOR", "")
-        for line in re.split(r"\n|&&| \| ", block):
-            if words := shlex.split(line, comments=True):
-                yield words
-
-
-def arguments_after(programs, words):
-    """None if the command runs none of these programs."""
-    for at, word in enumerate(words):
-        # "recognition" also names an image, a secret and the like.
-        is_program = word != "recognition" or at == 0 or re.match(r"-m$|[A-Z_]+=", words[at - 1])
-        if word in programs and is_program and (word != "recognition" or words[0] != "docker"):
-            return words[at + 1 :]
-    return None
-
-
-def arguments_of(*programs):
-    """A test case for each command that runs one of these."""
-    cases = [
-        pytest.param(arguments, id=f"{page}: {' '.join(arguments[:3])}")
-        for page, text in PAGES.items()
-        for words in commands_in(text)
-        if (arguments := arguments_after(programs, words)) is not None
-    ]
-    assert cases, programs  # pytest would only skip.
-    return cases
-
-
-def section(page, heading):
-    """Its text, up to the next heading of the second level."""
-    return PAGES[page].split(f"\n## {heading}\n")[1].split("\n## ")[0]
 
 
 def files_in(text):

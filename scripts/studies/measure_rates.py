@@ -1,6 +1,6 @@
 """Whether the rates that `compare` and `identify` state hold on people who were not calibrated on.
 
-python scripts/studies/measure_rates.py MODEL CALIBRATION_SET OTHER_SET [--people 5 12 50 500]
+python scripts/studies/measure_rates.py MODEL CALIBRATION_SET OTHER_SET [--people 6 12 50 500]
 
 Both sets are aligned and labelled. Names such as family_member make relatives of those who share
 the first part, if --relatives is given: no stranger is then related to anyone in the gallery.
@@ -57,7 +57,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for name in ("model", "calibration", "others"):
         parser.add_argument(name)
-    parser.add_argument("--people", type=int, nargs="+", default=[5, 12, 50, 500])
+    parser.add_argument("--people", type=int, nargs="+", default=[6, 12, 50, 500])
     parser.add_argument("--relatives", action="store_true")
     arguments = parser.parse_args()
     embedder = Embedder(open_model(arguments.model).network, torch.device("cpu"))
@@ -67,7 +67,7 @@ def main() -> None:
         [own.split("_")[0] if arguments.relatives else own for own in others.class_names]
     )
     impostors = (rows @ rows.T).numpy()[kin[others.labels][:, None] < kin[others.labels]]
-    print("identify gives no names if it would have to state over 25%, and nor does compare.")
+    print("compare uses no threshold whose stated rate is over 25%, and identify none over 2%.")
     print("people: percent stated, mean, worst (and found), for compare | identify")
     for people in arguments.people:
         drawn = list(drawn_thresholds(known_rows, np.asarray(known.labels), people))

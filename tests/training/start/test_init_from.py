@@ -78,6 +78,7 @@ def test_an_arcface_torch_file_is_fine_tuned(faces, tmp_path):
     model = write_model(tmp_path / "model", {"name": "mobilefacenet"}, images=4)
     succeed("export", model, "--format", "arcface-torch", "--out", tmp_path / "model.pt")
     overrides = ["backbone=mobilefacenet", f"data.root={faces}", f"init_from={tmp_path}/model.pt"]
+    overrides += ["train.compile=false"]  # It would take minutes.
     assert_identical(first_state(overrides)[0], load_model(model).state_dict())
 
 
