@@ -11,7 +11,7 @@ from statistics import NormalDist
 import numpy as np
 
 from recognition.evaluation import verification_metrics
-from recognition.evaluation.metrics.bootstrap import bootstrap
+from recognition.evaluation.metrics.bootstrap import ROUNDS, bootstrap
 from recognition.evaluation.metrics.outcome import People
 from recognition.evaluation.protocols.pair_verification import pair_outcome
 from recognition.terminal import ResultTable, print_table
@@ -68,7 +68,7 @@ def main() -> None:
     parser.add_argument("--people", type=int, nargs="+", default=[30, 300])
     parser.add_argument("--pairs", type=int, default=2000)
     parser.add_argument("--trials", type=int, default=400)
-    parser.add_argument("--rounds", type=int, default=200, help="evaluate takes 1,000")
+    parser.add_argument("--rounds", type=int, default=ROUNDS)
     parser.add_argument("--over-pairs", action="store_true", help="resample pairs, not people")
     options = parser.parse_args()
     found = [

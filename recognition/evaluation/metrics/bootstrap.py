@@ -27,6 +27,9 @@ from recognition.evaluation.metrics.sample import (
 )
 
 ROUNDS = 1000
+# Rounds keep the folds' thresholds, and lack the rare hard people that the set lacks. Without this
+# factor, simulated intervals held the truth in only 90% to 96% of the sets.
+WIDENING = 1.15
 _TRIALS_AT_ONCE = 2**21
 _TABLE_BITS = 20
 _Weighing = Callable[["_Trials"], np.ndarray]
@@ -54,7 +57,7 @@ class Draws:
         Resampling cannot show an error that the set lacks. A blind figure gets Clopper and
         Pearson's bound: a share of the people that so small a set can miss may all differ.
         """
-        variance, stretch = self.over_people.var(), _stretch_for_few(self.people)
+        variance, stretch = self.over_people.var(), WIDENING * _stretch_for_few(self.people)
         if variance > 0:
             stretch *= math.sqrt(max(1 - 2 * self.over_couples.var() / variance, 1 / 3))
         ends = self.value + stretch * np.quantile(self.over_people, [0.025, 0.975])

@@ -55,10 +55,10 @@ def test_weights_give_the_figures_of_the_repeated_people(decimals):
 
 
 @pytest.mark.parametrize("people", [None, pairs_of_people(500)])
-def test_where_people_do_not_differ_the_interval_of_accuracy_is_the_binomial_one(people):
+def test_where_people_do_not_differ_the_interval_of_accuracy_is_the_widened_binomial(people):
     outcome = outcome_of(scores_of(0))
     outcome.people, accuracy = people, outcome.figures["accuracy"]
-    half = 1.96 * np.sqrt(accuracy * (1 - accuracy) / len(SAME))
+    half = module.WIDENING * 1.96 * np.sqrt(accuracy * (1 - accuracy) / len(SAME))
     found = bootstrap([outcome])[0][0]["accuracy"].interval()
     assert found == pytest.approx((accuracy - half, accuracy + half), abs=0.2 * half)
 
@@ -125,7 +125,7 @@ def test_differences_are_paired():
 def test_few_people_widen_an_interval_as_students_t_does(people):
     moves = np.random.default_rng(0).normal(0, 0.001, 10**5)
     low, high = Draws(0.5, moves, np.zeros(2), people).interval()
-    deviation = 0.001 * (people / (people - 1)) ** 0.5
+    deviation = module.WIDENING * 0.001 * (people / (people - 1)) ** 0.5
     assert (low, high) == pytest.approx(
         stats.t.interval(0.95, people - 1, 0.5, deviation), abs=3e-4
     )
