@@ -67,13 +67,14 @@ def check_tells_apart(embeddings: Tensor, set_name: str) -> None:
         )
 
 
-def how_to_calibrate(far: float) -> str:
+def how_to_calibrate(far: float, aim: str | None = None) -> str:
+    """`aim` says what the FAR is needed for, if the user did not ask for it."""
     rate = next((rate for rate in RATES if rate <= far), far)
     people = math.ceil(0.5 + math.sqrt(0.25 + 2 * gammaincinv(1, _CONFIDENCE) / rate))
     return (
-        f"Proving a FAR of {rate:.2g} takes labelled faces like yours, of {people:,} or more "
-        "people whom the model has not trained on. To save a copy of the model with thresholds "
-        "from such a set, run `recognition import MODEL DEST --calibrate SET`."
+        f"For {aim or f'a FAR of {rate:.2g}'}, calibrate the model on a set of {people:,} or more "
+        "people that it has not trained on: `recognition export MODEL --out FILE.onnx --calibrate "
+        "SET`."
     )
 
 

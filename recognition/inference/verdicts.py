@@ -28,6 +28,7 @@ _DEVIATIONS = 5.5
 _USUAL_DEVIATION = 0.075
 _MOST_PROBES, _PROBES_AT_ONCE = 2048, 128
 _ONE_PERSON, _NEVER_REACHED = 0.7, 0.95  # cosines
+_FOR_GALLERY = "a proven threshold with a gallery of this size"
 
 
 @dataclass(frozen=True)
@@ -48,10 +49,10 @@ def limit_for_pair(stored: Thresholds, far: float | None) -> Limit:
     wanted = far or PAIR_RATE
     found = _supported(stored, wanted, highest=far or _HIGHEST_PAIR_RATE)
     if found is None:
-        return _no_verdict(stored, wanted, wanted)
+        return _no_verdict(stored, wanted, how_to_calibrate(wanted))
     words = _described(found, f"for a FAR of {found.far:g}")
     if found.far > wanted:
-        words += f" They are too few for a rate of {wanted:g}. {how_to_calibrate(wanted)}"
+        words += f" {how_to_calibrate(wanted)}"
     return Limit(found.cosine, words)
 
 
@@ -86,7 +87,7 @@ def limit_for_gallery(
         if wanted >= STRANGER_RATE:
             return _by_spread(gallery, stored, people)
     more = f" Or enrol {FEWEST_PEOPLE} or more people." if wanted >= STRANGER_RATE else ""
-    return _no_verdict(stored, wanted, wanted / chances, more)
+    return _no_verdict(stored, wanted, how_to_calibrate(wanted / chances, _FOR_GALLERY) + more)
 
 
 def _supported(thresholds: Thresholds, far: float, highest: float) -> Threshold | None:
@@ -105,12 +106,11 @@ def _described(found: Threshold, promise: str) -> str:
     return f"{words}, {promise}, measured on {found.set} ({found.people:,} people)."
 
 
-def _no_verdict(stored: Thresholds, asked: float, far: float, more: str = "") -> Limit:
+def _no_verdict(stored: Thresholds, asked: float, remedy: str) -> Limit:
     cause = "this model has no stored threshold"
     if stored:
-        cause = f"{stored.at(far).set} is too little evidence for a rate of {asked:g}"
-    advice = f"{how_to_calibrate(far)}{more} Or give --threshold COSINE."
-    return Limit(None, f"There is no verdict, as {cause}. {advice}")
+        cause = f"the model was calibrated on too few people for --far {asked:g}"
+    return Limit(None, f"There is no verdict, as {cause}. {remedy} Or give --threshold COSINE.")
 
 
 def _by_spread(gallery: Gallery, stored: Thresholds, people: int) -> Limit:
@@ -147,7 +147,7 @@ def _by_spread(gallery: Gallery, stored: Thresholds, people: int) -> Limit:
             f"The gallery's {first!r} and {second!r} seem to share a face, which raises the "
             "threshold. If they are one person, or a photograph is misfiled, mend that."
         )
-    advice = how_to_calibrate(STRANGER_RATE / gallery.chances)
+    advice = how_to_calibrate(STRANGER_RATE / gallery.chances, _FOR_GALLERY)
     if cosine > _NEVER_REACHED:
         return Limit(
             None,
@@ -156,7 +156,7 @@ def _by_spread(gallery: Gallery, stored: Thresholds, people: int) -> Limit:
         )
     return Limit(
         cosine,
-        f"The threshold is {cosine:.4f}, well above how alike different people are, as measured on "
-        f"the gallery ({people:,} people). In trials on public sets this rule named about 1% of "
-        f"strangers or fewer, but that is not proven for your faces. {advice}",
+        f"The threshold is {cosine:.4f}, by a rule of thumb measured on the gallery ({people:,} "
+        "people). That rule named about 1% of strangers or fewer on public sets, but is not "
+        f"proven for your faces. {advice}",
     )

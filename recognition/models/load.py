@@ -162,10 +162,10 @@ def open_model(
     if (path / "model.onnx").is_file() and not latest_model_folder(path):  # A bundle's folder.
         path /= "model.onnx"
     if best := better_than_last(path):
-        kind = ", the model that it started from" if best.resolve().name == _FIRST_STEP else ""
+        kind = ", which is the starting model" if best.resolve().name == _FIRST_STEP else ""
         remark(
-            f"{model} stands for {best}{kind}, as its last step did not do better in verification. "
-            f"For that step, name {latest_model_folder(path)}."
+            f"Using {best}{kind}. The run's last step did not prove better in verification. "
+            f"To use the last step anyway, name {latest_model_folder(path)}."
         )
         path = best
     network: Backbone

@@ -219,10 +219,10 @@ class _Attempt:
     def _start_or_resume(self, is_new: bool) -> RunState:
         config, device, source = self.config, self.device, self.resolved.source
         dataset, teaching = self.inputs.dataset, self.inputs.teaching
-        identities = f" of {dataset.num_classes:,} identities" if config.head.weight else ""
+        people = f" of {dataset.num_classes:,} people" if config.head.weight else ""
         logger.info(
-            f"Run {self.folder.path}: {config.backbone['name']} on {len(dataset):,} images"
-            f"{identities}, {self.schedule.total_steps:,} steps of {config.train.batch_size:,}, "
+            f"Run {self.folder.path}: backbone={config.backbone['name']} on {len(dataset):,} images"
+            f"{people}, {self.schedule.total_steps:,} steps of {config.train.batch_size:,} images, "
             f"{world_size()} {device.type} process(es)."
         )
         teacher = build_teacher(config, teaching, device) if teaching else None

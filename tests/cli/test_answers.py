@@ -221,7 +221,7 @@ def test_an_earlier_releases_thresholds_still_decide_but_promise_no_rate(models,
     (model / "model.json").write_text(json.dumps(described))
     printed = succeed("compare", model, "a.png", "a.png")
     assert "the same person\nThe threshold is 0.5000" in printed
-    assert "FAR" not in printed.replace("Proving a FAR", "")
+    assert "FAR" not in printed.replace("For a FAR of 0.001, calibrate", "")
 
 
 def test_a_companion_is_not_enrolled_under_the_folders_name(models, photos):

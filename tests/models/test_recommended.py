@@ -33,7 +33,7 @@ def unproven(faces, unseen, start, tmp_path_factory):
 
 def test_an_unproven_fine_tune_stands_for_its_start_and_says_so(unproven, start, tmp_path, capsys):
     assert is_same_model(unproven, start)
-    assert f"For that step, name {unproven / 'model'}" in capsys.readouterr().err
+    assert f"To use the last step anyway, name {unproven / 'model'}" in capsys.readouterr().err
     assert not is_same_model(unproven / "model", start)
     assert not open_model(unproven).facts.lineage
     assert [origin.step for origin in open_model(unproven / "model").facts.lineage] == [

@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from recognition.evaluation.metrics.bootstrap import bootstrap
 from recognition.evaluation.metrics.outcome import Outcome
 from recognition.runs.results import MARK, SEEN_KEY
@@ -40,10 +42,11 @@ def compare(outcomes: Mapping[str, Outcome]) -> dict[str, Any]:
             "resampled": resampled,
         }
         if outcome is not first:
+            is_twin = _has_same_scores(outcome, first)
             models[name]["differences"] = {
                 key: {
                     "value": value - baseline,
-                    "interval": (drawn[key] - draws[0][key]).interval(),
+                    "interval": (0.0, 0.0) if is_twin else (drawn[key] - draws[0][key]).interval(),
                 }
                 for key, value in outcome.figures.items()
                 if key in drawn
@@ -63,6 +66,13 @@ def compare(outcomes: Mapping[str, Outcome]) -> dict[str, Any]:
     return comparison
 
 
+def _has_same_scores(one: Outcome, other: Outcome) -> bool:
+    """Such a model is the other one, and so differs from it on no set, however small this is."""
+    # Over all pairs, only the genuine scores are kept.
+    has_same_genuine = np.array_equal(one.roc.genuine, other.roc.genuine)
+    return has_same_genuine and np.array_equal(one.scores, other.scores)
+
+
 def tables(comparison: Mapping[str, Any]) -> list[ResultTable]:
     """The result of `compare`, for people."""
     models = {
@@ -72,7 +82,7 @@ def tables(comparison: Mapping[str, Any]) -> list[ResultTable]:
     found = [
         _figure_table(comparison["figures"], models),
         ResultTable(
-            "Thresholds: accept a cosine above",
+            "Thresholds behind these figures (to deploy one, calibrate the model instead)",
             ["For", *models],
             [
                 [label(key), *(f"{model['thresholds'][key]:.6f}" for model in models.values())]

@@ -25,8 +25,8 @@ class BestModel(Callback):
     def on_start(self, run: Run) -> None:
         if self._metric:
             which = "lowest" if self._metric.is_lower_better else "highest"
-            step = "step" if self._start_may_win else "trained step"
-            logger.info(f"`best` goes to the {step} with the {which} {self._metric.key}.")
+            start = " The starting model competes too." if self._start_may_win else ""
+            logger.info(f"`best` will be the step with the {which} {self._metric.key}.{start}")
         run.checkpoints.keep_best(self._best)
         run.logs.summarize_best(self._best)
         self.on_step(run)

@@ -44,17 +44,15 @@ class FineTuningReport(Callback):
         if not (run.is_finished and self._baseline.state_dict()):
             return
         folder = run.logs.folder
-        keeps_start = self._best.step == 0 and better_than_last(folder.path)
-        if keeps_start:
+        if self._best.step == 0 and better_than_last(folder.path):
             logger.info(
-                f"{folder.best} is still the starting model, as no step proved a gain. To prove "
-                "one, a step must be significantly better on the first of eval.sets, and must not "
-                "be worse on the others. More people in that set make a gain easier to prove. "
-                "Commands that are given this run load the starting model, so your galleries and "
-                f"thresholds hold. What follows is only about {folder.model}."
+                f"Fine-tuning gave no proven gain, so {folder.best} is still the starting model. "
+                "Your galleries and thresholds need no change. A gain is easier to prove with more "
+                "people in the first of eval.sets."
             )
+            return
         for holds, words in self._baseline.verdicts(self._witnesses(run)):
-            logger.log(logging.INFO if holds or keeps_start else logging.WARNING, words)
+            logger.log(logging.INFO if holds else logging.WARNING, words)
 
     def _is_proven(self) -> bool:
         embeddings = self._verification.embeddings

@@ -22,6 +22,11 @@ _USUAL_FAR, _HIGHEST_FAR = 0.01, 0.015
 _NEAR_COSINE = 0.9
 _CROWD, _MOST_FACES = 50, 12_000
 TRAINING_FACES = "(training faces)"
+_CASES = (
+    "the starting model",
+    "the new model, with an old gallery",
+    "the new model, with a new gallery",
+)
 
 
 class Baseline:
@@ -83,21 +88,23 @@ class Baseline:
             )
             holds = across.accuracy >= before.accuracy - _SMALL_LOSS
             evidence = (
-                f"against the starting model's embeddings the accuracy is {across.accuracy:.2%}, "
-                f"and its own was {before.accuracy:.2%}."
+                "Against a gallery that the starting model embedded, the new model's accuracy is "
+                f"{across.accuracy:.2%}. The starting model's was {before.accuracy:.2%}."
             )
-            yield _verdict(f"On {name}, old galleries", holds, evidence, "Enrol everyone again.")
+            advice = "Embed your galleries again with the new model."
+            yield _verdict(f"On {name}, old galleries", holds, evidence, advice)
             threshold, same = before.roc.threshold_at(_USUAL_FAR), np.asarray(pairs.same, bool)
             accepted = np.array([found.scores > threshold for found in (before, across, after)])
             fars, tars = accepted[:, ~same].mean(axis=1), accepted[:, same].mean(axis=1)
             holds = fars.max() <= _HIGHEST_FAR and tars.min() >= tars[0] - _MORE_REJECTS
-            evidence = (
-                f"a threshold of {threshold:.3f} suits the starting model there, with a FAR of "
-                f"{fars[0]:.2%} and a TAR of {tars[0]:.2%}. With the new model, it gives "
-                f"{fars[1]:.2%} and {tars[1]:.2%} against an old gallery, and {fars[2]:.2%} and "
-                f"{tars[2]:.2%} against a new one."
+            evidence = f"At the starting model's threshold of {threshold:.3f}:" + "".join(
+                f"\n  FAR {far:.2%} and TAR {tar:.2%} for {case}"
+                for far, tar, case in zip(fars, tars, _CASES, strict=True)
             )
-            yield _verdict(f"On {name}, old thresholds", holds, evidence, "Calibrate new ones.")
+            advice = (
+                "Measure new thresholds with `recognition export RUN --out FILE --calibrate SET`."
+            )
+            yield _verdict(f"On {name}, old thresholds", holds, evidence, advice)
         first, last = self._rows.get(TRAINING_FACES), embeddings.get(TRAINING_FACES)
         if first is not None and last is not None and first.shape == last.shape:
             cosine = float(torch.cosine_similarity(first.float(), last).mean())
@@ -132,5 +139,5 @@ def over_all_pairs(embeddings: Tensor, pairs: PairSet) -> Outcome:
 
 
 def _verdict(subject: str, holds: bool, evidence: str, advice: str) -> tuple[bool, str]:
-    ending = f"still hold: {evidence}" if holds else f"do not hold: {evidence} {advice}"
-    return holds, f"{subject} {ending}"
+    ending = "still hold." if holds else f"do not hold. {advice}"
+    return holds, f"{subject} {ending} {evidence}"

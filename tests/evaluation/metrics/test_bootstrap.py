@@ -121,6 +121,17 @@ def test_differences_are_paired():
     assert 0 < gain["interval"][0] < gain["value"] < gain["interval"][1]
 
 
+def test_only_different_models_can_differ_where_both_are_perfect():
+    labels, generator = np.arange(6).repeat(3), torch.Generator().manual_seed(0)
+    rows = [torch.eye(6)[labels] + 0.01 * torch.rand(18, 6, generator=generator) for _ in range(2)]
+    named = {"a": rows[0], "twin": rows[0], "other": rows[1]}
+    models = compare({name: all_pairs_outcome(own, labels) for name, own in named.items()})[
+        "models"
+    ]
+    assert models["twin"]["differences"]["auc"]["interval"] == (0, 0)
+    assert models["other"]["differences"]["auc"]["interval"][1] > 0.4
+
+
 @pytest.mark.parametrize("people", [2, 3, 30])
 def test_few_people_widen_an_interval_as_students_t_does(people):
     moves = np.random.default_rng(0).normal(0, 0.001, 10**5)

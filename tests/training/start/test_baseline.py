@@ -99,7 +99,11 @@ def test_best_stays_the_starting_model_without_evidence(faces, trained, tmp_path
     assert [line["step"] for line in metrics(out) if "unproven" in line] == [3, 6, 9, 12]
     printed = "".join(capsys.readouterr())
     assert "is still the starting model" in printed
-    assert "On few, old galleries" in printed
+    assert "old galleries" not in printed
+
+    unchanged = ["experiment=harden", "optimizer.lr=0", "train.max_steps=1"]
+    run([*command, *unchanged, f"output_dir={tmp_path / 'hard'}"])
+    assert "On few, old galleries still hold" in capsys.readouterr().out
 
 
 def test_hardening_aims_at_the_embedding_of_the_face_as_it_was(faces, trained, tmp_path):
