@@ -157,6 +157,6 @@ def _by_spread(gallery: Gallery, stored: Thresholds, people: int) -> Limit:
     return Limit(
         cosine,
         f"The threshold is {cosine:.4f}, by a rule of thumb measured on the gallery ({people:,} "
-        "people). That rule named about 1% of strangers or fewer on public sets, but is not "
-        f"proven for your faces. {advice}",
+        "people). On public sets, that rule mistook at most about 1% of strangers for somebody in "
+        f"the gallery. It is not proven for your faces. {advice}",
     )

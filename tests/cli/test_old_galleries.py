@@ -1,5 +1,6 @@
 """Another model's gallery, stored embeddings, and the quality of faces."""
 
+import html
 import json
 from itertools import product
 from pathlib import Path
@@ -97,10 +98,11 @@ def test_a_blurred_face_has_a_low_quality_and_is_not_enrolled(tmp_path, caplog):
 
 
 def test_the_report_opens_with_a_verdict_and_shows_who_is_accepted_falsely(folder):
-    arguments = ["old", "people", "--all-pairs", "--compare", "other", "--gallery-model", "old"]
+    write_people(folder / "crowd", range(20), range(3), noise=1.0)  # Eight would prove no gain.
+    arguments = ["old", "crowd", "--all-pairs", "--compare", "other", "--gallery-model", "old"]
     succeed("evaluate", *arguments, "--report", "report.html", "--faces")
-    page = (folder / "report.html").read_text()
-    assert page.index("On people, old is better than other") < page.index("<h2>")
+    page = html.unescape((folder / "report.html").read_text())
+    assert page.index("'crowd', the model 'old' is better than 'other'") < page.index("<h2>")
     assert ("a gain of +" in page, "Rejects by quality" in page) == (True, True)
     assert "/0.png" in page.partition("Most often with")[2]
 

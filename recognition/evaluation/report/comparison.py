@@ -82,10 +82,13 @@ def tables(comparison: Mapping[str, Any]) -> list[ResultTable]:
     found = [
         _figure_table(comparison["figures"], models),
         ResultTable(
-            "Thresholds behind these figures (to deploy one, calibrate the model instead)",
-            ["For", *models],
+            "Cosine thresholds that suit this set. For deployment, calibrate the model instead",
+            ["Threshold", *models],
             [
-                [label(key), *(f"{model['thresholds'][key]:.6f}" for model in models.values())]
+                [
+                    f"Cosine for {label(key)}",
+                    *(f"{model['thresholds'][key]:.6f}" for model in models.values()),
+                ]
                 for key, threshold in comparison["thresholds"].items()
                 if threshold is not None
             ],
@@ -114,6 +117,8 @@ def _figure_table(keys: list[str], models: Mapping[str, Any]) -> ResultTable:
     header = ["Figure", *models, *(f"Gain over {name}" for name in others)]
     resampled = _RESAMPLED[models[baseline]["resampled"]["unit"]]
     title = "Percent, with 95% bootstrap intervals over " + resampled
+    if any(model[key] in (0, 1) for model in models.values() for key in keys):
+        title += ". A perfect score gets a wide interval, as the set shows no errors to go by"
     return ResultTable(title.format(**models[baseline]["resampled"]), header, rows)
 
 
@@ -179,11 +184,11 @@ def verdicts(set_name: str, comparison: Mapping[str, Any]) -> Iterator[str]:
 
     All pairs decide between two models, unless only the drawn ones show a difference.
     """
-    drawn = list(_verdicts(set_name, comparison))
+    drawn = list(_verdicts(f"the set {set_name!r}", comparison))
     if ALL_PAIRS not in comparison:
         yield from drawn
         return
-    whole = list(_verdicts(f"all pairs of {set_name}", comparison[ALL_PAIRS]))
+    whole = list(_verdicts(f"all pairs of the set {set_name!r}", comparison[ALL_PAIRS]))
     if len(comparison["models"]) == 1 or len(whole) != len(drawn):
         yield from drawn + whole
         return
@@ -197,12 +202,16 @@ def _verdicts(set_name: str, comparison: Mapping[str, Any]) -> Iterator[str]:
     is_seen = any(found.get(SEEN_KEY) for found in comparison["models"].values())
     caveat = " That proves little, as a model has trained on these people." * is_seen
     if keys and not others:
-        yield f"On {set_name}, {first} has {label(keys[0])} {_figure(model, keys[0])}%.{caveat}"
+        low, high = model["intervals"][keys[0]]
+        yield (
+            f"On {set_name}, the model {first!r} scores {model[keys[0]]:.2%} ({label(keys[0])}). "
+            f"The 95% interval is {low:.2%} to {high:.2%}.{caveat}"
+        )
     for name, other in others if keys else ():
         if gain := _gain(other, keys[0]):
             words = "better than" if gain[1] > 0 else "worse than" if gain[2] < 0 else _ALIKE
             yield (
-                f"On {set_name}, {first} is {words} {name}: {label(keys[0])} is "
-                f"{model[keys[0]]:.2%} against {other[keys[0]]:.2%}, a gain of {_gain_text(gain)} "
-                f"points.{caveat}"
+                f"On {set_name}, the model {first!r} is {words} {name!r}. It scores "
+                f"{model[keys[0]]:.2%} against {other[keys[0]]:.2%} ({label(keys[0])}), a gain of "
+                f"{_gain_text(gain)} points.{caveat}"
             )

@@ -7,14 +7,19 @@ from typing import Any
 from recognition.config import Config
 from recognition.runs.best import BestSoFar
 from recognition.training.callback import Callback, Run
+from recognition.training.start.baseline import LIKELY_LOSS, Baseline
 from recognition.training.verification import Verification
 
 logger = logging.getLogger(__name__)
+_SMALL_DROP = 0.01  # On few people, even a ruinous drop can pass for luck.
 
 
 class RegressionCheck(Callback):
-    def __init__(self, config: Config, verification: Verification, best: BestSoFar) -> None:
-        self._config, self._verification, self._best = config, verification, best
+    def __init__(
+        self, config: Config, verification: Verification, baseline: Baseline, best: BestSoFar
+    ) -> None:
+        self._config, self._verification = config, verification
+        self._baseline, self._best = baseline, best
         self._first_accuracies: dict[str, float] = {}  # by set, at step 0
 
     def on_verified(self, run: Run) -> None:
@@ -22,12 +27,14 @@ class RegressionCheck(Callback):
             self._first_accuracies = self._verification.accuracies()
 
     def on_end(self, run: Run) -> None:
-        # A fine-tune whose last step is its best has proven a gain, and any loss is within luck.
-        has_gained = self._config.init_from and self._best.step == run.total_steps
-        if not run.is_finished or has_gained:
+        if not run.is_finished:
             return
+        # A fine-tune ends near its start, and so often a little below it by luck.
+        gains = self._baseline.gains(self._verification.embeddings)
+        within_luck = {name for name, gain in gains.items() if gain > LIKELY_LOSS}
         for name, last in self._verification.accuracies().items():
-            if last < (first := self._first_accuracies.get(name, 0)) - 1e-9:
+            first = self._first_accuracies.get(name, 0)
+            if last < first - (_SMALL_DROP if name in within_luck else 1e-9):
                 logger.warning(
                     f"The run ends worse than it began on {name}: its accuracy fell from "
                     f"{first:.2%} to {last:.2%}. {self._where_best_is(run)}{self._advice()}"

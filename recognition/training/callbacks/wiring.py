@@ -34,7 +34,7 @@ def all_callbacks(
         "loader watch": LoaderWatch(config.train.batch_size),
         "incidents": Incidents(),
         "stalls": StallWatch(config),
-        "regression": RegressionCheck(config, verification, best),
+        "regression": RegressionCheck(config, verification, baseline, best),
         "collapse": CollapseCheck(config),
         "average": Average(config.train.average, verification),
         "final model": FinalModel(config, verification),

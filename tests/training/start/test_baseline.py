@@ -1,6 +1,7 @@
 """What a run from a trained model may claim against that model."""
 
 from contextlib import closing
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from recognition.jobs.composition import compose_config
 from recognition.runs.results import ALL_PAIRS_KEY, read_run
 from recognition.training.batches import build_batches, build_dataset
 from recognition.training.build import build_teacher, build_trainer
+from recognition.training.callbacks.regression import RegressionCheck
 from recognition.training.start.baseline import LIKELY_LOSS, PROVEN_GAIN, Baseline
 from recognition.training.start.models import open_teaching
 from recognition.training.step.trainer import StopRequest
@@ -104,6 +106,19 @@ def test_best_stays_the_starting_model_without_evidence(faces, trained, tmp_path
     unchanged = ["experiment=harden", "optimizer.lr=0", "train.max_steps=1"]
     run([*command, *unchanged, f"output_dir={tmp_path / 'hard'}"])
     assert "On few, old galleries still hold" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("last", "gain", "warns"), [(0.935, -1.0, False), (0.935, -3.0, True), (0.8, -1.0, True)]
+)
+def test_a_fine_tune_is_said_to_end_worse_if_that_is_clear_or_large(caplog, last, gain, warns):
+    verification = SimpleNamespace(embeddings={}, accuracies=lambda: {"set": last})
+    baseline = SimpleNamespace(gains=lambda embeddings: {"set": gain})
+    config, best = SimpleNamespace(init_from="model"), SimpleNamespace(step=None)
+    check = RegressionCheck(config, verification, baseline, best)
+    check.load_state_dict({"first_accuracies": {"set": 0.94}})
+    check.on_end(SimpleNamespace(is_finished=True))
+    assert (f"fell from 94.00% to {last:.2%}" in caplog.text) == warns
 
 
 def test_hardening_aims_at_the_embedding_of_the_face_as_it_was(faces, trained, tmp_path):
