@@ -225,8 +225,8 @@ def _converting(group: Any) -> None:
         str.lower,
         choices=("rgb", "bgr"),
     )
-    for name in ("--mean", "--std"):
-        meaning = f"the {name[2:]} of red, green and blue, in pixel levels from 0 to 255"
+    for name, use in (("--mean", "are subtracted from"), ("--std", "then divide")):
+        meaning = f"the numbers that {use} a pixel's red, green and blue levels (0 to 255)"
         command.add(name, "LEVEL", meaning, float, nargs=3)
     command.add("--calibrate", "SET", f"{_CALIBRATE}; it also settles unknown pixels")
     command.takes_aligned()
