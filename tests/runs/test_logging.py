@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+import torch
 import wandb
 from wandb.proto.wandb_internal_pb2 import Record
 
@@ -73,7 +74,9 @@ def test_offline_wandb_runs_hold_every_metric_and_no_key(faces, unseen, tmp_path
         assert not path.is_file() or b"5ec2e75ec2e7" not in path.read_bytes(), path
 
 
-def test_time_goes_to_the_part_that_spent_it(faces, tmp_path, monkeypatch):
+@pytest.fixture
+def takes(monkeypatch):
+    """Makes a function take so many seconds, by a clock that otherwise stands still."""
     clock = SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
     monkeypatch.setattr(stopwatch, "time", clock)
 
@@ -84,6 +87,10 @@ def test_time_goes_to_the_part_that_spent_it(faces, tmp_path, monkeypatch):
 
         monkeypatch.setattr(owner, name, slow)
 
+    return takes
+
+
+def test_time_goes_to_the_part_that_spent_it(faces, tmp_path, takes):
     takes(1, TrainingBatches, "_load")
     takes(2, Trainer, "embed")
     takes(4, Trainer, "_unscale_and_clip")
@@ -95,6 +102,34 @@ def test_time_goes_to_the_part_that_spent_it(faces, tmp_path, monkeypatch):
         shares = [line[f"train/time_share_{part}"] for part in ("data", "backbone", "head")]
         assert shares == pytest.approx([1 / 32, 6 / 32, 25 / 32])
         assert line["train/samples_per_second"] == pytest.approx(16 / 32)
+
+
+class Idle:
+    def before_step(self, run): ...
+
+    def on_step(self, run): ...
+
+    def on_verified(self, run): ...
+
+
+def test_the_speed_counts_the_users_callbacks_and_the_average(faces, tmp_path, takes):
+    takes(1, TrainingBatches, "_load")
+    takes(2, Idle, "before_step")
+    takes(5, Idle, "on_step")
+    takes(8, torch, "_foreach_sub")
+    takes(100, Idle, "on_verified")
+    own = f"callbacks.idle.type={__name__}.Idle"
+    run(
+        settings(
+            faces, tmp_path, own, "train.average=0.9", "train.max_steps=6", "log.every_steps=2"
+        )
+    )
+    lines = [line for line in metrics(tmp_path) if "train/loss" in line]
+    assert len(lines) == 3
+    for line in lines[1:]:  # What follows a step counts toward the next one.
+        shares = [line[f"train/time_share_{part}"] for part in ("data", "callbacks", "backbone")]
+        assert shares == pytest.approx([1 / 16, 7 / 16, 8 / 16])
+        assert line["train/samples_per_second"] == pytest.approx(16 / 16)
 
 
 @pytest.mark.parametrize("broken", ["init", "log"])

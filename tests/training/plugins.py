@@ -98,9 +98,13 @@ class Slow(recognition.Callback):
             return
         if self.part == "backbone":
             run.backbone.register_forward_hook(lambda *_: time.sleep(self.seconds))
-        else:
+        elif self.part == "data":
             load = run.batches._load
             run.batches._load = lambda *given: time.sleep(self.seconds) or load(*given)
+
+    def on_step(self, run):
+        if self.part == "callbacks" and run.rank == self.rank:
+            time.sleep(self.seconds)
 
 
 class Corrupt(recognition.Callback):

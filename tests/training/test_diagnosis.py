@@ -36,7 +36,8 @@ def plugin(name, **arguments):
 
 
 @pytest.mark.parametrize(
-    ("part", "name", "rank"), [("data", "data loader", 2), ("backbone", "backbone", 1)]
+    ("part", "name", "rank"),
+    [("data", "data loader", 2), ("backbone", "backbone", 1), ("callbacks", "callback code", 0)],
 )
 def test_a_slow_rank_is_named_once_with_its_part(ranks, faces, tmp_path, part, name, rank):
     slow = plugin("Slow", part=part, rank=rank, seconds=0.15)

@@ -43,9 +43,10 @@ class Average(Callback):
         # Lower at first, so that a young run's average is not mostly its random start.
         decay = min(self._decay, run.step / (9 + run.step))
         means = list(self._means.values())
-        moves = torch._foreach_sub(self._weights, means)
-        torch._foreach_mul_(moves, ~run.state.trainer.was_skipped * (1 - decay))
-        torch._foreach_add_(means, moves)
+        with run.state.trainer.stopwatch.timing("backbone"):
+            moves = torch._foreach_sub(self._weights, means)
+            torch._foreach_mul_(moves, ~run.state.trainer.was_skipped * (1 - decay))
+            torch._foreach_add_(means, moves)
 
     def on_verified(self, run: Run) -> None:
         if self._decay and run.step > 0:

@@ -8,7 +8,7 @@ from typing import Any
 from recognition.distributed import gather_json
 from recognition.training.callback import Callback, Run
 from recognition.training.step.results import StepResult
-from recognition.training.step.stopwatch import WAITING
+from recognition.training.step.stopwatch import CALLBACKS, WAITING
 
 
 @dataclass
@@ -69,7 +69,7 @@ class Progress(Callback):
 
 def _speed(samples: int, of_ranks: list[dict[str, float]]) -> dict[str, float]:
     """The shares are means over the ranks."""
-    seconds: Counter[str] = Counter({WAITING: 0})
+    seconds: Counter[str] = Counter({WAITING: 0, CALLBACKS: 0})
     for own in of_ranks:
         seconds.update(own)
     if not (total := seconds.total()):

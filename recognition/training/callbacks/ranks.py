@@ -9,14 +9,18 @@ import numpy as np
 from recognition.distributed import gather_json
 from recognition.runs.console import take_warnings
 from recognition.training.callback import Callback, Run
-from recognition.training.step.stopwatch import WAITING
+from recognition.training.step.stopwatch import CALLBACKS, WAITING
 
 logger = logging.getLogger(__name__)
 _FEWEST_STEPS, _MOST_STEPS = 20, 100
 # A slow rank exceeds most others in one part by all of these, in nearly every step.
 _SHARE_OF_STEP, _SHARE_OF_PART, _SECONDS = 0.1, 0.2, 0.005
 _STEADY_SHARE = 0.9
-_ADVICE = {"data": "Check its storage and its cores, or raise data.workers."}
+_NAMES = {"data": "data loader", CALLBACKS: "callback code"}
+_ADVICE = {
+    "data": "Check its storage and its cores, or raise data.workers.",
+    CALLBACKS: "Let your callbacks do their slow work less often.",
+}
 _USUAL_ADVICE = "Check that host's load, and its device's clocks and temperature."
 _Seconds = dict[str, float]  # by part
 
@@ -75,7 +79,7 @@ class RankWatch(Callback):
             is_steady = np.mean(seconds[:, slowest] - others > least) >= _STEADY_SHARE
             if is_steady and slowest not in self._named:
                 self._named.add(slowest)
-                name = "data loader" if part == "data" else part
+                name = _NAMES.get(part, part)
                 logger.warning(
                     f"Rank {slowest} on {hosts[slowest]} is steadily slower than the others, which "
                     f"wait for it. Its {name} takes {1000 * np.median(seconds[:, slowest]):,.0f} "

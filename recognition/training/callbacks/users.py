@@ -5,8 +5,15 @@ from typing import Any
 
 import torch
 
-from recognition.distributed import all_reduce, collective_device, gather_json, world_size
+from recognition.distributed import (
+    all_reduce,
+    collective_device,
+    gather_json,
+    timing_waits,
+    world_size,
+)
 from recognition.training.callback import Callback, Run
+from recognition.training.step.stopwatch import CALLBACKS
 
 
 class UsersCallbacks(Callback):
@@ -25,16 +32,24 @@ class UsersCallbacks(Callback):
         self._tell("on_start", run)
 
     def before_step(self, run: Run) -> None:
-        self._tell("before_step", run)
+        self._tell_and_time("before_step", run)
 
     def on_step(self, run: Run) -> None:
-        self._tell("on_step", run)
+        self._tell_and_time("on_step", run)
 
     def on_verified(self, run: Run) -> None:
         self._tell("on_verified", run)
 
     def on_end(self, run: Run) -> None:
         self._tell("on_end", run)
+
+    def _tell_and_time(self, hook: str, run: Run) -> None:
+        """What runs at each step is part of the run's speed."""
+        if not self.have(hook):
+            return
+        stopwatch = run.state.trainer.stopwatch
+        with stopwatch.timing(CALLBACKS), timing_waits(stopwatch.waiting):
+            self._tell(hook, run)
 
     def _tell(self, hook: str, run: Run) -> None:
         if not self.have(hook):

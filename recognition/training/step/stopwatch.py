@@ -3,12 +3,13 @@
 import time
 from collections import defaultdict, deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 
 WAITING = "waiting"  # the part that is spent on other ranks
+CALLBACKS = "callbacks"  # the part that is spent in the user's callbacks
 
 
 class Stopwatch:
@@ -25,11 +26,14 @@ class Stopwatch:
         self._marks.append((part, mark))
 
     @contextmanager
-    def waiting(self) -> Iterator[None]:
+    def timing(self, part: str) -> Iterator[None]:
         interrupted = self._marks[-1][0] if self._marks else None
-        self.begin(WAITING)
+        self.begin(part)
         yield
         self.begin(interrupted)
+
+    def waiting(self) -> AbstractContextManager[None]:
+        return self.timing(WAITING)
 
     def collect(self) -> dict[str, float]:
         """Seconds by part, for the parts that the device has finished since the last call."""
