@@ -43,6 +43,7 @@ from recognition.tasks.evaluating import Evaluation, Request
 from recognition.terminal import PrintableFormatter, ResultTable, print_table, printable, say
 
 _MARKUPS = {".md": as_markdown, ".tex": as_latex}
+_MOST_SETTINGS_SHOWN = 8  # More would push the results off the screen.
 _UNALIGNED = "Some images seem not to be aligned, which costs accuracy. --detect aligns them."
 
 
@@ -133,9 +134,15 @@ def list_runs(arguments: argparse.Namespace) -> None:
         key: [_as_override(run[key]) if key in run else None for run in settings]
         for key in differing_keys(settings)
     }
-    columns = {"run": names, **differences, **results(runs, every_figure=False)}
+    shown = differences if len(differences) <= _MOST_SETTINGS_SHOWN else {}
+    columns = {"run": names, **shown, **results(runs, every_figure=False)}
     rows = [[_shown(cell) for cell in row] for row in zip(*columns.values(), strict=True)]
-    print_table(ResultTable(f"{len(runs):,} run(s), each at its best step", list(columns), rows))
+    title = f"{len(runs):,} run(s). `step` and `train/loss` are the last that were logged"
+    if "best_step" in columns:
+        title += ". The scores are those of `best_step`"
+    print_table(ResultTable(title, list(columns), rows))
+    if differences and not shown:
+        say(f"The runs differ in {len(differences)} settings. `--csv runs.csv` lists them all.")
     if arguments.csv:
         paths = [as_named(run.path) for run in runs]
         figures = results(runs, every_figure=True)

@@ -53,6 +53,17 @@ def test_the_table_has_what_differs_and_the_best_step(tmp_path):
     succeed("runs", "s", "--csv", "t.csv")
 
 
+def test_many_differing_settings_go_only_to_the_csv(tmp_path):
+    for run in range(2):
+        settings = "\n".join(f"key{number}: {run}" for number in range(9))
+        write_run(tmp_path / "s" / str(run), [0.6, 0.7], settings)
+    out = succeed("runs", tmp_path / "s", "--csv", tmp_path / "t.csv")
+    assert "differ in 9 settings" in out
+    assert "key0" not in out
+    with (tmp_path / "t.csv").open() as file:
+        assert [row["key8"] for row in csv.DictReader(file)] == ["0", "1"]
+
+
 @pytest.mark.usefixtures("sweep")
 def test_bad_arguments_destroy_nothing(tmp_path):
     (tmp_path / "list.csv").write_text("path,label\n")

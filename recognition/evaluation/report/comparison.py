@@ -82,11 +82,11 @@ def tables(comparison: Mapping[str, Any]) -> list[ResultTable]:
     found = [
         _figure_table(comparison["figures"], models),
         ResultTable(
-            "Cosine thresholds that suit this set. For deployment, calibrate the model instead",
-            ["Threshold", *models],
+            "The cosine thresholds behind those figures. To deploy a model, calibrate it instead",
+            ["Threshold for", *models],
             [
                 [
-                    f"Cosine for {label(key)}",
+                    label(key),
                     *(f"{model['thresholds'][key]:.6f}" for model in models.values()),
                 ]
                 for key, threshold in comparison["thresholds"].items()
@@ -97,7 +97,8 @@ def tables(comparison: Mapping[str, Any]) -> list[ResultTable]:
     ]
     if whole := comparison.get(ALL_PAIRS):
         table = tables(whole)[0]
-        found.insert(1, table._replace(title=f"All {whole['pairs']:,} pairs. {table.title}"))
+        title = f"The figures again, on all {whole['pairs']:,} possible pairs. {table.title}"
+        found.insert(2, table._replace(title=title))
     return [table for table in found if table.rows]
 
 
@@ -118,7 +119,7 @@ def _figure_table(keys: list[str], models: Mapping[str, Any]) -> ResultTable:
     resampled = _RESAMPLED[models[baseline]["resampled"]["unit"]]
     title = "Percent, with 95% bootstrap intervals over " + resampled
     if any(model[key] in (0, 1) for model in models.values() for key in keys):
-        title += ". A perfect score gets a wide interval, as the set shows no errors to go by"
+        title += ". Where a figure is exactly 0 or 100, its interval comes from the set's size"
     return ResultTable(title.format(**models[baseline]["resampled"]), header, rows)
 
 

@@ -218,7 +218,9 @@ def main() -> None:
             print(json.dumps({"photo": path, "threshold": gallery.threshold, "faces": faces}))
         if gallery.threshold is None:
             parser.exit(
-                1, "Nobody is named, as no threshold suits this gallery. Give --threshold.\n"
+                1,
+                "Nobody is named, as no stored threshold is strict enough for this gallery. Give "
+                "--threshold. `recognition identify` prints one for the same gallery.\n",
             )
     except ValueError as error:
         parser.error(str(error))

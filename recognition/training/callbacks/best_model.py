@@ -25,8 +25,9 @@ class BestModel(Callback):
     def on_start(self, run: Run) -> None:
         if self._metric:
             which = "lowest" if self._metric.is_lower_better else "highest"
-            start = " The starting model competes too." if self._start_may_win else ""
-            logger.info(f"`best` will be the step with the {which} {self._metric.key}.{start}")
+            choice = f"`best` will be the trained step with the {which} {self._metric.key}."
+            start = " Until a step proves itself against the starting model, that model is `best`."
+            logger.info(choice + start if self._start_may_win else choice)
         run.checkpoints.keep_best(self._best)
         run.logs.summarize_best(self._best)
         self.on_step(run)

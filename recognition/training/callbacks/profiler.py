@@ -1,11 +1,14 @@
 """A trace of each chosen step, from every rank."""
 
+import logging
 from collections.abc import Collection
 
 import torch
 
 from recognition.distributed import failing_together
 from recognition.training.callback import Callback, Run
+
+logger = logging.getLogger(__name__)
 
 
 class Profiler(Callback):
@@ -27,3 +30,4 @@ class Profiler(Callback):
             trace = run.logs.folder.path / "profile" / f"step-{run.step}-rank-{run.rank}.json"
             trace.parent.mkdir(exist_ok=True)
             profile.export_chrome_trace(str(trace))
+        logger.info(f"Wrote the trace of step {run.step:,} to {trace.parent}.")

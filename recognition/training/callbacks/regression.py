@@ -47,11 +47,10 @@ class RegressionCheck(Callback):
         self._first_accuracies = state["first_accuracies"]
 
     def _where_best_is(self, run: Run) -> str:
-        if self._best.step is None:
+        if self._best.step is None or self._best.step == run.step:
             return ""
         kept = run.logs.folder.checkpoint(self._best.step)
-        which = "best checkpoint" if self._config.init_from else "best checkpoint after step 0"
-        return f"The {which} is {kept if kept.exists() else run.logs.folder.best}. "
+        return f"The best checkpoint is {kept if kept.exists() else run.logs.folder.best}. "
 
     def _advice(self) -> str:
         if self._config.init_from:
