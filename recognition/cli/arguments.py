@@ -303,7 +303,7 @@ def _rewriting_sets(group: Any) -> None:
     command = _Command(group, "split", "sets.split_set", summary, destination=Folder("split"))
     command.rewrites(_SET, "the folder to write")
     for name in ("--validation", "--test"):
-        meaning = f"the share of the people for the {name[2:]} set; {_DEFAULT}"
+        meaning = f"the rough share of the people for the {name[2:]} set; {_DEFAULT}"
         command.add(name, "SHARE", meaning, _within(0, 1), default=0.1)
     command.add("--seed", "N", f"the random seed; {_DEFAULT}", int, default=0)
     command.takes_workers()

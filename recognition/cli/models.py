@@ -13,6 +13,8 @@ from recognition.errors import InputError, check_range
 from recognition.evaluation import open_verification_sets
 from recognition.evaluation.calibration import best_pixels, calibrate
 from recognition.evaluation.seen import ADVICE, Lineage
+from recognition.inference.thresholds import how_to_calibrate
+from recognition.inference.verdicts import PAIR_RATE
 from recognition.models import Facts, open_model
 from recognition.models.bundle import complete_bundle
 from recognition.models.export import (
@@ -179,3 +181,8 @@ def _print_facts(name: str, facts: Facts) -> None:
     if rows:
         header = ["set", "FAR", "mirror", "cosine", "TAR"]
         print_table(ResultTable("Stored thresholds", header, rows))
+    if lowest > PAIR_RATE:
+        say(
+            f"The strictest of these thresholds may accept {100 * lowest:g}% of the pairs of "
+            f"different people. {how_to_calibrate(PAIR_RATE)}"
+        )

@@ -78,9 +78,8 @@ def _warn_if_small(part: FaceDataset, name: str, destination: Path) -> None:
     if name == "validation" and part.num_classes < FEWEST_TO_CALIBRATE:
         logger.warning(
             f"{destination / name} has only {part.num_classes} people. That will do for watching a "
-            f"run, but calibrating a threshold for a FAR of 0.05 takes {FEWEST_TO_CALIBRATE}, and "
-            "showing that fine-tuning gains takes at least 7. For more, add people, or split again "
-            "with a higher --validation and --overwrite."
+            f"run, but a threshold with a FAR of 0.05 needs {FEWEST_TO_CALIBRATE}. For more, add "
+            "people, or split again with a higher --validation and --overwrite."
         )
 
 

@@ -196,7 +196,8 @@ def test_thin_evidence_raises_the_stated_rate_or_gives_no_answer(models, tmp_pat
         for person in sorted((models[0].parent / "others").iterdir())[:people]:
             shutil.copytree(person, few / person.name)
             marked_face(200 + int(person.name[1:]), 7).save(few / person.name / "7.png")
-        succeed("import", models[0], model := tmp_path / f"model{people}", "--calibrate", few)
+        model = tmp_path / f"model{people}"
+        assert "of 78 or more people" in succeed("import", models[0], model, "--calibrate", few)
         printed = succeed("compare", model, "a.png", "people/p0/0.png")
         assert words in printed
         assert "of 78 or more people" in printed

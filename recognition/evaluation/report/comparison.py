@@ -82,7 +82,7 @@ def tables(comparison: Mapping[str, Any]) -> list[ResultTable]:
     found = [
         _figure_table(comparison["figures"], models),
         ResultTable(
-            "The cosine thresholds behind those figures. To deploy a model, calibrate it instead",
+            "The cosine thresholds behind those figures. For deployment, use `export --calibrate`",
             ["Threshold for", *models],
             [
                 [
@@ -97,7 +97,9 @@ def tables(comparison: Mapping[str, Any]) -> list[ResultTable]:
     ]
     if whole := comparison.get(ALL_PAIRS):
         table = tables(whole)[0]
-        title = f"The figures again, on all {whole['pairs']:,} possible pairs. {table.title}"
+        title = (
+            f"Finer figures, from all {whole['pairs']:,} pairs that the images form. {table.title}"
+        )
         found.insert(2, table._replace(title=title))
     return [table for table in found if table.rows]
 

@@ -25,9 +25,10 @@ class BestModel(Callback):
     def on_start(self, run: Run) -> None:
         if self._metric:
             which = "lowest" if self._metric.is_lower_better else "highest"
-            choice = f"`best` will be the trained step with the {which} {self._metric.key}."
-            start = " Until a step proves itself against the starting model, that model is `best`."
-            logger.info(choice + start if self._start_may_win else choice)
+            choice = f"the trained step with the {which} {self._metric.key}"
+            if self._start_may_win:
+                choice += ", or the starting model if no step proves better"
+            logger.info(f"`best` will be {choice}.")
         run.checkpoints.keep_best(self._best)
         run.logs.summarize_best(self._best)
         self.on_step(run)
