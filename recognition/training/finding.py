@@ -39,7 +39,7 @@ def as_begun_with(config: Config, inputs: Inputs) -> Inputs:
     dataset = as_first_read(inputs.dataset, reopen, has_run)
     if labelled and config.data.root is not None:
         for whole in dataset.wholes():
-            logger.info(whole.labels_line())
+            logger.info(f"Training on {whole.labels_line()}")
     return _with_teachers_pixels(config, replace(inputs, dataset=dataset))
 
 

@@ -68,6 +68,7 @@ def test_figures_are_printed_and_saved(tmp_path, flip):
     words = " ".join(printed.split())
     assert f"Accuracy {100 * expected.accuracy:.2f} [" in words
     assert "TAR at FAR 1e-3 set too small" in words
+    assert re.findall(r"scores ([\d.]+%)", words) == [f"{expected.accuracy:.2%}"]
 
 
 def test_models_of_every_kind_share_one_table(tmp_path, fixtures):

@@ -71,5 +71,5 @@ def test_it_advises_no_option_of_pack(tmp_path, caplog):
 
 def test_a_side_that_is_too_small_to_use_is_named(tmp_path, caplog):
     split(write_people(tmp_path / "faces", range(40), range(2)), tmp_path / "out", "--seed", 1)
-    assert "a FAR of 0.05 takes 12" in caplog.text
+    assert "a FAR of 0.05 needs 12" in caplog.text
     assert "neither training nor `evaluate` can use it" in caplog.text

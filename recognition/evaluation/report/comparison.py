@@ -121,7 +121,7 @@ def _figure_table(keys: list[str], models: Mapping[str, Any]) -> ResultTable:
     resampled = _RESAMPLED[models[baseline]["resampled"]["unit"]]
     title = "Percent, with 95% bootstrap intervals over " + resampled
     if any(model[key] in (0, 1) for model in models.values() for key in keys):
-        title += ". Where a figure is exactly 0 or 100, its interval comes from the set's size"
+        title += ". Scores of 0 and 100 get a cautious interval, as errors may be too rare to see"
     return ResultTable(title.format(**models[baseline]["resampled"]), header, rows)
 
 
@@ -163,6 +163,8 @@ def _figure(model: Mapping[str, Any], key: str) -> str:
     if model[key] is None:
         return UNMEASURABLE
     text = f"{100 * model[key]:.2f}"
+    if 0 < model[key] < 1:  # It must not pass for a perfect score, whose interval is wider.
+        text = {"0.00": "<0.01", "100.00": ">99.99"}.get(text, text)
     if key not in model["intervals"]:
         return text
     low, high = model["intervals"][key]
@@ -192,7 +194,10 @@ def verdicts(set_name: str, comparison: Mapping[str, Any]) -> Iterator[str]:
         yield from drawn
         return
     whole = list(_verdicts(f"all pairs of the set {set_name!r}", comparison[ALL_PAIRS]))
-    if len(comparison["models"]) == 1 or len(whole) != len(drawn):
+    if len(comparison["models"]) == 1:  # A second score, of another kind, would only confuse.
+        yield from drawn
+        return
+    if len(whole) != len(drawn):
         yield from drawn + whole
         return
     for of_drawn, of_whole in zip(drawn, whole, strict=True):

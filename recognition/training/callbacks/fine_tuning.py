@@ -48,7 +48,7 @@ class FineTuningReport(Callback):
             logger.info(
                 f"Fine-tuning gave no proven gain, so {folder.best} is still the starting model. "
                 "Your galleries and thresholds need no change. A gain is easier to prove with more "
-                "people in the first of eval.sets."
+                "people in your validation set."
             )
             return
         for holds, words in self._baseline.verdicts(self._witnesses(run)):
