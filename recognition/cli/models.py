@@ -151,7 +151,7 @@ def _print_report(out: Path, report: OnnxExport, kind_of_faces: str) -> None:
     if report.keeps_its_ports:
         say("It is the file that was trained, with new weights, so it takes that one's place.")
     title = f"Agreement with the source on {kind_of_faces} faces, and latency on one thread"
-    header = ["runtime", "weights", "MB", "mean cosine", "least", "ms a face"]
+    header = ["runtime", "weights", "MB", "mean cosine", "lowest cosine", "ms a face"]
     print_table(ResultTable(title, header, [trial.cells() for trial in report.trials]))
     tried = {trial.runtime for trial in report.trials}
     untried = [f"{name} (skipped or not installed), " for name in RUNTIMES if name not in tried]

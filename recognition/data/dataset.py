@@ -71,7 +71,7 @@ class FaceDataset(ImageSet):
 
     labels: np.ndarray  # the class of each image
     class_names: Sequence[str]  # each class's name or raw label
-    label_origin = "its records"  # where the labels came from, in words
+    label_origin = "the file itself"  # where the labels came from, in words
     wrappers = ""  # the folders of a tree that the images' names leave out
     is_by_folder = False  # whether the labels are the names of folders
     _fingerprinted_images = 256  # 0 where the layout's digest already stands for the pixels

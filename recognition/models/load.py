@@ -30,6 +30,7 @@ from recognition.models.description import Facts, Origin, StoredModel, joined_li
 from recognition.models.folder import (
     DESCRIPTION_FILE,
     WEIGHTS_FILE,
+    checkpoints_in,
     latest_model_folder,
     plain_weights,
     read_model_folder,
@@ -168,6 +169,8 @@ def open_model(
             f"To use the last step anyway, name {latest_model_folder(path)}."
         )
         path = best
+    elif (newest := latest_model_folder(path)) in checkpoints_in(path).values():
+        remark(f"Using {newest}, as the run has not finished.")
     network: Backbone
     if path.suffix.lower() == ".onnx" and path.is_file():
         network = onnx_model = OnnxModel(path, pixels)

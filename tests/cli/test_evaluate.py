@@ -10,6 +10,8 @@ import torch
 
 from recognition.data import open_pair_set
 from recognition.evaluation import verification_metrics
+from recognition.models import open_model
+from recognition.models.recommended import find_model_folder
 from tests.cli.commands import refusal, succeed
 from tests.drawn_faces import naive_features, unit, write_model, write_people
 
@@ -161,3 +163,13 @@ def test_an_unreadable_image_ends_every_rank_and_writes_nothing(ranks, folder, t
 )
 def test_bad_arguments_get_a_message(arguments, message):
     assert message in refusal(*arguments.split())
+
+
+def test_an_unfinished_run_is_said_to_be_one(tmp_path, capsys):
+    checkpoint = tmp_path / "paused" / "checkpoints" / "step-00000005"
+    shutil.copytree(find_model_folder("run"), checkpoint)
+    (checkpoint / "manifest.json").write_text('{"step": 5}')
+    open_model(checkpoint)
+    assert not capsys.readouterr().err
+    open_model(tmp_path / "paused")
+    assert capsys.readouterr().err == f"Using {checkpoint}, as the run has not finished.\n"

@@ -201,7 +201,7 @@ def verdicts(set_name: str, comparison: Mapping[str, Any]) -> Iterator[str]:
         yield from drawn + whole
         return
     for of_drawn, of_whole in zip(drawn, whole, strict=True):
-        yield of_drawn if _ALIKE in of_whole else of_whole
+        yield of_drawn if _ALIKE in of_whole and _ALIKE not in of_drawn else of_whole
 
 
 def _verdicts(set_name: str, comparison: Mapping[str, Any]) -> Iterator[str]:
