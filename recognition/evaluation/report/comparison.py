@@ -85,10 +85,7 @@ def tables(comparison: Mapping[str, Any]) -> list[ResultTable]:
             "The cosine thresholds behind those figures. For deployment, use `export --calibrate`",
             ["Threshold for", *models],
             [
-                [
-                    label(key),
-                    *(f"{model['thresholds'][key]:.6f}" for model in models.values()),
-                ]
+                [label(key), *(f"{model['thresholds'][key]:.6f}" for model in models.values())]
                 for key, threshold in comparison["thresholds"].items()
                 if threshold is not None
             ],
@@ -190,13 +187,11 @@ def verdicts(set_name: str, comparison: Mapping[str, Any]) -> Iterator[str]:
     All pairs decide between two models, unless only the drawn ones show a difference.
     """
     drawn = list(_verdicts(f"the set {set_name!r}", comparison))
-    if ALL_PAIRS not in comparison:
+    # For a single model, a second score of another kind would only confuse.
+    if ALL_PAIRS not in comparison or len(comparison["models"]) == 1:
         yield from drawn
         return
     whole = list(_verdicts(f"all pairs of the set {set_name!r}", comparison[ALL_PAIRS]))
-    if len(comparison["models"]) == 1:  # A second score, of another kind, would only confuse.
-        yield from drawn
-        return
     if len(whole) != len(drawn):
         yield from drawn + whole
         return
