@@ -1,6 +1,6 @@
 """How many copies the index for large sets misses, of those that an exact search finds.
 
-python scripts/studies/measure_copies.py SET [SET ...] [--padding 500000]
+python -m scripts.studies.measure_copies SET [SET ...] [--padding 500000]
 
 The copies are planted among the sets' own faces. The padding makes the search larger: it is random
 thumbnails with the mean and covariance of the real ones.
@@ -15,14 +15,13 @@ from PIL import Image, ImageOps
 
 from recognition.data import open_dataset
 from recognition.inference.copies import are_copies, copy_groups, thumbnail_of, thumbnails
+from scripts.studies.degrade_faces import encoded
 
 COPIES_OF_A_KIND = 1000  # So few queries are searched exactly.
 
 
 def saved_again(picture: Image.Image, quality: int) -> Image.Image:
-    file = io.BytesIO()
-    picture.convert("RGB").save(file, "JPEG", quality=quality)
-    return Image.open(file)
+    return Image.open(io.BytesIO(encoded(picture.convert("RGB"), "JPEG", quality=quality)))
 
 
 KINDS: dict[str, Callable[[Image.Image], Image.Image]] = {

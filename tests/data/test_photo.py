@@ -8,8 +8,9 @@ from PIL import ExifTags, Image, ImageOps
 
 from recognition import InputError, align_face
 from recognition.data import ALIGNMENT_TEMPLATE, Photo, open_dataset, open_photo
+from tests.data.makers import encoded
 from tests.drawn_faces import draw
-from tests.inference.album import encoded, heic
+from tests.inference.album import heic
 
 
 def scene(side):

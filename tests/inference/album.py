@@ -4,13 +4,9 @@ import io
 
 from PIL import ExifTags, Image, ImageFilter
 
+from tests.data.makers import encoded
+
 BICUBIC = Image.Resampling.BICUBIC
-
-
-def encoded(picture, kind="JPEG", **options):
-    file = io.BytesIO()
-    picture.save(file, kind, **options)
-    return file.getvalue()
 
 
 def in_scene(picture, size, side, place=(0.5, 0.4)):
